@@ -1,0 +1,2 @@
+from sharding_rules.shim.hooks import enable, disable
+from sharding_rules.settings import mode

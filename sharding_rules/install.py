@@ -1,0 +1,5 @@
+"""Importing this module turns the plugin on."""
+
+from sharding_rules import enable
+
+enable()

@@ -1,0 +1,47 @@
+"""Views of any dtype as integers, so that collectives keep every bit."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+ArrayFn = Callable[[Array], Array]
+
+
+def on_key_data(fn: ArrayFn, x: Array) -> Array:
+    """`fn(x)` for a function of the leading dims that may not take PRNG keys."""
+    if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return fn(x)
+    return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+
+
+def on_bits(fn: ArrayFn, x: Array) -> Array:
+    """Applies `fn` to the bits of `x` as integers, which may add a trailing dim."""
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return on_key_data(fn, x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        parts = on_bits(fn, jnp.stack([lax.real(x), lax.imag(x)], axis=-1))
+        return lax.complex(parts[..., 0], parts[..., 1])
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return fn(x.astype(jnp.int8) if x.dtype.itemsize == 1 else x).astype(x.dtype)
+    if jnp.finfo(x.dtype).bits < 8:
+        return on_bits(fn, x.astype(jnp.float32)).astype(x.dtype)
+    integers = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(fn(integers), x.dtype)
+
+
+def on_ranks(fn: ArrayFn, x: Array, nan_is_high: bool) -> Array:
+    """Applies `fn` to integers that are ordered as the floats `x` are, NaN at one end."""
+    if x.dtype.itemsize == 1:
+        return on_ranks(fn, x.astype(jnp.float32), nan_is_high).astype(x.dtype)
+
+    def ranked(bits: Array) -> Array:
+        low, high = (bits.dtype.type(getattr(jnp.iinfo(bits.dtype), end)) for end in ("min", "max"))
+
+        def flip(value: Array) -> Array:
+            return jnp.where(value < 0, value ^ high, value)
+
+        return flip(fn(jnp.where(jnp.isnan(x), high if nan_is_high else low, flip(bits))))
+
+    return on_bits(ranked, x)

@@ -1,0 +1,91 @@
+"""Collectives that take every dtype, and the steps of a route made of them."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sharding_rules.kernels import bits
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Combine
+from sharding_rules.planning.layout import Axes, Grid, Spec, placed
+
+
+def permute(x: Array, grid: Grid, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
+    """Sends blocks between shards numbered along `axes`. Those that get none get zeros."""
+    ordered = tuple(axis for axis in grid.sizes if axis in axes)  # as ppermute wants them
+    number = {index: n for n, (index,) in enumerate(_block_indices(grid, ordered, (axes,)))}
+    perm = [(number[sender], number[receiver]) for sender, receiver in pairs]
+    return bits.on_key_data(partial(lax.ppermute, axis_name=ordered, perm=perm), x)
+
+
+def all_gather(x: Array, axes: Axes, dim: int) -> Array:
+    return bits.on_key_data(partial(lax.all_gather, axis_name=axes, axis=dim, tiled=True), x)
+
+
+def follow(x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum") -> Array:
+    """Takes one device's block along `route`."""
+    for step in route:
+        x = _take(x, grid, step, combine)
+    return x
+
+
+def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
+    axes = step.axes
+    source, target = (dict(placed(spec)).get(axes[0], 0) for spec in (step.before, step.after))
+    match step.kind:
+        case routes.SLICE:
+            size = x.shape[target] // grid.count(axes)
+            return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * size, size, target)
+        case routes.ALL_GATHER:
+            return all_gather(x, axes, source)
+        case routes.ALL_TO_ALL:
+            return bits.on_key_data(
+                lambda v: lax.all_to_all(v, axes, target, source, tiled=True), x
+            )
+        case routes.PERMUTE:
+            before, after = (_block_indices(grid, axes, spec) for spec in (step.before, step.after))
+            receiver = {index: n for n, index in enumerate(after)}
+            return permute(x, grid, axes, [(n, receiver[index]) for n, index in enumerate(before)])
+        case routes.REDUCE_SCATTER:
+            scatter = partial(
+                lax.psum_scatter, axis_name=axes, scatter_dimension=target, tiled=True
+            )
+            return _add_up(scatter, x, combine)
+    if combine in ("max", "min"):
+        return _extreme(x, axes, combine == "max")
+    return _add_up(partial(lax.psum, axis_name=axes), x, combine)
+
+
+def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) -> Array:
+    if combine == "owner":
+        return bits.on_bits(collective, x)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        narrow = x.dtype == bool or jnp.iinfo(x.dtype).bits < 8
+        return collective(x.astype(jnp.int32) if narrow else x).astype(x.dtype)
+    # XLA aborts on a bf16 reduction where some mesh axes are still Auto.
+    if x.dtype.itemsize < 4 and jax.sharding.get_abstract_mesh().auto_axes:
+        return collective(x.astype(jnp.float32)).astype(x.dtype)
+    return collective(x)
+
+
+def _extreme(x: Array, axes: Axes, largest: bool) -> Array:
+    collective = partial(lax.pmax if largest else lax.pmin, axis_name=axes)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        # XLA's all-reduce of floats drops NaNs.
+        return bits.on_ranks(collective, x, nan_is_high=largest)
+    return collective(x)
+
+
+def _block_indices(grid: Grid, axes: Axes, spec: Spec) -> list[tuple[int, ...]]:
+    """For each device along `axes`, its block's index in each dim of `spec`."""
+    indices = []
+    for position in itertools.product(*(range(grid.sizes[axis]) for axis in axes)):
+        coordinate, index = dict(zip(axes, position, strict=True)), [0] * len(spec)
+        for axis, dim in placed(spec):
+            index[dim] = index[dim] * grid.sizes[axis] + coordinate.get(axis, 0)
+        indices.append(tuple(index))
+    return indices

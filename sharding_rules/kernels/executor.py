@@ -1,0 +1,63 @@
+"""Runs a plan as one `shard_map`: move the operands, compute, move the results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from sharding_rules.kernels import collectives
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning import routes
+from sharding_rules.planning.layout import to_partition_spec
+from sharding_rules.planning.plan import Plan
+
+
+def is_left_to_compiler(plan: Plan) -> bool:
+    """Whether XLA's partitioner does what the plan says, given the op as it is."""
+    rule = plan.problem.rule
+    if rule.combine == "compiler" or not any(t.layout.size for t in plan.problem.results):
+        return True
+    if not plan.problem.grid.splitting(plan.problem.axes):
+        return True
+    # XLA's maximum across devices drops NaNs. And where one operand of a contraction is to be
+    # sliced, it may gather the other instead.
+    trusted = {routes.ALL_REDUCE} if rule.combine == "sum" else set()
+    trusted |= set() if rule.flops else {routes.SLICE}
+    kinds = {step.kind for route in plan.operand_routes + plan.result_routes for step in route}
+    return rule.native and not plan.kernels and kinds <= trusted
+
+
+def execute(plan: Plan, bind: Callable[..., Any], operands: Sequence[Array]) -> list[Array]:
+    """The op's results, typed as planned. `bind` applies the op to one device's blocks."""
+    problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule
+    shapes = [
+        grid.block(tensor.layout.shape, spec)
+        for tensor, spec in zip(problem.results, plan.computed, strict=True)
+    ]
+    shards = Shards(grid, plan.assignment, shapes, bind)
+
+    def arrive(index: int, block: Array) -> Array:
+        if not block.size:
+            shape = grid.block(problem.operands[index].layout.shape, plan.operands[index])
+            return lax.full_like(block, 0, shape=shape)
+        return collectives.follow(block, grid, plan.operand_routes[index])
+
+    def leave(index: int, block: Array) -> Array:
+        if not block.size:
+            shape = grid.block(problem.results[index].layout.shape, plan.results[index])
+            return lax.full_like(block, 0, shape=shape)
+        return collectives.follow(block, grid, plan.result_routes[index], rule.combine)
+
+    def on_device(*blocks: Array) -> list[Array]:
+        moved = [arrive(index, block) for index, block in enumerate(blocks)]
+        results = rule.local(shards, *moved) if rule.local else bind(*moved)
+        return [leave(index, block) for index, block in enumerate(jax.tree.leaves(results))]
+
+    return jax.shard_map(
+        on_device,
+        in_specs=tuple(to_partition_spec(tensor.layout.spec) for tensor in problem.operands),
+        out_specs=list(plan.result_specs),
+        axis_names=set(grid.sizes),
+        check_vma=False,
+    )(*operands)

@@ -1,0 +1,110 @@
+"""Halo exchange: each device gets the rows that a `Span` names, wherever they lie."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sharding_rules.kernels import blocks, collectives
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning import spans
+from sharding_rules.planning.factors import Factor, Kernel, Kind
+from sharding_rules.planning.spans import Span, Window
+
+Geometry = Callable[[int], Window | None]
+"""From a number of shards to what each must read of a dim."""
+
+
+def factor(geometry: Geometry, trips: Sequence[float] = (1,), kind: Kind = Kind.KERNEL) -> Factor:
+    """A factor whose shards need a halo of each operand so many times."""
+
+    def rows(count: int) -> list[float] | None:
+        window = geometry(count)
+        return None if window is None else [n * spans.rows(window.span) for n in trips]
+
+    return Factor(kind, kernel=Kernel("halo", rows))
+
+
+def windows(
+    shards: Shards, dims: Sequence[Factor], geometries: Mapping[int, Geometry]
+) -> dict[int, Window]:
+    """The window of each dim that the plan shards."""
+    found = {
+        dim: geometries[dim](shards.count(f))
+        for dim, f in shards.crossed(dims)
+        if dim in geometries
+    }
+    return {dim: window for dim, window in found.items() if window}
+
+
+def padding(
+    original: Sequence[tuple[int, int]], found: Mapping[int, Window]
+) -> tuple[tuple[int, int], ...]:
+    """What is left of the op's own padding, once the halos stand in for it."""
+    return tuple(found[dim].padding if dim in found else pair for dim, pair in enumerate(original))
+
+
+def extend(
+    shards: Shards, dims: Sequence[Factor], found: Mapping[int, Window], block: Array, fill: Array
+) -> Array:
+    """`block` with its halos. Dims go in turn, so corners travel with the edges."""
+    for dim, window in found.items():
+        block = fetch(shards, dims[dim], block, dim, window.span, fill)
+    return block
+
+
+def fold(
+    shards: Shards,
+    dims: Sequence[Factor],
+    found: Mapping[int, Window],
+    like: Array,
+    extended: Array,
+) -> Array:
+    """The transpose of `extend`: adds each halo onto the rows that it stands for."""
+    forward = partial(extend, shards, dims, found, fill=blocks.zero(like))
+    return jax.linear_transpose(forward, like)(extended)[0]
+
+
+def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fill: Array) -> Array:
+    """This device's rows of `span`, with `fill` beyond the ends of the dim."""
+
+    def filled(length: int) -> Array:
+        return jnp.broadcast_to(fill, (*block.shape[:dim], length, *block.shape[dim + 1 :]))
+
+    if not span.is_aligned:
+        return paint(shards, factor, filled(span.length), block, dim, span)
+    parts, count = [], span.shards
+    for offset, low, high in spans.pieces(span):
+        part = lax.slice_in_dim(block, low, high, axis=dim)
+        if not span.wrap and abs(offset) >= count:
+            part = filled(high - low)
+        elif offset % count:
+            receivers = [j for j in range(count) if span.wrap or 0 <= j + offset < count]
+            pairs = [((j + offset) % count, j) for j in receivers]
+            part = collectives.permute(part, shards.grid, shards.axes(factor), pairs)
+            if not span.wrap:
+                sender = shards.index(factor) + offset
+                part = blocks.select((sender >= 0) & (sender < count), part, fill)
+        parts.append(part)
+    return lax.concatenate(parts, dim)
+
+
+def paint(
+    shards: Shards, factor: Factor, canvas: Array, block: Array, dim: int, span: Span
+) -> Array:
+    """`canvas` with this device's rows of `span` written on it, where the dim has them."""
+    me = shards.index(factor)
+    canvas = blocks.overlay(canvas, block, {dim: me * (span.block - span.step) - span.start})
+    for width, sends in spans.rounds(span):
+        cut, landing = np.zeros(span.shards, np.int32), np.full(span.shards, span.length, np.int32)
+        for sender, (receiver, low) in sends.items():
+            cut[sender] = low
+            landing[receiver] = sender * span.block + low - span.start - receiver * span.step
+        part = lax.dynamic_slice_in_dim(block, jnp.asarray(cut)[me], width, dim)
+        pairs = [(sender, receiver) for sender, (receiver, _) in sends.items()]
+        part = collectives.permute(part, shards.grid, shards.axes(factor), pairs)
+        canvas = blocks.overlay(canvas, part, {dim: jnp.asarray(landing)[me]})
+    return canvas

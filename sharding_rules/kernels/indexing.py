@@ -1,0 +1,149 @@
+"""Gather and scatter on sharded dims: each device serves the indices that it owns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sharding_rules.kernels import blocks
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning.factors import Factor, Kind
+
+Mode = lax.GatherScatterMode
+
+
+class Numbers(NamedTuple):
+    """The dimension numbers that gather and scatter share, in the order of both.
+
+    The "slices" are a gather's result, or a scatter's updates.
+    """
+
+    window_dims: tuple[int, ...]
+    collapsed: tuple[int, ...]
+    index_map: tuple[int, ...]
+    operand_batch: tuple[int, ...]
+    index_batch: tuple[int, ...]
+
+    def windows(self, rank: int) -> dict[int, int]:
+        """For each dim of the operand that the slices have too, its place in them."""
+        kept = [d for d in range(rank) if d not in (*self.collapsed, *self.operand_batch)]
+        return dict(zip(kept, self.window_dims, strict=True))
+
+    def window_sizes(self, rank: int, slices: Sequence[int]) -> list[int]:
+        windows = self.windows(rank)
+        return [slices[windows[d]] if d in windows else 1 for d in range(rank)]
+
+    def query_dims(self, rank: int) -> list[int]:
+        """The dims of slices of this rank that run along the indices."""
+        return [d for d in range(rank) if d not in self.window_dims]
+
+
+def gather(
+    dims: Sequence[Factor],
+    numbers: Numbers,
+    mode: Mode,
+    shards: Shards,
+    block: Array,
+    indices: Array,
+) -> Array:
+    (shape,) = shards.shapes
+    if not shards.crossed(dims):
+        return shards.bind(
+            block, indices, slice_sizes=tuple(numbers.window_sizes(block.ndim, shape))
+        )
+    numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, shape)
+    fills = mode is Mode.FILL_OR_DROP
+    values = shards.bind(
+        block,
+        jnp.where(in_bounds, indices, -1) if fills else indices,
+        dimension_numbers=lax.GatherDimensionNumbers(*numbers),
+        slice_sizes=tuple(numbers.window_sizes(block.ndim, shape)),
+        mode=mode if fills else Mode.CLIP,
+        unique_indices=False,
+        indices_are_sorted=False,
+    )
+    mask = lax.broadcast_in_dim(owned[..., 0], shape, numbers.query_dims(len(shape)))
+    return blocks.select(mask, values, blocks.zero(values))
+
+
+def scatter(
+    dims: Sequence[Factor],
+    queries: Sequence[Factor],
+    numbers: Numbers,
+    mode: Mode,
+    adds: bool,
+    shards: Shards,
+    block: Array,
+    indices: Array,
+    updates: Array,
+) -> Array:
+    for factor in queries:
+        if adds and factor.kind is Kind.REDUCTION and shards.axes(factor):
+            # The devices' results are summed, and the operand must count once.
+            block = blocks.select(shards.index(factor) == 0, block, blocks.zero(block))
+    if not updates.size:
+        return block
+    if not shards.crossed(dims):
+        return shards.bind(block, indices, updates)
+    numbers, indices, in_bounds, owned = _localise(
+        dims, numbers, shards, block, indices, updates.shape
+    )
+    return shards.bind(
+        block,
+        jnp.where(owned if mode is Mode.CLIP else owned & in_bounds, indices, -1),
+        updates,
+        dimension_numbers=lax.ScatterDimensionNumbers(*numbers),
+        mode=Mode.FILL_OR_DROP,
+        unique_indices=False,
+        indices_are_sorted=False,
+    )
+
+
+def _localise(
+    dims: Sequence[Factor],
+    numbers: Numbers,
+    shards: Shards,
+    block: Array,
+    indices: Array,
+    slices: Sequence[int],
+) -> tuple[Numbers, Array, Array, Array]:
+    """Indices into this block, whether each was in the array's bounds, and whether it is ours.
+
+    A window may straddle shards, so along a sharded dim it becomes one index for each row.
+    """
+    crossed, sizes = dict(shards.crossed(dims)), numbers.window_sizes(block.ndim, slices)
+    lengths = [
+        n * shards.count(crossed[d]) if d in crossed else n for d, n in enumerate(block.shape)
+    ]
+    highest = np.array([lengths[d] - sizes[d] for d in numbers.index_map])
+    clamped = blocks.clamp(
+        indices, np.broadcast_to(highest, (1,) * (indices.ndim - 1) + highest.shape)
+    )
+    in_bounds = jnp.all(clamped.astype(indices.dtype) == indices, axis=-1, keepdims=True)
+    columns = {d: clamped[..., c : c + 1] for c, d in enumerate(numbers.index_map)}
+    for dim in crossed:
+        if sizes[dim] > 1:
+            numbers, place = _unrolled(numbers, block.ndim, dim)
+            in_bounds = jnp.expand_dims(in_bounds, place)
+            columns = {d: jnp.expand_dims(column, place) for d, column in columns.items()}
+            rows = jnp.arange(sizes[dim], dtype=clamped.dtype)
+            columns[dim] += blocks.along(rows, place, in_bounds.ndim)
+    owned = jnp.ones_like(in_bounds)
+    for dim, factor in crossed.items():
+        row = columns[dim] - shards.index(factor) * block.shape[dim]
+        columns[dim] = jnp.clip(row, 0, block.shape[dim] - 1)
+        owned &= columns[dim] == row
+    return numbers, jnp.concatenate(jnp.broadcast_arrays(*columns.values()), -1), in_bounds, owned
+
+
+def _unrolled(numbers: Numbers, rank: int, dim: int) -> tuple[Numbers, int]:
+    """`numbers` with the window on `dim` made a dim of the indices, and that dim's place."""
+    position = numbers.windows(rank)[dim]
+    place = position - numbers.window_dims.index(position)
+    return numbers._replace(
+        window_dims=tuple(d for d in numbers.window_dims if d != position),
+        collapsed=tuple(sorted((*numbers.collapsed, dim))),
+        index_batch=tuple(d + (d >= place) for d in numbers.index_batch),
+    ), place

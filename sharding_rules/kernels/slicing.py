@@ -1,0 +1,87 @@
+"""Reads and writes of a window on sharded dims, which move no more than the window."""
+
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sharding_rules.kernels import blocks, halo
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning.factors import Factor, Kernel, Kind
+
+
+def read_factor() -> Factor:
+    """Each device reads what it owns, and the rule combines the parts by "owner"."""
+    return Factor(Kind.REDUCTION, kernel=Kernel("masked read"))
+
+
+def write_factor() -> Factor:
+    """Each device writes the part of a whole update that it owns."""
+    return Factor(Kind.KERNEL, kernel=Kernel("masked write"))
+
+
+def static_slice(
+    dims: Sequence[Factor],
+    ranges: Sequence[range],
+    geometries: Mapping[int, halo.Geometry],
+    shards: Shards,
+    block: Array,
+) -> Array:
+    crossed = dict(shards.crossed(dims))
+    cuts = [
+        rows if factor.kernel and dim not in crossed else range(block.shape[dim])
+        for dim, (factor, rows) in enumerate(zip(dims, ranges, strict=True))
+    ]
+    block = lax.slice(block, *zip(*((c.start, c.stop, c.step) for c in cuts), strict=True))
+    positions = {
+        dim: jnp.arange(ranges[dim].start, ranges[dim].stop, ranges[dim].step)
+        - shards.index(factor) * block.shape[dim]
+        for dim, factor in crossed.items()
+        if factor.kind is Kind.REDUCTION
+    }
+    if positions:
+        block = blocks.read(block, positions, blocks.zero(block))
+    for dim, window in halo.windows(shards, dims, geometries).items():
+        block = halo.fetch(shards, dims[dim], block, dim, window.span, blocks.zero(block))
+        block = lax.slice_in_dim(block, 0, None, ranges[dim].step, dim)
+    return block
+
+
+def dynamic_slice(dims: Sequence[Factor], shards: Shards, block: Array, *starts: Array) -> Array:
+    (sizes,) = shards.shapes
+    if not shards.crossed(dims):
+        return shards.bind(block, *starts, slice_sizes=sizes)
+    local = _local_starts(dims, shards, block, sizes, starts)
+    corner, widths, positions = list(local), list(sizes), {}
+    for dim, _ in shards.crossed(dims):
+        widths[dim] = min(sizes[dim], block.shape[dim])
+        corner[dim] = jnp.clip(local[dim], 0, block.shape[dim] - widths[dim])
+        positions[dim] = jnp.arange(sizes[dim], dtype=jnp.int32) + (local[dim] - corner[dim])
+    return blocks.read(lax.dynamic_slice(block, corner, widths), positions, blocks.zero(block))
+
+
+def dynamic_update_slice(
+    dims: Sequence[Factor], shards: Shards, block: Array, update: Array, *starts: Array
+) -> Array:
+    if not shards.crossed(dims) or not update.size:
+        return shards.bind(block, update, *starts) if update.size else block
+    local = _local_starts(dims, shards, block, update.shape, starts)
+    return blocks.overlay(block, update, {d: s for d, s in enumerate(local) if dims[d].kernel})
+
+
+def _local_starts(
+    dims: Sequence[Factor],
+    shards: Shards,
+    block: Array,
+    sizes: Sequence[int],
+    starts: Sequence[Array],
+) -> list[Array]:
+    """The window's corner from the start of this block, clamped as on one device."""
+    crossed, local = dict(shards.crossed(dims)), []
+    for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):
+        if factor := crossed.get(dim):
+            start = blocks.clamp(start, length * shards.count(factor) - size)
+            local.append(start - shards.index(factor) * length)
+        else:
+            local.append(blocks.clamp(start, length - size))
+    return local

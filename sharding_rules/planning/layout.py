@@ -1,0 +1,97 @@
+"""Meshes and sharded arrays, reduced to what a plan depends on."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jax.sharding import PartitionSpec
+
+Axes = tuple[str, ...]
+"""The mesh axes on one dim, major first."""
+
+Spec = tuple[Axes, ...]
+Shape = tuple[int, ...]
+
+
+class Grid:
+    """The sizes of a mesh's Explicit axes, in mesh order."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = dict(sizes)
+        self._key = tuple(self.sizes.items())
+        self._counts: dict[Axes, int] = {}
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grid) and self._key == other._key
+
+    def count(self, axes: Axes) -> int:
+        """The number of shards that `axes` make."""
+        if (count := self._counts.get(axes)) is None:
+            count = self._counts[axes] = math.prod(self.sizes[axis] for axis in axes)
+        return count
+
+    def splitting(self, axes: Iterable[str]) -> Axes:
+        """`axes` without those of size 1, which show in types but split nothing."""
+        return tuple(axis for axis in axes if self.sizes[axis] > 1)
+
+    def shards(self, spec: Spec) -> int:
+        return self.count(sum(spec, ()))
+
+    def block(self, shape: Shape, spec: Spec) -> Shape:
+        """The shape that one device holds."""
+        return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
+
+
+class Layout(NamedTuple):
+    """An array's shape, element size in bytes, and sharding."""
+
+    shape: Shape
+    itemsize: float
+    spec: Spec
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> float:
+        return self.size * self.itemsize
+
+
+def placed(spec: Spec) -> Iterator[tuple[str, int]]:
+    """Each axis of `spec` with its dim."""
+    return ((axis, dim) for dim, axes in enumerate(spec) for axis in axes)
+
+
+def is_prefix(short: Axes, long: Axes) -> bool:
+    return long[: len(short)] == short
+
+
+def with_dim(spec: Spec, dim: int, axes: Axes) -> Spec:
+    return (*spec[:dim], axes, *spec[dim + 1 :])
+
+
+def without(spec: Spec, unwanted: Iterable[str]) -> Spec:
+    unwanted = set(unwanted)
+    return tuple(tuple(axis for axis in axes if axis not in unwanted) for axes in spec)
+
+
+def rehomed(grid: Grid, shape: Shape, spec: Spec, axis: str, avoid: Iterable[int] = ()) -> Spec:
+    """`spec` with `axis` added to the outermost dim that it divides, if there is one."""
+    for dim, size in enumerate(shape):
+        if dim not in avoid and size % grid.count((*spec[dim], axis)) == 0:
+            return with_dim(spec, dim, (*spec[dim], axis))
+    return spec
+
+
+def to_spec(partitions: Iterable[Any], rank: int) -> Spec:
+    """A `PartitionSpec`'s entries as `rank` tuples."""
+    spec = tuple(() if p is None else p if isinstance(p, tuple) else (p,) for p in partitions)
+    return spec + ((),) * (rank - len(spec))
+
+
+def to_partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in spec))

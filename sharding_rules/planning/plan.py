@@ -1,0 +1,145 @@
+"""A plan: where an op's axes go, and what that costs."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jax.sharding import PartitionSpec
+
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Kernel, Kind
+from sharding_rules.planning.layout import Axes, Spec, placed, to_partition_spec
+from sharding_rules.planning.problem import Assignment, Problem, Tensor
+from sharding_rules.planning.routes import Route
+
+
+class Transfer(NamedTuple):
+    """One collective, with the bytes that a device receives from it."""
+
+    collective: str
+    axes: Axes
+    bytes: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """How one op runs on a mesh.
+
+    Each operand follows its route, the op runs on every device's blocks, and each result
+    follows its route, which starts with any reduction.
+    """
+
+    problem: Problem
+    assignment: Assignment
+    operands: list[Spec]
+    computed: list[Spec]
+    results: list[Spec]
+    operand_routes: list[Route]
+    result_routes: list[Route]
+    kernels: list[tuple[Kernel, Transfer]]
+    traffic: float
+
+    @property
+    def operand_specs(self) -> tuple[PartitionSpec, ...]:
+        """The operands' shardings while the op is computed."""
+        return tuple(map(to_partition_spec, self.operands))
+
+    @property
+    def result_specs(self) -> tuple[PartitionSpec, ...]:
+        """The shardings in the results' types."""
+        return tuple(map(to_partition_spec, self.results))
+
+    @property
+    def bytes(self) -> int:
+        """What one device receives, with collectives costed as ring algorithms."""
+        return round(self.traffic)
+
+    @functools.cached_property
+    def transfers(self) -> list[Transfer]:
+        """The collectives, in the order in which they run."""
+        return [
+            *_transfers(self.problem.operands, self.operand_routes),
+            *(transfer for _, transfer in self.kernels if transfer.bytes),
+            *_transfers(self.problem.results, self.result_routes),
+        ]
+
+    @property
+    def moved_operands(self) -> list[int]:
+        """The operands that are resharded by more than a local slice."""
+        return [i for i, route in enumerate(self.operand_routes) if any(s.share for s in route)]
+
+    @property
+    def method(self) -> str:
+        """The kernels and collectives, such as "halo + all-reduce"; "forward" if none."""
+        before, after = (
+            [step.kind for route in side for step in route]
+            for side in (self.operand_routes, self.result_routes)
+        )
+        parts = list(dict.fromkeys([*before, *(kernel.name for kernel, _ in self.kernels), *after]))
+        if routes.SLICE in parts:
+            parts = [part for part in parts if part != routes.SLICE] or ["local slice"]
+        return " + ".join(parts) or "forward"
+
+    @property
+    def reason(self) -> str:
+        """Why the plan moves what it moves, in a sentence."""
+        clauses = [self.cause(index) for index in self.moved_operands]
+        clauses += [
+            f"the op reaches across the shards of {_names(transfer.axes)}"
+            for _, transfer in self.kernels
+        ]
+        for index, route in enumerate(self.result_routes):
+            clauses += [self._result_clause(index, step) for step in route if step.share]
+        if not clauses:
+            return "Each device already holds what it needs."
+        text = "; ".join(dict.fromkeys(clauses))
+        return f"{text[0].upper()}{text[1:]}."
+
+    def cause(self, index: int, name: str = "") -> str:
+        """Why operand `index`, called `name`, cannot stay as it is."""
+        problem, name = self.problem, name or f"operand {index}"
+        tensor = problem.operands[index]
+        dim, axes = next(
+            (dim, axes)
+            for dim, axes in enumerate(map(problem.grid.splitting, tensor.layout.spec))
+            if problem.grid.splitting(self.operands[index][dim])[: len(axes)] != axes
+        )
+        where = f"dim {dim} of {name}"
+        if hidden := tuple(axis for axis in axes if axis not in problem.axes):
+            return f"an enclosing vmap uses {_names(hidden)}, which {where} also carries"
+        if all(factor.kind is Kind.WHOLE for factor in tensor.dims[dim]):
+            return f"the op needs {where} whole"
+        offer = {f: a for f, a in problem.offers[index].items() if f in tensor.dims[dim]}
+        if problem.grid.splitting(sum(offer.values(), ())) != axes or not problem.room.allows(
+            offer
+        ):
+            return f"the shards of {_names(axes)} on {where} do not fit the result"
+        if sum(map(bool, problem.offers)) > 1 and len(problem.operands) > 1:
+            return f"the operands disagree, and {_names(axes)} leaves {where}"
+        return f"it costs least to take {_names(axes)} off {where}"
+
+    def _result_clause(self, index: int, step: routes.Step) -> str:
+        if step.kind in (routes.ALL_REDUCE, routes.REDUCE_SCATTER):
+            return f"partial results are combined over {_names(step.axes)}"
+        if (dim := dict(placed(self.results[index])).get(step.axes[-1])) is None:
+            return f"the result's type lacks {_names(step.axes)}"
+        return f"the result's type has {step.axes[-1]} on dim {dim}"
+
+    def __repr__(self) -> str:
+        return (
+            f"Plan(operand_specs={self.operand_specs}, result_specs={self.result_specs}, "
+            f"method={self.method!r}, bytes={self.bytes}, reason={self.reason!r})"
+        )
+
+
+def _transfers(tensors: list[Tensor], taken: list[Route]) -> list[Transfer]:
+    return [
+        Transfer(step.kind, step.axes, step.share * tensor.layout.nbytes)
+        for tensor, route in zip(tensors, taken, strict=True)
+        for step in route
+        if step.share
+    ]
+
+
+def _names(axes: Axes) -> str:
+    return axes[0] if len(axes) == 1 else f"({', '.join(axes)})"

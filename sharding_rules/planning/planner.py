@@ -1,0 +1,167 @@
+"""The one planner: it assigns mesh axes to a rule's factors at the least cost.
+
+The search starts from the layout of each array in turn, then moves single axes while that
+helps. It names no primitive, and its outcome depends on its arguments alone.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule
+from sharding_rules.planning.layout import Grid, Layout, Spec
+from sharding_rules.planning.plan import Plan, Transfer
+from sharding_rules.planning.problem import Assignment, Problem
+from sharding_rules.planning.result_types import ResultTypes
+
+FLOPS_PER_BYTE = 8
+"""The arithmetic that weighs as much as a received byte. It is far below any accelerator's
+ratio, because a device that repeats another's work also repeats its memory."""
+
+STAY_BONUS = 2
+"""A kernel or contraction on unmoved operands is kept unless a move is this much cheaper."""
+
+
+def plan(
+    grid: Grid,
+    rule: Rule,
+    operands: Sequence[Layout],
+    results: Sequence[Layout],
+    fixed: bool = False,
+    hidden: frozenset[str] = frozenset(),
+) -> Plan:
+    """The cheapest plan found for `rule`.
+
+    Args:
+        grid: The mesh's Explicit axes.
+        rule: How the op relates its dims.
+        operands: The operands as they arrive.
+        results: The results. Their specs count only if `fixed`.
+        fixed: Whether the results' shardings are already decided.
+        hidden: Axes that an enclosing `vmap` uses, and the plan therefore must not.
+    """
+    return _Search(Problem(grid, rule, operands, results, fixed, hidden)).run()
+
+
+class _Search:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.types = None if problem.fixed else ResultTypes(problem)
+        self.wishes = [problem.offer(tensor) for tensor in problem.results if problem.fixed]
+        self.locked = self._locked()
+        self.seen: set[frozenset] = set()
+
+    def run(self) -> Plan:
+        problem = self.problem
+        offers = [offer for offer in (*problem.offers, *self.wishes) if offer]
+        seeds = []
+        for first in offers or [{}]:
+            if seed := self._cost(problem.room.merged(self.locked, [first, *offers])):
+                if self._is_final(seed):
+                    return seed
+                seeds.append(seed)
+        if not seeds:
+            seeds = [seed for base in (self.locked, {}) if (seed := self._cost(base))]
+        best = self._improved(min(seeds, key=self._score))
+        for seed in seeds:
+            stays = best.moved_operands and not seed.moved_operands
+            if stays and (seed.kernels or problem.rule.flops):
+                if self._score(seed)[0] <= STAY_BONUS * self._score(best)[0]:
+                    return seed
+        return best
+
+    def _locked(self) -> Assignment:
+        """The axes on the parallel dims of a contraction's lhs, unless the result's type objects."""
+        problem = self.problem
+        if not problem.rule.flops or problem.rule.leader is None:
+            return {}
+        offer = {
+            factor: axes
+            for factor, axes in problem.offers[problem.rule.leader].items()
+            if factor.kind is Kind.PARALLEL and all(w.get(factor) == axes for w in self.wishes)
+        }
+        return problem.room.merged({}, [offer])
+
+    def _is_final(self, seed: Plan) -> bool:
+        """Whether there is nothing to gain, or a contraction's operands already agree."""
+        if self.problem.rule.flops and not any(seed.operand_routes) and not seed.kernels:
+            return all(step.kind != routes.SLICE for route in seed.result_routes for step in route)
+        used = sum(map(len, seed.assignment.values()))
+        return not seed.traffic and used == len(self.problem.axes)
+
+    def _score(self, candidate: Plan) -> tuple[float, int]:
+        devices = self.problem.grid.count(sum(candidate.assignment.values(), ()))
+        work = self.problem.rule.flops / devices / FLOPS_PER_BYTE
+        return round(candidate.traffic + work, 3), -devices
+
+    def _improved(self, best: Plan) -> Plan:
+        locked = set(sum(self.locked.values(), ()))
+        axes = [a for a in self.problem.grid.splitting(self.problem.axes) if a not in locked]
+        start = None
+        while best is not start:
+            start = best
+            for axis in axes:
+                idle = all(axis not in held for held in best.assignment.values())
+                if idle or any(axis in transfer.axes for transfer in best.transfers):
+                    options = filter(None, map(self._cost, self._moves(best.assignment, axis)))
+                    best = min([best, *options], key=self._score)
+        return best
+
+    def _moves(self, assignment: Assignment, axis: str) -> Iterator[Assignment]:
+        """`assignment` with `axis` on each factor in turn, outermost first, and on none."""
+        room, size = self.problem.room, self.problem.grid.sizes[axis]
+        stripped = ((f, tuple(a for a in axes if a != axis)) for f, axes in assignment.items())
+        base = {factor: axes for factor, axes in stripped if axes}
+        options = [
+            {**base, factor: (*base.get(factor, ()), axis)}
+            for factor, limit in room.limits.items()
+            if limit % size == 0
+        ]
+        return filter(room.allows, [*options, base])
+
+    def _cost(self, assignment: Assignment) -> Plan | None:
+        """The plan under `assignment`; None if it was tried already or a kernel refuses it."""
+        if (key := frozenset(assignment.items())) in self.seen:
+            return None
+        self.seen.add(key)
+        problem, grid = self.problem, self.problem.grid
+        operands = [tensor.spec(assignment) for tensor in problem.operands]
+        kernels: list[tuple[Kernel, Transfer]] = []
+        for factor, axes in assignment.items():
+            if factor.kernel and grid.count(axes) > 1:
+                if (rows := factor.kernel.rows(grid.count(axes))) is None:
+                    return None
+                size = self._row_bytes(factor, operands, rows)
+                transfer = Transfer(factor.kernel.collective, grid.splitting(axes), size)
+                kernels.append((factor.kernel, transfer))
+        kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
+        partial = grid.splitting(a for f, axes in assignment.items() if f not in kept for a in axes)
+        computed = [tensor.spec(kept) for tensor in problem.results]
+        results = (
+            self.types.specs(computed) if self.types else [t.layout.spec for t in problem.results]
+        )
+        scatter = problem.rule.combine in ("sum", "owner")
+        before = [
+            routes.route(grid, tensor.layout.shape, tensor.layout.spec, spec)
+            for tensor, spec in zip(problem.operands, operands, strict=True)
+        ]
+        after = [
+            routes.reduction_route(grid, tensor.layout.shape, source, target, partial, scatter)
+            for tensor, source, target in zip(problem.results, computed, results, strict=True)
+        ]
+        traffic = sum(transfer.bytes for _, transfer in kernels)
+        for tensor, route in zip(problem.operands + problem.results, before + after, strict=True):
+            if route:
+                traffic += tensor.layout.nbytes * sum(step.share for step in route)
+        return Plan(
+            problem, assignment, operands, computed, results, before, after, kernels, traffic
+        )
+
+    def _row_bytes(self, factor: Factor, specs: list[Spec], rows: Sequence[float]) -> float:
+        """The bytes in so many slices of each operand's block, along `factor`."""
+        total = 0.0
+        for tensor, spec, count in zip(self.problem.operands, specs, rows, strict=False):
+            if count:
+                block = self.problem.grid.block(tensor.layout.shape, spec)
+                length = block[tensor.dims.index((factor,))]
+                total += count * tensor.layout.nbytes / self.problem.grid.shards(spec) / length
+        return total

@@ -1,0 +1,136 @@
+"""One op to plan, and which assignments of axes to its factors are possible."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, factors_of
+from sharding_rules.planning.layout import Axes, Grid, Layout, Spec, is_prefix, placed
+
+Assignment = dict[Factor, Axes]
+"""The mesh axes on each sharded factor."""
+
+
+class Tensor(NamedTuple):
+    """An operand or a result, with the factors of its dims."""
+
+    layout: Layout
+    dims: tuple[tuple[Factor, ...], ...]
+
+    def offer(self, grid: Grid) -> Assignment:
+        """The assignment under which this array need not move, as far as there is one."""
+        offer: Assignment = {}
+        for factors, axes in zip(self.dims, self.layout.spec, strict=True):
+            if len(factors) == 1 and axes:
+                offer[factors[0]] = axes
+                continue
+            for factor in factors:
+                size, taken = factor.size or 1, 0
+                while taken < len(axes) and size % grid.count(axes[: taken + 1]) == 0:
+                    taken += 1
+                if taken:
+                    offer[factor] = axes[:taken]
+                if grid.count(axes[:taken]) < size:
+                    break
+                axes = axes[taken:]
+        return offer
+
+    def spec(self, assignment: Assignment) -> Spec:
+        get = assignment.get
+        return tuple(
+            get(dim[0], ()) if len(dim) == 1 else sum((get(factor, ()) for factor in dim), ())
+            for dim in self.dims
+        )
+
+
+class Room:
+    """The assignments that leave some arrays evenly and contiguously sharded."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+        self.limits: dict[Factor, int] = {}
+        self._majors: dict[Factor, set[Factor]] = {}
+
+    def add(self, tensor: Tensor, skip: Kind | None = None) -> None:
+        for factors, size in zip(tensor.dims, tensor.layout.shape, strict=True):
+            for position, factor in enumerate(factors):
+                if factor.kind is not skip:
+                    extent = size if len(factors) == 1 else factor.size
+                    self.limits[factor] = math.gcd(self.limits.get(factor, 0), extent or 1)
+                    if position:
+                        self._majors.setdefault(factor, set()).update(factors[:position])
+
+    def allows(self, assignment: Assignment) -> bool:
+        count = self._grid.count
+        for factor, axes in assignment.items():
+            if factor not in self.limits or self.limits[factor] % count(axes):
+                return False
+            if factor in self._majors and count(axes) > 1:
+                if any(count(assignment.get(f, ())) != f.size for f in self._majors[factor]):
+                    return False
+        return True
+
+    def merged(self, base: Assignment, offers: Iterable[Assignment]) -> Assignment:
+        """`base`, extended by each offer in turn as far as it agrees and fits."""
+        used = {axis for axes in base.values() for axis in axes}
+        for offer in offers:
+            for factor, axes in offer.items():
+                held = base.get(factor, ())
+                for axis in axes[len(held) :] if is_prefix(held, axes) else ():
+                    held = (*held, axis)
+                    if axis in used or not self.allows(extended := {**base, factor: held}):
+                        break
+                    base = extended
+                    used.add(axis)
+        return base
+
+
+class Problem:
+    """A rule applied to arrays.
+
+    Attributes:
+        fixed: Whether the results' specs are given, or left for the planner to choose.
+        axes: The axes that the plan may use, in mesh order.
+        offers: The assignment that suits each operand.
+        room: The assignments that the op can be computed under.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        rule: Rule,
+        operands: Sequence[Layout],
+        results: Sequence[Layout],
+        fixed: bool,
+        hidden: frozenset[str],
+    ) -> None:
+        self.grid, self.rule, self.fixed = grid, rule, fixed
+        self.operands = _tensors(operands, rule.operands)
+        self.results = _tensors(results, rule.results)
+        known = (*operands, *results) if fixed else operands
+        carried = {axis for layout in known for axis, _ in placed(layout.spec)}
+        self.axes = tuple(axis for axis in grid.sizes if axis in carried - hidden)
+        self.offers = [self.offer(tensor) for tensor in self.operands]
+        self.room = Room(grid)
+        for tensor in self.results:
+            self.room.add(tensor, skip=Kind.REDUCTION)
+        for tensor in self.operands:
+            self.room.add(tensor)
+        for factor in self.room.limits:
+            if factor.kind is Kind.WHOLE:
+                self.room.limits[factor] = 1
+
+    def offer(self, tensor: Tensor) -> Assignment:
+        """`tensor.offer`, less the axes that the plan may not use."""
+        usable = (
+            (factor, tuple(axis for axis in axes if axis in self.axes))
+            for factor, axes in tensor.offer(self.grid).items()
+        )
+        return {factor: axes for factor, axes in usable if axes}
+
+
+def _tensors(layouts: Sequence[Layout], dims: Sequence[Sequence[Dim]]) -> list[Tensor]:
+    return [
+        Tensor(layout, tuple(map(factors_of, described)))
+        for layout, described in zip(layouts, dims, strict=True)
+    ]

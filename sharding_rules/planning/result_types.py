@@ -1,0 +1,74 @@
+"""The sharding of results that neither stock JAX nor the caller has typed.
+
+A result dim takes the axes of the operand dim that it comes from, if they divide it. Any
+other axis stays where the op was computed, or else moves to the outermost dim that it
+divides. An axis is dropped only if the op reduces it away, the result is no larger than
+a shard of the input, or nothing divides.
+"""
+
+from sharding_rules.planning.factors import Factor, Kind
+from sharding_rules.planning.layout import Axes, Spec, is_prefix, placed, rehomed, with_dim
+from sharding_rules.planning.problem import Assignment, Problem, Room
+
+
+class ResultTypes:
+    """Gives the result specs that go with each way of computing a problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        shard = max(
+            (t.layout.size // problem.grid.shards(t.layout.spec) for t in problem.operands),
+            default=0,
+        )
+        small = [tensor.layout.size <= shard for tensor in problem.results]
+        forwarded = _forwarded(problem, inherit=not all(small))
+        self._settled = [tensor.spec(forwarded) for tensor in problem.results]
+        staying = problem.grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
+        self._staying = [() if is_small else staying for is_small in small]
+
+    def specs(self, computed: list[Spec]) -> list[Spec]:
+        """The results' specs, if the op leaves them sharded as in `computed`."""
+        grid, specs = self._problem.grid, []
+        for index, tensor in enumerate(self._problem.results):
+            shape, spec = tensor.layout.shape, self._settled[index]
+            used = set(sum(spec, ()))
+            for axis, dim in placed(computed[index]):
+                if axis not in used and shape[dim] % grid.count((*spec[dim], axis)) == 0:
+                    spec = with_dim(spec, dim, (*spec[dim], axis))
+                    used.add(axis)
+            for axis in self._staying[index]:
+                if axis not in used:
+                    spec = rehomed(grid, shape, spec, axis)
+            specs.append(spec)
+        return specs
+
+
+def _forwarded(problem: Problem, inherit: bool) -> Assignment:
+    """The axes that keep their factor: the leader's, and those that no operand disputes."""
+    room = Room(problem.grid)
+    for tensor in problem.results:
+        room.add(tensor)
+    offers = [{f: a for f, a in offer.items() if f in room.limits} for offer in problem.offers]
+    claims = [claim for offer in offers for claim in offer.items()]
+    order = [] if problem.rule.leader is None else [offers[problem.rule.leader]]
+    order += [dict([claim]) for claim in claims if all(_agree(claim, other) for other in claims)]
+    if inherit:
+        for factor, heir in problem.rule.heirs.items():
+            order += [{heir: offer[factor]} for offer in problem.offers if factor in offer]
+    return room.merged({}, order)
+
+
+def _agree(claim: tuple[Factor, Axes], other: tuple[Factor, Axes]) -> bool:
+    if claim[0] is other[0]:
+        return is_prefix(claim[1], other[1]) or is_prefix(other[1], claim[1])
+    return set(claim[1]).isdisjoint(other[1])
+
+
+def _is_reduced(problem: Problem, axis: str) -> bool:
+    """Whether every operand that carries `axis` has it on a dim that the op sums away."""
+    return all(
+        any(f.kind is Kind.REDUCTION and not f.kernel for f in tensor.dims[dim])
+        for tensor in problem.operands
+        for dim, axes in enumerate(tensor.layout.spec)
+        if axis in axes
+    )

@@ -1,0 +1,163 @@
+"""The steps that take an array from one sharding to another.
+
+A route slices first and gathers last, so that no device holds more than it does at either
+end. Only dims too small for the axes that pass through them force an early gather.
+"""
+
+import functools
+from typing import NamedTuple
+
+from sharding_rules.planning.layout import Axes, Grid, Shape, Spec, is_prefix, placed, with_dim
+
+SLICE = "slice"
+ALL_GATHER = "all-gather"
+ALL_TO_ALL = "all-to-all"
+PERMUTE = "collective-permute"
+ALL_REDUCE = "all-reduce"
+REDUCE_SCATTER = "reduce-scatter"
+
+
+class Step(NamedTuple):
+    """One collective, or a local slice.
+
+    Attributes:
+        kind: One of this module's constants.
+        axes: The mesh axes that it runs over, major first.
+        before: The array's sharding going in.
+        after: Its sharding coming out.
+        share: The fraction of the whole array that a device receives, by ring algorithms.
+    """
+
+    kind: str
+    axes: Axes
+    before: Spec
+    after: Spec
+    share: float
+
+
+Route = tuple[Step, ...]
+
+
+def step(grid: Grid, kind: str, axes: Axes, before: Spec, after: Spec) -> Step:
+    others = 1 - 1 / grid.count(axes)
+    blocks = {
+        SLICE: 0,
+        PERMUTE: 1,
+        ALL_GATHER: others,
+        ALL_TO_ALL: others,
+        ALL_REDUCE: 2 * others,
+        REDUCE_SCATTER: grid.count(axes) - 1,
+    }[kind]
+    return Step(kind, axes, before, after, blocks / grid.shards(after))
+
+
+@functools.lru_cache(maxsize=16384)
+def route(grid: Grid, shape: Shape, source: Spec, target: Spec) -> Route:
+    """The steps from `source` to `target`. Axes of size 1 take no part."""
+    if source == target or 0 in shape:
+        return ()
+    walk = _Walk(grid, shape, *(tuple(map(grid.splitting, spec)) for spec in (source, target)))
+    gathered = False
+    while walk.spec != walk.goal:
+        # A detour after a gather could put back the axis that was gathered.
+        if not (walk.advance() or (not gathered and walk.detour())):
+            walk.gather()
+            gathered = True
+    return tuple(walk.steps)
+
+
+@functools.lru_cache(maxsize=16384)
+def reduction_route(
+    grid: Grid, shape: Shape, source: Spec, target: Spec, partial: Axes, scatter: bool
+) -> Route:
+    """As `route`, for an array that is still to be reduced over the axes `partial`."""
+    steps, spec, left = [], source, list(partial)
+    for dim, wanted in enumerate(target if scatter else ()):
+        axes = tuple(axis for axis in wanted if axis in left)
+        if axes and shape[dim] % grid.count(spec[dim] + axes) == 0:
+            before, spec = spec, with_dim(spec, dim, spec[dim] + axes)
+            steps.append(step(grid, REDUCE_SCATTER, axes, before, spec))
+            left = [axis for axis in left if axis not in axes]
+    if left:
+        steps.append(step(grid, ALL_REDUCE, tuple(left), spec, spec))
+    return (*steps, *route(grid, shape, spec, target))
+
+
+class _Walk:
+    """A route under construction."""
+
+    def __init__(self, grid: Grid, shape: Shape, spec: Spec, goal: Spec) -> None:
+        self.grid, self.shape, self.spec, self.goal = grid, shape, spec, goal
+        self.home = dict(placed(goal))
+        self.steps: list[Step] = []
+
+    def advance(self) -> bool:
+        """Puts axes in their final place, if any can get there in one step."""
+        where = dict(placed(self.spec))
+        wanted = [
+            (dim, goal[len(axes) :])
+            for dim, (axes, goal) in enumerate(zip(self.spec, self.goal, strict=True))
+            if axes != goal and is_prefix(axes, goal)
+        ]
+        for dim, rest in wanted:
+            if rest[0] not in where:
+                return self._shift(rest[:1], None, dim)
+        for dim, rest in wanted:
+            source = self.spec[where[rest[0]]]
+            if is_prefix(run := source[source.index(rest[0]) :], rest):
+                return self._shift(run, where[rest[0]], dim)
+        return False
+
+    def detour(self) -> bool:
+        """Brings each dim to its final number of shards; one permute then orders the axes."""
+        if all(map(is_prefix, self.goal, self.spec)):
+            return False
+        where = dict(placed(self.spec))
+        ordered = tuple(
+            goal + tuple(axis for axis in axes if axis not in self.home)
+            for axes, goal in zip(self.spec, self.goal, strict=True)
+        )
+        same_counts = list(map(self.grid.count, ordered)) == list(map(self.grid.count, self.spec))
+        if same_counts and self.home.keys() <= where.keys():
+            return self._permute(ordered)
+        movable = [
+            (axis, where.get(axis), dim)
+            for axis, dim in self.home.items()
+            if where.get(axis) != dim
+            and self.shape[dim] % self.grid.count((*self.spec[dim], axis)) == 0
+        ]
+        for axis, source, dim in sorted(movable, key=lambda move: move[1] is not None):
+            if source is None or self.spec[source][-1] == axis:
+                return self._shift((axis,), source, dim)
+        for axis, source, _ in movable:
+            assert source is not None
+            last = (*(other for other in self.spec[source] if other != axis), axis)
+            return self._permute(with_dim(self.spec, source, last))
+        return False
+
+    def gather(self) -> None:
+        """Gathers minor axes that are in the way, those that the goal lacks first."""
+        blocked = [d for d, axes in enumerate(self.spec) if not is_prefix(axes, self.goal[d])]
+        dim = min(blocked, key=lambda d: self.spec[d][-1] in self.home)
+        axes, start = self.spec[dim], len(self.spec[dim]) - 1
+        while start and not any(axis in self.home for axis in axes[start - 1 :]):
+            start -= 1
+        self._shift(axes[start:], dim, None)
+
+    def _shift(self, axes: Axes, source: int | None, target: int | None) -> bool:
+        after = self.spec
+        if source is not None:
+            after = with_dim(after, source, after[source][: -len(axes)])
+        if target is not None:
+            after = with_dim(after, target, after[target] + axes)
+        kind = SLICE if source is None else ALL_GATHER if target is None else ALL_TO_ALL
+        return self._take(kind, axes, after)
+
+    def _permute(self, after: Spec) -> bool:
+        changed = (old for old, new in zip(self.spec, after, strict=True) if old != new)
+        return self._take(PERMUTE, sum(changed, ()), after)
+
+    def _take(self, kind: str, axes: Axes, after: Spec) -> bool:
+        self.steps.append(step(self.grid, kind, axes, self.spec, after))
+        self.spec = after
+        return True

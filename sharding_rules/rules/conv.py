@@ -1,0 +1,101 @@
+"""Convolutions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from sharding_rules.kernels import blocks, halo
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning import spans
+from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, whole
+from sharding_rules.rules.table import Results, rule, shard_count
+
+
+@rule("conv_general_dilated")
+def conv(
+    lhs: ShapedArray,
+    rhs: ShapedArray,
+    *,
+    results: Results,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    **_: Any,
+) -> Rule:
+    """Batch, groups and output features are parallel, input features a reduction, space a halo."""
+    (result,) = results
+    lhs_order, rhs_order, out_order = dimension_numbers
+    groups = Factor(size=feature_group_count * batch_group_count)
+    features = rhs.shape[rhs_order[0]] // (feature_group_count * batch_group_count)
+    batch, outputs = Factor(size=result.shape[out_order[0]]), Factor(size=features)
+    inputs = Factor(Kind.REDUCTION, size=rhs.shape[rhs_order[1]])
+
+    def grouped(factor: Factor, count: int) -> Dim:
+        return (groups, factor) if count > 1 else factor
+
+    space, taps, geometries = [], [], {}
+    for i, (a, b, c) in enumerate(zip(lhs_order[2:], rhs_order[2:], out_order[2:], strict=True)):
+        # The gradient of a kernel is a conv whose "kernel" is as long as the image. There the
+        # taps are split, not the few outputs.
+        by_taps = rhs.shape[b] > result.shape[c] and rhs.shape[b] % shard_count(lhs, a) == 0
+        geometries[i] = _geometry(
+            lhs.shape[a], rhs.shape[b], result.shape[c], by_taps,
+            window_strides[i], padding[i][0], lhs_dilation[i], rhs_dilation[i],
+        )  # fmt: skip
+        space.append(halo.factor(geometries[i], kind=Kind.REDUCTION if by_taps else Kind.KERNEL))
+        taps.append(space[i] if by_taps else whole())
+
+    def local(shards: Shards, image: Array, kernel: Array) -> Array:
+        found = halo.windows(shards, space, geometries)
+        for i, window in found.items():
+            image = halo.fetch(
+                shards, space[i], image, lhs_order[2 + i], window.span, blocks.zero(image)
+            )
+        return shards.bind(
+            image,
+            kernel,
+            padding=halo.padding(padding, found),
+            feature_group_count=feature_group_count // shards.count(groups) or 1,
+            batch_group_count=batch_group_count // shards.count(groups) or 1,
+        )
+
+    out_features = grouped(outputs, feature_group_count * batch_group_count)
+    image = [grouped(batch, batch_group_count), grouped(inputs, feature_group_count), *space]
+    return Rule(
+        operands=[_arranged(image, lhs_order), _arranged([out_features, inputs, *taps], rhs_order)],
+        results=[_arranged([batch, out_features, *space], out_order)],
+        local=local,
+        leader=0,
+        flops=2 * result.size * rhs.size / (rhs.shape[rhs_order[0]] or 1),
+        native=groups.size == 1,  # XLA gathers the batch of a grouped conv
+    )
+
+
+def _geometry(
+    size: int,
+    taps: int,
+    outputs: int,
+    by_taps: bool,
+    stride: int,
+    low: int,
+    dilation: int,
+    spacing: int,
+) -> halo.Geometry:
+    def geometry(count: int) -> spans.Window | None:
+        my_taps, my_outputs = (taps // count, outputs) if by_taps else (taps, outputs // count)
+        step = my_taps * spacing if by_taps else my_outputs * stride
+        reach = (my_outputs - 1) * stride + (my_taps - 1) * spacing + 1
+        return spans.window(size, count, low, dilation, step, reach)
+
+    return geometry
+
+
+def _arranged(dims: Sequence[Dim], order: Sequence[int]) -> list[Dim]:
+    """`dims`, given as batch, feature and space, in the order of an array's own dims."""
+    return [dims[list(order).index(d)] for d in range(len(order))]

@@ -1,0 +1,147 @@
+"""Ops that shift rows along a dim, so that shards trade their edges."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from sharding_rules.kernels import blocks, collectives, halo
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning import spans
+from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
+from sharding_rules.planning.spans import Span
+from sharding_rules.rules import window
+from sharding_rules.rules.table import Results, rule, shard_count
+
+
+def _exchanged(rows: Callable[[int], Sequence[float]]) -> Factor:
+    return Factor(Kind.KERNEL, kernel=Kernel("edge exchange", rows))
+
+
+@rule("pad")
+def pad(
+    operand: ShapedArray,
+    _value: ShapedArray,
+    *,
+    results: Results,
+    padding_config: Sequence[tuple[int, int, int]],
+    **_: Any,
+) -> Rule:
+    """A padded dim needs a halo; the others are parallel."""
+    geometries = {
+        dim: partial(window.geometry, operand.shape[dim], results[0].shape[dim], low, gap + 1, 1, 1)
+        for dim, (low, high, gap) in enumerate(padding_config)
+        if low or high or gap
+    }
+    dims = [
+        halo.factor(geometries[d]) if d in geometries else Factor() for d in range(operand.ndim)
+    ]
+
+    def local(shards: Shards, block: Array, value: Array) -> Array:
+        found = halo.windows(shards, dims, geometries)
+        ends = halo.padding([config[:2] for config in padding_config], found)
+        config = [(*pair, gap) for pair, (_, _, gap) in zip(ends, padding_config, strict=True)]
+        return lax.pad(halo.extend(shards, dims, found, block, value), value, config)
+
+    return Rule([dims, []], [dims], local, native=True)
+
+
+@rule("concatenate")
+def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
+    """The joined dim exchanges edges; the others are parallel."""
+    sizes = [x.shape[dimension] for x in operands]
+    offsets = list(itertools.accumulate(sizes, initial=0))
+    split = [shard_count(x, dimension) > 1 for x in operands]
+
+    def span(index: int, count: int) -> Span:
+        return Span(
+            sizes[index], count, -offsets[index], offsets[-1] // count, offsets[-1] // count
+        )
+
+    joined = _exchanged(lambda n: [s and spans.rows(span(i, n)) for i, s in enumerate(split)])
+
+    def local(shards: Shards, *parts: Array) -> Array:
+        if not shards.axes(joined):
+            return shards.bind(*parts)
+        canvas = lax.full_like(parts[0], 0, shape=shards.shapes[0])
+        for index, part in enumerate(parts):
+            if split[index]:
+                canvas = halo.paint(
+                    shards, joined, canvas, part, dimension, span(index, shards.count(joined))
+                )
+            elif part.size:
+                start = offsets[index] - shards.index(joined) * canvas.shape[dimension]
+                canvas = blocks.overlay(canvas, part, {dimension: start})
+        return canvas
+
+    dims = parallel_dims(operands[0])
+    before, after = dims[:dimension], dims[dimension + 1 :]
+    parts = [[*before, joined if is_split else whole(), *after] for is_split in split]
+    return Rule(parts, [[*before, joined, *after]], local, native=True)
+
+
+@rule("split")
+def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) -> Rule:
+    """The split dim exchanges edges; the others are parallel."""
+
+    def parts(count: int) -> list[Span]:
+        starts = itertools.accumulate(map(int, sizes), initial=0)
+        return [
+            Span(operand.shape[axis], count, start, size // count, size // count)
+            for start, size in zip(starts, map(int, sizes), strict=False)
+        ]
+
+    dims = parallel_dims(operand)
+    dims[axis] = cut = _exchanged(lambda count: [sum(map(spans.rows, parts(count)))])
+
+    def local(shards: Shards, block: Array) -> list[Array]:
+        if not shards.axes(cut):
+            return shards.bind(block)
+        fill = blocks.zero(block)
+        return [
+            halo.fetch(shards, cut, block, axis, span, fill) for span in parts(shards.count(cut))
+        ]
+
+    return Rule([dims], [dims] * len(sizes), local, native=True)
+
+
+@rule("rev")
+def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
+    """Along a reversed dim, each shard swaps with its mirror image."""
+
+    def mirrored(size: int) -> Factor:
+        return _exchanged(lambda count: [size // count])
+
+    dims = [mirrored(size) if d in dimensions else Factor() for d, size in enumerate(operand.shape)]
+
+    def local(shards: Shards, block: Array) -> Array:
+        for _, factor in shards.crossed(dims):
+            order = range(shards.count(factor))
+            block = collectives.permute(
+                block, shards.grid, shards.axes(factor), enumerate(order[::-1])
+            )
+        return shards.bind(block)
+
+    return Rule([dims], [dims], local, native=True)
+
+
+@rule("sharded_roll")
+def roll(operand: ShapedArray, *, shift: int, axis: int, **_: Any) -> Rule:
+    """`jnp.roll` along a sharded dim passes edges round the ring of shards."""
+    size = operand.shape[axis]
+
+    def span(count: int) -> Span:
+        return Span(size, count, -shift % size, size // count, size // count, wrap=True)
+
+    dims = parallel_dims(operand)
+    dims[axis] = ring = _exchanged(lambda count: [spans.rows(span(count))])
+
+    def local(shards: Shards, block: Array) -> Array:
+        if not shards.axes(ring):
+            return shards.bind(block)
+        return halo.fetch(shards, ring, block, axis, span(shards.count(ring)), blocks.zero(block))
+
+    return Rule([dims], [dims], local)

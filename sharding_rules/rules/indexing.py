@@ -1,0 +1,100 @@
+"""Gather and scatter."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+
+from sharding_rules.kernels import indexing, slicing
+from sharding_rules.kernels.indexing import Numbers
+from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
+from sharding_rules.rules.table import Results, family, rule
+
+
+@rule("gather")
+def gather(
+    operand: ShapedArray,
+    indices: ShapedArray,
+    *,
+    results: Results,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    **_: Any,
+) -> Rule:
+    """Indices and full slices are parallel. The owners of an indexed dim read their rows."""
+    numbers = _numbers(dimension_numbers)
+    dims, queries, result = _relate(
+        numbers, operand, indices, results[0], slicing.read_factor, Kind.PARALLEL
+    )
+    indexed = [dims[d] for d in numbers.collapsed]
+    free = [factor for factor in queries if factor not in dims]
+    return Rule(
+        operands=[dims, [*queries, whole()]],
+        results=[result],
+        local=partial(indexing.gather, dims, numbers, mode),
+        combine="owner",
+        heirs={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
+    )
+
+
+def scatter(
+    combine: Combine | None,
+    operand: ShapedArray,
+    indices: ShapedArray,
+    updates: ShapedArray,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    **_: Any,
+) -> Rule:
+    """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
+    if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
+        combine = None
+    numbers, kind = _numbers(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
+    dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
+    heirs = {whole(): factor for factor in slices if factor.kernel}
+    stand_ins = {factor: stand_in for stand_in, factor in heirs.items()}
+    return Rule(
+        operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
+        results=[dims],
+        local=partial(indexing.scatter, dims, queries, numbers, mode, combine == "sum"),
+        combine=combine or "sum",
+        leader=0,
+        heirs=heirs,
+    )
+
+
+family(
+    scatter,
+    **{"scatter": None, "scatter-mul": None},
+    **{"scatter-add": "sum", "scatter-sub": "sum", "scatter-min": "min", "scatter-max": "max"},
+)
+
+
+def _numbers(given: Sequence[Sequence[int]]) -> Numbers:
+    return Numbers(*(tuple(map(int, dims)) for dims in given))
+
+
+def _relate(
+    numbers: Numbers,
+    operand: ShapedArray,
+    indices: ShapedArray,
+    slices: ShapedArray,
+    indexed: Callable[[], Factor],
+    query: Kind,
+) -> tuple[list[Factor], list[Factor], Sequence[Factor]]:
+    """The factors of the operand, of the indices but for their last dim, and of the slices."""
+    windows, dims = numbers.windows(operand.ndim), []
+    for dim, size in enumerate(operand.shape):
+        if dim in numbers.operand_batch or (dim in windows and slices.shape[windows[dim]] == size):
+            dims.append(Factor())
+        else:
+            dims.append(indexed() if dim in numbers.index_map else whole())
+    batch = dict(zip(numbers.index_batch, numbers.operand_batch, strict=True))
+    queries = [dims[batch[d]] if d in batch else Factor(query) for d in range(indices.ndim - 1)]
+    places = {place: dims[dim] for dim, place in windows.items()}
+    places |= dict(zip(numbers.query_dims(slices.ndim), queries, strict=True))
+    return dims, queries, [places[d] for d in range(slices.ndim)]

@@ -1,0 +1,49 @@
+"""Ops on a batch of whole matrices or signals."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.core import ShapedArray
+
+from sharding_rules.planning.factors import Factor, Rule, parallel_dims, whole, whole_dims
+from sharding_rules.rules.table import Results, family, rule
+
+
+def batched(rank: int, *operands: ShapedArray, results: Results, **_: Any) -> Rule:
+    """Batch dims are parallel; the matrix dims are whole."""
+    first = operands[0]
+    count = first.ndim - rank
+    dims = parallel_dims(first, whole=range(count, first.ndim))
+
+    def like_first(x: ShapedArray) -> list[Factor]:
+        return dims if x.ndim == first.ndim else dims[:count] + whole_dims(x.ndim - count)
+
+    return Rule([like_first(x) for x in operands], [like_first(x) for x in results])
+
+
+_ON_MATRICES = """
+    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    svd symmetric_product tridiagonal
+"""
+family(batched, **dict.fromkeys(_ON_MATRICES.split(), 2), lu_pivots_to_permutation=1)
+
+
+@rule("triangular_solve")
+def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: Any) -> Rule:
+    """Batch dims and right-hand sides are parallel; the solved dim is whole."""
+    dims = parallel_dims(b, whole={b.ndim - (2 if left_side else 1)})
+    return Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
+
+
+@rule("tridiagonal_solve")
+def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
+    """Batch dims and right-hand sides are parallel; the solved dim is whole."""
+    dims = parallel_dims(operands[3], whole={operands[3].ndim - 2})
+    return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
+
+
+@rule("fft")
+def fft(operand: ShapedArray, *, fft_lengths: Sequence[int], **_: Any) -> Rule:
+    """Batch dims are parallel; the transformed dims are whole."""
+    dims = parallel_dims(operand, whole=range(operand.ndim - len(fft_lengths), operand.ndim))
+    return Rule([dims], [dims])

@@ -1,0 +1,62 @@
+"""Ops that depend on the order of a dim."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from sharding_rules.kernels import order
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
+from sharding_rules.rules.table import family, rule
+
+
+def cumulative(
+    join: Callable[[Array, Array], Array],
+    operand: ShapedArray,
+    *,
+    axis: int,
+    reverse: bool,
+    **_: Any,
+) -> Rule:
+    """Along the accumulated dim, each shard needs the totals of those before it."""
+    dims = parallel_dims(operand)
+    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel("prefix", lambda n: [n - 1], routes.ALL_GATHER))
+    return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join))
+
+
+family(cumulative, cumsum=lax.add, cumprod=lax.mul, cummax=lax.max, cummin=lax.min)
+family(cumulative, cumlogsumexp=jnp.logaddexp)
+
+
+@rule("sort")
+def sort(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
+    """Rows are independent; each needs its whole sorted dim."""
+    dims = parallel_dims(operands[0], whole={dimension})
+    return Rule(operands=[dims] * len(operands), results=[dims] * len(operands))
+
+
+@rule("top_k")
+def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
+    """Along the searched dim, the shards pool their best values and indices."""
+
+    def candidates(count: int) -> list[float]:
+        return [
+            (count - 1) * min(k, operand.shape[axis] // count) * (1 + 4 / operand.dtype.itemsize)
+        ]
+
+    dims = parallel_dims(operand)
+    result = [*dims[:axis], whole(), *dims[axis + 1 :]]
+    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel("merge", candidates, routes.ALL_GATHER))
+    local = partial(order.top_k, dims[axis], axis, k)
+    return Rule([dims], [result] * 2, local, heirs={dims[axis]: result[axis]})
+
+
+@rule("approx_top_k")
+def approx_top_k(operand: ShapedArray, *, reduction_dimension: int, **_: Any) -> Rule:
+    """Rows are independent; each needs its whole searched dim."""
+    dims = parallel_dims(operand, whole={reduction_dimension % operand.ndim})
+    return Rule([dims], [dims] * 2)

@@ -1,0 +1,19 @@
+"""Ops that draw many values from each key."""
+
+from typing import Any
+
+from jax.core import ShapedArray
+
+from sharding_rules.planning.factors import Rule, parallel_dims, whole
+from sharding_rules.rules.table import Results, rule
+
+
+@rule("random_bits", "random_split", "raw_bits", "random_gamma", "random_poisson")
+def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: Any) -> Rule:
+    """Keys are parallel. So are the dims drawn from one key, which XLA splits by counter."""
+    shape, dims = results[0].shape, parallel_dims(results[0])
+    operands = [
+        [dims[d] if size == shape[d] else whole() for d, size in enumerate(x.shape)]
+        for x in (keys, *parameters)
+    ]
+    return Rule(operands, [dims] * len(results), combine="compiler")

@@ -1,0 +1,99 @@
+"""Ops that rearrange, add or remove dims."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.core import ShapedArray
+
+from sharding_rules.planning.factors import Dim, Factor, Rule, parallel_dims, whole
+from sharding_rules.rules.table import Results, rule
+
+
+@rule("reshape")
+def reshape(
+    operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any
+) -> Rule:
+    """The factors that both shapes share, from the major end, are parallel; the rest are whole."""
+    order = list(range(operand.ndim) if dimensions is None else dimensions)
+    before, after = _shared_factors([operand.shape[d] for d in order], list(new_sizes))
+    return Rule(
+        operands=[[before[order.index(d)] for d in range(operand.ndim)]],
+        results=[after],
+        local=lambda shards, block: shards.bind(block, new_sizes=shards.shapes[0]),
+        native=True,
+    )
+
+
+def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim]]:
+    """Splits both shapes, from the major end, by the gcd of what is left of their dims."""
+    before: list[list[Factor]] = [[] for _ in old]
+    after: list[list[Factor]] = [[] for _ in new]
+    i = j = 0
+    done = [1, 1]  # elements covered on each side; unequal while the shapes are out of step
+    while 0 not in old and math.prod(old) * math.prod(new) > 1:
+        if i < len(old) and old[i] == 1:
+            i += 1
+        elif j < len(new) and new[j] == 1:
+            j += 1
+        elif done[0] == done[1] and (shared := math.gcd(old[i], new[j])) > 1:
+            before[i].append(factor := Factor(size=shared))
+            after[j].append(factor)
+            old[i], new[j] = old[i] // shared, new[j] // shared
+        else:
+            side = done[0] > done[1]
+            dims, sizes, at = (after, new, j) if side else (before, old, i)
+            dims[at].append(whole(sizes[at]))
+            done[side] *= sizes[at]
+            sizes[at] = 1
+    return [tuple(dim) or whole() for dim in before], [tuple(dim) or whole() for dim in after]
+
+
+@rule("broadcast_in_dim")
+def broadcast_in_dim(
+    operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: Any
+) -> Rule:
+    """Every dim of the result is parallel."""
+    shape, dims = results[0].shape, parallel_dims(results[0])
+    kept = zip(operand.shape, broadcast_dimensions, strict=True)
+    return Rule(
+        operands=[[dims[d] if size == shape[d] else whole() for size, d in kept]],
+        results=[dims],
+        local=lambda shards, block: shards.bind(block, shape=shards.shapes[0]),
+        native=True,
+    )
+
+
+@rule("transpose")
+def transpose(operand: ShapedArray, *, permutation: Sequence[int], **_: Any) -> Rule:
+    """Every dim is parallel, and takes its axes along."""
+    dims = parallel_dims(operand)
+    return Rule([dims], [[dims[d] for d in permutation]], native=True)
+
+
+@rule("squeeze")
+def squeeze(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
+    """The dims that remain are parallel."""
+    dims = parallel_dims(operand, whole=dimensions)
+    return Rule([dims], [[f for d, f in enumerate(dims) if d not in dimensions]], native=True)
+
+
+@rule("stack")
+def stack(*operands: ShapedArray, axis: int, **_: Any) -> Rule:
+    """The operands' dims are parallel; the new one is whole."""
+    dims = parallel_dims(operands[0])
+    return Rule([dims] * len(operands), [[*dims[:axis], whole(), *dims[axis:]]], native=True)
+
+
+@rule("unstack")
+def unstack(operand: ShapedArray, *, results: Results, axis: int, **_: Any) -> Rule:
+    """The dim that is taken apart is whole; the others are parallel."""
+    dims = parallel_dims(operand, whole={axis})
+    return Rule([dims], [dims[:axis] + dims[axis + 1 :]] * len(results), native=True)
+
+
+@rule("tile")
+def tile(operand: ShapedArray, *, reps: Sequence[int], **_: Any) -> Rule:
+    """Repeated dims are whole; the others are parallel."""
+    dims = parallel_dims(operand, whole={d for d, count in enumerate(reps) if count != 1})
+    return Rule([dims], [dims])

@@ -1,0 +1,103 @@
+"""Windowed reductions, and the primitives behind their derivatives."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+
+from sharding_rules.kernels import halo
+from sharding_rules.kernels.windows import Pooling
+from sharding_rules.planning import spans
+from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
+from sharding_rules.rules.table import Results, family, rule
+
+
+def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: Any) -> Rule:
+    """A windowed dim needs a halo, or is a reduction if one window covers it."""
+    ordered = kind == "sum" or not jnp.issubdtype(operand.dtype, jnp.complexfloating)
+    pooling = _pooling(operand, results[0], params, trips=(1,), reduces=ordered)
+    result = [whole() if f.kind is Kind.REDUCTION else f for f in pooling.dims]
+    return Rule([pooling.dims], [result], partial(pooling.reduce, kind), kind, native=True)
+
+
+family(monoid, reduce_window_sum="sum", reduce_window_max="max", reduce_window_min="min")
+
+
+@rule("reduce_window")
+def general(*operands: ShapedArray, results: Results, **params: Any) -> Rule:
+    """A windowed dim needs a halo of every operand."""
+    count = len(results)
+    pooling = _pooling(operands[0], results[0], params, trips=(1,) * count)
+    return Rule(
+        [pooling.dims] * count + [[]] * count, [pooling.dims] * count, pooling.reduce_general
+    )
+
+
+@rule("select_and_gather_add")
+def select_and_gather(
+    tangent: ShapedArray, operand: ShapedArray, *, results: Results, **params: Any
+) -> Rule:
+    """A windowed dim needs a halo of the operand and of its tangent."""
+    pooling = _pooling(operand, results[0], params, trips=(1, 1))
+    local = partial(pooling.select_and_gather, _extreme(params))
+    return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
+
+
+@rule("select_and_scatter_add")
+def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
+    """A windowed dim needs a halo of the operand, and sends back what lands in it."""
+    pooling = _pooling(operand, source, params, trips=(0, 2))
+    local = partial(pooling.select_and_scatter, _extreme(params))
+    return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
+
+
+@rule("select_and_scatter")
+def select_and_scatter(
+    operand: ShapedArray, source: ShapedArray, _: ShapedArray, **params: Any
+) -> Rule:
+    """Windowed dims are whole; the others are parallel."""
+    dims = [whole() if f.kernel else f for f in _pooling(operand, source, params, trips=()).dims]
+    return Rule([dims, dims, []], [dims], leader=0)
+
+
+def _extreme(params: Mapping[str, Any]) -> str:
+    return "max" if params["select_prim"] is lax.ge_p else "min"
+
+
+def _pooling(
+    operand: ShapedArray,
+    pooled: ShapedArray,
+    params: Mapping[str, Any],
+    trips: Sequence[int],
+    reduces: bool = False,
+) -> Pooling:
+    dims, geometries, ones = [], {}, (1,) * operand.ndim
+    for dim, size in enumerate(operand.shape):
+        width, stride = params["window_dimensions"][dim], params["window_strides"][dim]
+        dilation, spacing = (
+            params.get(name, ones)[dim] for name in ("base_dilation", "window_dilation")
+        )
+        low, high = params["padding"][dim]
+        plain = (low, high, dilation) == (0, 0, 1)
+        if plain and width == stride == 1:
+            dims.append(Factor())
+        elif plain and reduces and (width, spacing) == (size, 1):
+            dims.append(Factor(Kind.REDUCTION))
+        else:
+            extent = (width - 1) * spacing + 1
+            geometries[dim] = partial(
+                geometry, size, pooled.shape[dim], low, dilation, stride, extent
+            )
+            dims.append(halo.factor(geometries[dim], trips))
+    return Pooling(dims, geometries, params)
+
+
+def geometry(
+    size: int, outputs: int, low: int, dilation: int, stride: int, extent: int, count: int
+) -> spans.Window | None:
+    """What each of `count` shards must read, to compute its part of `outputs` windows."""
+    mine = outputs // count
+    return spans.window(size, count, low, dilation, mine * stride, (mine - 1) * stride + extent)

@@ -1,0 +1,192 @@
+"""Tangents and cotangents take their primal's sharding, where stock JAX would raise."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import ad_util, core, linear_util
+from jax._src.interpreters import ad
+from jax._src.lax import windowed_reductions
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sharding_rules import settings
+from sharding_rules.shim import avals, moves
+from sharding_rules.shim.moves import Why
+
+Fn = Callable[..., Any]
+
+
+def _match(x: Any, like: Any, why: Why) -> Any:
+    if type(x) in (ad_util.Zero, ad_util.SymbolicZero) and avals.differ_in_sharding(x.aval, like):
+        return type(x)(x.aval.update(sharding=like.sharding))
+    return moves.match(x, like, why)
+
+
+def _types(tree: Any) -> list[Any]:
+    return [avals.type_of(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def accumulate(stock: Fn, accumulator: Any, cotangent: Any) -> None:
+    stock(accumulator, _match(cotangent, accumulator.aval, Why.COTANGENT))
+
+
+def backward_pass(stock: Fn, *args: Any, **kwargs: Any) -> Any:
+    """Nobody can reshard inside a transposed op, so strict mode judges the forward one only."""
+    if settings.current().mode != "strict":
+        return stock(*args, **kwargs)
+    with settings.mode("resolve"):
+        return stock(*args, **kwargs)
+
+
+def jvp(stock: Fn, fun: Fn, primals: Any, tangents: Any, *args: Any, **kwargs: Any) -> Any:
+    return stock(
+        fun, primals, moves.match_tree(tangents, _types(primals), Why.TANGENT), *args, **kwargs
+    )
+
+
+def linearized(stock: Fn, jaxpr: Any, in_avals: Any, *args: Any) -> Any:
+    """The tangents come last, after a number of arguments that varies by version."""
+    cut = len(args) - len(in_avals.unflatten())
+    return stock(jaxpr, in_avals, *args[:cut], *moves.match_tree(args[cut:], in_avals, Why.TANGENT))
+
+
+def check_seeds(stock: Fn, seeds: list[Any], primals: Sequence[Any]) -> None:
+    """The caller goes on to use the list that it passes."""
+    seeds[:] = [
+        _match(seed, like, Why.COTANGENT) for seed, like in zip(seeds, primals, strict=True)
+    ]
+    stock(seeds, primals)
+
+
+def linear_transpose(stock: Fn, fun: Fn, *primals: Any, **kwargs: Any) -> Any:
+    results: list[Any] = []
+
+    def recorded(*args: Any) -> Any:
+        out = fun(*args)
+        results[:] = _types(out)
+        return out
+
+    transposed = stock(recorded, *primals, **kwargs)
+    if not any(results):
+        return transposed
+    return jax.tree_util.Partial(
+        lambda inner, seeds: inner(moves.match_tree(seeds, results, Why.COTANGENT)), transposed
+    )
+
+
+def _as_primal_function_typed(out: Any, primal_type: Fn) -> Any:
+    with contextlib.suppress(linear_util.StoreException):  # it has not been traced
+        if known := primal_type():
+            return moves.match_tree(out, known[1], Why.RESULT)
+    return out
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def custom_jvp(
+    stock: Fn,
+    rule: Fn,
+    store: Any,
+    name: str,
+    rule_name: str,
+    tree: Any,
+    primal_type: Fn,
+    *args: Any,
+) -> Any:
+    def matched(*arguments: Any) -> Any:
+        if not _is_pair(pair := rule(*arguments)):
+            return pair
+        primals = _as_primal_function_typed(pair[0], primal_type)
+        (tangents, structure), likes = jax.tree.flatten(pair[1]), _types(primals)
+        if len(tangents) != len(likes):
+            return pair
+        return primals, structure.unflatten(
+            _match(t, a, Why.TANGENT) for t, a in zip(tangents, likes, strict=True)
+        )
+
+    return stock(matched, store, name, rule_name, tree, primal_type, *args)
+
+
+def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
+    """The thunk for the primal function's type follows the arguments' tree."""
+    primal_type = next(
+        b for a, b in zip(args, args[1:], strict=False) if isinstance(a, jax.tree_util.PyTreeDef)
+    )
+
+    def matched(*arguments: Any) -> Any:
+        pair = rule(*arguments)
+        return (
+            (_as_primal_function_typed(pair[0], primal_type), pair[1]) if _is_pair(pair) else pair
+        )
+
+    return stock(matched, *args)
+
+
+def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], *args: Any) -> Any:
+    def matched(*arguments: Any) -> Any:
+        cotangents = rule(*arguments)
+        if not isinstance(cotangents, tuple | list) or not any(
+            avals.explicit_mesh([a]) for a in primals
+        ):
+            return cotangents
+        try:
+            pairs = jax.tree.structure(tuple(cotangents), is_leaf=lambda x: x is None)
+            likes = pairs.flatten_up_to(tree.unflatten(primals))
+        except ValueError:  # stock JAX reports the structure
+            return cotangents
+        leaves = zip(pairs.flatten_up_to(tuple(cotangents)), likes, strict=True)
+        return pairs.unflatten(_match(ct, like, Why.COTANGENT) for ct, like in leaves)
+
+    return stock(matched, tree, primals, *args)
+
+
+def cumulative_jvp(
+    stock: Fn, primals: Sequence[Any], tangents: Sequence[Any], *, axis: int, **params: Any
+) -> Any:
+    """The rule is a tree of slices that the axes do not divide, so they leave the dim once."""
+    with settings.mode("resolve"):
+        primals, tangents = (
+            [moves.clear_dims(x, [axis]) for x in side] for side in (primals, tangents)
+        )
+    return stock(primals, tangents, axis=axis, **params)
+
+
+def transpose_conv(stock: Fn, cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> Any:
+    """With batch groups, stock asks for the lhs's sharding on an array of another shape."""
+    if params["batch_group_count"] > 1 and avals.explicit_mesh([lhs.aval]):
+        with settings.mode("off"), contextlib.suppress(Exception):
+            jax.eval_shape(lambda: stock(cotangent, lhs, rhs, **params))
+            return stock(cotangent, lhs, rhs, **params)
+        no_mesh = NamedSharding(jax.sharding.AbstractMesh((), ()), PartitionSpec())
+        lhs = ad.UndefinedPrimal(lhs.aval.update(sharding=no_mesh))
+    return stock(cotangent, lhs, rhs, **params)
+
+
+def transpose_window_sum(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+    """Stock pads to a size that the axes do not divide, then sums. One op needs only a halo."""
+    aval, sizes, strides = (
+        avals.type_of(cotangent),
+        params["window_dimensions"],
+        params["window_strides"],
+    )
+    if aval is None or not any(
+        a and (w, s) != (1, 1) for a, w, s in zip(avals.spec_of(aval), sizes, strides, strict=True)
+    ):
+        return stock(cotangent, operand, **params)
+    padding = []
+    for dim, size in enumerate(operand.aval.shape):
+        extent = (sizes[dim] - 1) * params["window_dilation"][dim] + 1
+        low = extent - 1 - params["padding"][dim][0]
+        dilated = core.dilate_dim(size, params["base_dilation"][dim])
+        padding.append(
+            (low, dilated + extent - 1 - low - core.dilate_dim(aval.shape[dim], strides[dim]))
+        )
+    swapped = {
+        "window_strides": params["base_dilation"],
+        "base_dilation": strides,
+        "padding": tuple(padding),
+    }
+    return [windowed_reductions.reduce_window_sum_p.bind(cotangent, **{**params, **swapped})]

@@ -1,0 +1,91 @@
+"""Between JAX's types and the planner's layouts."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from jax._src import core
+from jax.sharding import AbstractMesh, NamedSharding
+
+from sharding_rules.planning.layout import Grid, Layout, Spec, to_partition_spec, to_spec
+
+OUT_SHARDING_PARAMS = ("out_sharding", "sharding", "dst_sharding")
+"""The parameters by which the caller of a primitive states its result's sharding."""
+
+
+def explicit_mesh(avals: Iterable[Any]) -> AbstractMesh | None:
+    """The mesh with Explicit axes that these types share, or None if they are stock's affair."""
+    found = None
+    for aval in avals:
+        if type(aval) is not core.ShapedArray:
+            return None
+        mesh = aval.sharding.mesh
+        if mesh.empty:
+            continue
+        if not mesh.explicit_axes or (found is not None and mesh != found) or not _is_plain(aval):
+            return None
+        found = mesh
+    return found  # type: ignore[return-value]
+
+
+def _is_plain(aval: core.ShapedArray) -> bool:
+    spec, manual = aval.sharding.spec, aval.mat
+    if spec.unreduced or spec.reduced or manual.unreduced or manual.reduced:
+        return False
+    return core.is_constant_shape(aval.shape)
+
+
+@functools.lru_cache(maxsize=64)
+def grid_of(mesh: AbstractMesh) -> Grid:
+    return Grid({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
+
+
+def spec_of(aval: core.ShapedArray) -> Spec:
+    return to_spec(aval.sharding.spec.partitions, aval.ndim)
+
+
+def layout_of(aval: core.ShapedArray) -> Layout:
+    return Layout(tuple(map(int, aval.shape)), aval.dtype.itemsize, spec_of(aval))
+
+
+def with_spec(aval: core.ShapedArray, mesh: AbstractMesh, spec: Spec) -> core.ShapedArray:
+    return aval.update(sharding=NamedSharding(mesh, to_partition_spec(spec)))
+
+
+def type_of(x: Any) -> core.ShapedArray | None:
+    """The type of `x`, if it is an array on Explicit axes."""
+    if not isinstance(x, jax.Array):
+        return None
+    aval = core.typeof(x)
+    return aval if explicit_mesh([aval]) else None
+
+
+def differ_in_sharding(a: Any, b: Any) -> bool:
+    """Whether two types have one shape and one Explicit mesh, but not one spec."""
+    if (
+        type(a) is not core.ShapedArray
+        or type(b) is not core.ShapedArray
+        or a.sharding == b.sharding
+    ):
+        return False
+    return a.sharding.mesh == b.sharding.mesh and bool(explicit_mesh([a, b])) and a.shape == b.shape
+
+
+def requested(params: Mapping[str, Any]) -> str | None:
+    """The name of the parameter that states the result's sharding, if one does."""
+    return next((name for name in OUT_SHARDING_PARAMS if params.get(name) is not None), None)
+
+
+def unrequested(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: None if name in OUT_SHARDING_PARAMS else value for name, value in params.items()}
+
+
+def hidden_axes() -> frozenset[Any]:
+    """The Explicit axes on the dims that enclosing `vmap`s map over."""
+    return core.get_axis_env().explicit_mesh_axis_names
+
+
+def short(aval: Any) -> str:
+    """Such as "f32[8@x,16]"."""
+    return aval.str_short(short_dtypes=True)

@@ -1,0 +1,105 @@
+"""The reshards that the hooks add to a program, each marked with its reason."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax._src import core
+from jax.sharding import NamedSharding
+
+from sharding_rules.planning.layout import Spec, rehomed, to_partition_spec, without
+from sharding_rules.rules.elementwise import reshard
+from sharding_rules.shim import avals, inference, policy
+
+
+class Why(enum.Enum):
+    """The reason for a reshard. Its `scope` names it in jaxprs and compiled programs."""
+
+    COTANGENT = "A cotangent takes its primal's sharding."
+    TANGENT = "A tangent takes its primal's sharding."
+    RESULT = "An op has the same type under a transform as without it."
+    OPERAND = "The mapped op needs its operand sharded this way."
+    VMAP = "The mapped dims of a vmap share one sharding, whose axes no other dim can carry."
+    CARRY = "A carry leaves a loop's body as it entered."
+    SCAN = "A scan steps through dim 0, which must be whole."
+    BRANCH = "The branches of a conditional share one type."
+    WHOLE = "The function needs a dim whole."
+    BROADCAST = "Arrays that are broadcast together share one sharding."
+    CONSTRAINT = "with_sharding_constraint asks for it."
+
+    @property
+    def scope(self) -> str:
+        return f"reshard_for_{self.name.lower()}"
+
+
+_UNREVIEWED = (Why.COTANGENT, Why.TANGENT, Why.RESULT, Why.CONSTRAINT, Why.OPERAND)
+
+
+def move(x: Any, spec: Spec, why: Why) -> Any:
+    """`x`, an array on Explicit axes, with the sharding `spec`."""
+    aval = core.typeof(x)
+    mesh = aval.sharding.mesh
+    if why not in _UNREVIEWED and policy.needs_review([aval]):
+        result = avals.with_spec(aval, mesh, spec)
+        plan = inference.plan_with(reshard, "reshard", [aval], [result], {}, mesh, fixed=True)
+        policy.review_move(why.value, plan, aval)
+    with jax.named_scope(why.scope):
+        return jax.reshard(x, NamedSharding(mesh, to_partition_spec(spec)))
+
+
+def match(x: Any, like: Any, why: Why) -> Any:
+    """`x` with the sharding of the type `like`, if that is all that they differ in."""
+    if isinstance(x, jax.Array) and avals.differ_in_sharding(core.typeof(x), like):
+        return move(x, avals.spec_of(like), why)
+    return x
+
+
+def match_tree(tree: Any, like: Iterable[Any], why: Why) -> Any:
+    """`match` for each leaf. A tree of another size is left for stock JAX to report."""
+    (leaves, structure), like = jax.tree.flatten(tree), list(like)
+    if len(leaves) != len(like):
+        return tree
+    matched = [match(x, aval, why) for x, aval in zip(leaves, like, strict=True)]
+    return (
+        tree
+        if all(a is b for a, b in zip(matched, leaves, strict=True))
+        else structure.unflatten(matched)
+    )
+
+
+def respec(x: Any, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -> Any:
+    """`x` with the sharding that `change` makes of its own. Other values pass through."""
+    if (aval := avals.type_of(x)) is None:
+        return x
+    spec = change(aval, avals.spec_of(aval))
+    return x if spec == avals.spec_of(aval) else move(x, spec, why)
+
+
+def drop_axes(x: Any, axes: Iterable[str], why: Why) -> Any:
+    return respec(x, lambda _, spec: without(spec, axes), why)
+
+
+def clear_dims(x: Any, dims: Iterable[int], why: Why = Why.WHOLE) -> Any:
+    """`x` with `dims` whole. Their axes move to the outermost other dims that they divide."""
+
+    def cleared(aval: core.ShapedArray, spec: Spec) -> Spec:
+        avoid = {dim % aval.ndim for dim in dims if -aval.ndim <= dim < aval.ndim}
+        axes = [axis for dim in sorted(avoid) for axis in spec[dim]]
+        spec = without(spec, axes)
+        for axis in axes:
+            spec = rehomed(avals.grid_of(aval.sharding.mesh), aval.shape, spec, axis, avoid)
+        return spec
+
+    return respec(x, cleared, why)
+
+
+def onto_mesh(x: Any, mesh: Any) -> Any:
+    """`x` replicated on `mesh`, if it is an array or a scalar that has no mesh yet."""
+    if (
+        core.valid_jaxtype(x)
+        and type(aval := core.typeof(x)) is core.ShapedArray
+        and aval.sharding.mesh.empty
+    ):
+        return jax.reshard(x, NamedSharding(mesh, to_partition_spec(())))
+    return x

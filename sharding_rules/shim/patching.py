@@ -1,0 +1,59 @@
+"""Reversible edits to JAX's modules and classes."""
+
+import functools
+import importlib
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from sharding_rules import settings
+
+Undo = Callable[[], None]
+
+
+def locate(target: str) -> tuple[Any, str]:
+    """The owner and name of `"module:attribute"` under `jax._src`. Raises if JAX lacks it."""
+    module, _, path = target.partition(":")
+    *parents, name = path.split(".")
+    owner = functools.reduce(getattr, parents, importlib.import_module(f"jax._src.{module}"))
+    getattr(owner, name)
+    return owner, name
+
+
+def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> Undo:
+    """Sets an attribute to `make(original)`."""
+    original = vars(owner)[name]
+    setattr(owner, name, make(original))
+    return lambda: setattr(owner, name, original)
+
+
+def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
+    """Makes a function call `hook(stock, ...)`, unless the mode is "off".
+
+    The function keeps its identity and only its code changes, so this reaches names that
+    were imported earlier, and the rule tables that hold it.
+    """
+    fn = inspect.unwrap(getattr(owner, name))
+    while isinstance(fn, functools.partial):  # as linear_util's decorators leave it
+        fn = fn.args[0]
+    code, defaults, keywords = fn.__code__, fn.__defaults__, fn.__kwdefaults__
+    stock = types.FunctionType(code, fn.__globals__, fn.__name__, defaults, fn.__closure__)
+    stock.__kwdefaults__, stock.__annotations__ = keywords, fn.__annotations__
+    # A thread that is already inside the trampoline must find its target, so the keyword
+    # is set before the code is, and the code restored before the keyword goes.
+    fn.__kwdefaults__ = {**(keywords or {}), "_diversion": (stock, hook, settings.current)}
+    fn.__code__ = _trampoline.__code__.replace(co_name=code.co_name)
+    fn.__signature__ = inspect.signature(stock)
+
+    def undo() -> None:
+        fn.__code__, fn.__kwdefaults__ = code, keywords
+        del fn.__signature__
+
+    return undo
+
+
+def _trampoline(*args: Any, _diversion: Any, **kwargs: Any) -> Any:
+    # This code runs with another module's globals, so it can name none of ours.
+    stock, hook, current = _diversion
+    return stock(*args, **kwargs) if current().mode == "off" else hook(stock, *args, **kwargs)

@@ -1,0 +1,60 @@
+"""Refusals that `jax.random` raises before any primitive is bound."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import core
+from jax.sharding import NamedSharding
+
+from sharding_rules.shim import avals, binding, moves, numpy_api
+from sharding_rules.shim.moves import Why
+
+Fn = Callable[..., Any]
+
+
+def sampler_sharding(stock: Fn, out_sharding: Any, name: str, shape: Sequence[int] | None) -> Any:
+    sharding = stock(out_sharding, name, shape)
+    return (
+        binding.fit_unit_dims(sharding, shape)
+        if isinstance(sharding, NamedSharding) and shape
+        else sharding
+    )
+
+
+def sample_sharding(
+    stock: Fn, name: str, shape: Sequence[int], out_sharding: Any, *params: Any
+) -> Any:
+    """Parameters that disagree give the sample the sharding of their sum."""
+    if out_sharding is not None:
+        return stock(name, shape, binding.fit_unit_dims(out_sharding, shape), *params)
+    try:
+        return stock(name, shape, None, *params)
+    except core.ShardingTypeError:
+        types = [p if isinstance(p, core.ShapedArray) else core.typeof(p) for p in params]
+        return numpy_api.broadcast_shardings(_refuse, core.ShapedArray(tuple(shape), bool), *types)
+
+
+def _refuse(*_: Any) -> None:
+    raise core.ShardingTypeError("The parameters of a sampler are on different meshes.")
+
+
+def check_params(
+    stock: Fn, name: str, shape: Sequence[int], out_sharding: Any, *params: Any
+) -> None:
+    """The ops that use the parameters move them."""
+    stock(name, shape, out_sharding, *(p for p in params if avals.type_of(p) is None))
+
+
+def categorical(stock: Fn, key: Any, logits: Any, **params: Any) -> Any:
+    return stock(key, moves.clear_dims(logits, [params["axis"]]), **params)
+
+
+def permutation(stock: Fn, key: Any, x: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
+    """The result is sharded as `x` is."""
+    cleared = moves.clear_dims(x, [axis])
+    result = stock(key, cleared, axis, *args, **kwargs)
+    return (
+        result
+        if cleared is x or kwargs.get("out_sharding")
+        else moves.match(result, avals.type_of(x), Why.WHOLE)
+    )
