@@ -1,2 +1,33 @@
-from sharding_rules.shim.hooks import enable, disable
+"""Sharding rules for every JAX primitive on Explicit mesh axes.
+
+Importing this package changes nothing in JAX; `import sharding_rules.install` turns it on.
+Checks for rules and traffic budgets are in `sharding_rules.testing`.
+"""
+
+from sharding_rules.errors import (
+    GatherWarning,
+    MissingRuleWarning,
+    UnsupportedJaxError,
+    UntestedJaxWarning,
+)
+from sharding_rules.planning.factors import Factor, Kind, Rule, RuleError, parallel_dims
+from sharding_rules.planning.plan import Plan
+from sharding_rules.registry import register
+from sharding_rules.reports.explain import explain
+from sharding_rules.reports.report import Report
 from sharding_rules.settings import mode
+from sharding_rules.shim.functions import infer, shardable
+from sharding_rules.shim.hooks import disable, enable, is_enabled
+from sharding_rules.shim.policy import ShardingTypeError
+
+__all__ = [  # noqa: RUF022
+    # Switching.
+    "enable", "disable", "is_enabled", "mode",
+    # Seeing what moves.
+    "explain", "Report", "infer", "Plan",
+    # Rules of your own.
+    "register", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
+    # Errors and warnings.
+    "ShardingTypeError", "RuleError", "UnsupportedJaxError",
+    "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",
+]  # fmt: skip

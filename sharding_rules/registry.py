@@ -115,6 +115,10 @@ def user_rule(primitive: Primitive) -> RuleFn | None:
     return stack[-1].rule if stack else None
 
 
+def user_rules() -> dict[Primitive, RuleFn]:
+    return {primitive: stack[-1].rule for primitive, stack in _registered.items()}
+
+
 def apply(
     fn: RuleFn,
     name: str,

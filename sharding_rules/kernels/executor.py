@@ -1,6 +1,6 @@
 """Runs a plan as one `shard_map`: move the operands, compute, move the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,16 @@ from sharding_rules.planning.layout import to_partition_spec
 from sharding_rules.planning.plan import Plan
 
 
-def is_left_to_compiler(plan: Plan) -> bool:
-    """Whether XLA's partitioner does what the plan says, given the op as it is."""
+def is_left_to_compiler(plan: Plan, refused: bool) -> bool:
+    """Whether XLA's partitioner does what the plan says, given the op as it is.
+
+    JAX's lowering of an op that it has `refused` to type may itself assume other types.
+    """
     rule = plan.problem.rule
     if rule.combine == "compiler" or not any(t.layout.size for t in plan.problem.results):
         return True
+    if refused:
+        return False
     if not plan.problem.grid.splitting(plan.problem.axes):
         return True
     # XLA's maximum across devices drops NaNs. And where one operand of a contraction is to be
@@ -28,14 +33,15 @@ def is_left_to_compiler(plan: Plan) -> bool:
     return rule.native and not plan.kernels and kinds <= trusted
 
 
-def execute(plan: Plan, bind: Callable[..., Any], operands: Sequence[Array]) -> list[Array]:
-    """The op's results, typed as planned. `bind` applies the op to one device's blocks."""
+def execute(
+    plan: Plan, op: Callable[..., Any], operands: Sequence[Array], params: Callable[[], Mapping[str, Any]] = dict
+) -> list[Array]:
+    """The results of `op`, typed as planned. `params` gives its keywords, inside the `shard_map`."""
     problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule
     shapes = [
         grid.block(tensor.layout.shape, spec)
         for tensor, spec in zip(problem.results, plan.computed, strict=True)
     ]
-    shards = Shards(grid, plan.assignment, shapes, bind)
 
     def arrive(index: int, block: Array) -> Array:
         if not block.size:
@@ -51,13 +57,14 @@ def execute(plan: Plan, bind: Callable[..., Any], operands: Sequence[Array]) -> 
 
     def on_device(*blocks: Array) -> list[Array]:
         moved = [arrive(index, block) for index, block in enumerate(blocks)]
-        results = rule.local(shards, *moved) if rule.local else bind(*moved)
+        shards = Shards(grid, plan.assignment, shapes, op, params())
+        results = (rule.local or Shards.bind)(shards, *moved)
         return [leave(index, block) for index, block in enumerate(jax.tree.leaves(results))]
 
     return jax.shard_map(
         on_device,
         in_specs=tuple(to_partition_spec(tensor.layout.spec) for tensor in problem.operands),
         out_specs=list(plan.result_specs),
-        axis_names=set(grid.sizes),
+        axis_names=set(grid.sizes) - problem.hidden,
         check_vma=False,
     )(*operands)

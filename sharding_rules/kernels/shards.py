@@ -1,7 +1,7 @@
 """What a rule's local program knows of the plan that it runs under."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -19,13 +19,19 @@ class Shards:
         grid: The mesh's Explicit axes.
         assignment: The axes on each factor.
         shapes: The shape of the block of each result that the device must compute.
-        bind: Applies the stock primitive to blocks. Keywords replace its parameters.
+        op: The stock primitive's `bind`.
+        params: Its parameters.
     """
 
     grid: Grid
     assignment: Assignment
     shapes: Sequence[Shape]
-    bind: Callable[..., Any]
+    op: Callable[..., Any]
+    params: Mapping[str, Any]
+
+    def bind(self, *blocks: Array, **changes: Any) -> Any:
+        """Applies the stock primitive to blocks. Keywords replace its parameters."""
+        return self.op(*blocks, **{**self.params, **changes})
 
     def axes(self, factor: Factor) -> Axes:
         return self.grid.splitting(self.assignment.get(factor, ()))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -32,20 +33,19 @@ def identity(kind: str, like: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Pooling:
-    """The local programs of one windowed op, whose primitive has the parameters `params`."""
+    """The local programs of one windowed op."""
 
     dims: Sequence[Factor]
     geometries: Mapping[int, halo.Geometry]
-    params: Mapping[str, Any]
 
     def reduce(self, kind: str, shards: Shards, block: Array) -> Array:
         found = halo.windows(shards, self.dims, self.geometries)
         sizes = tuple(
             block.shape[dim] if self.dims[dim].kind is Kind.REDUCTION else size
-            for dim, size in enumerate(self.params["window_dimensions"])
+            for dim, size in enumerate(shards.params["window_dimensions"])
         )
         block = halo.extend(shards, self.dims, found, block, identity(kind, block))
-        return shards.bind(block, padding=self._padding(found), window_dimensions=sizes)
+        return shards.bind(block, padding=_padding(shards, found), window_dimensions=sizes)
 
     def reduce_general(self, shards: Shards, *args: Array) -> Sequence[Array]:
         found, half = halo.windows(shards, self.dims, self.geometries), len(args) // 2
@@ -54,8 +54,8 @@ class Pooling:
             halo.extend(shards, self.dims, found, block, start)
             for block, start in zip(args[:half], starts, strict=True)
         ]
-        if not any(max(self.params["padding"][dim]) > 0 for dim in found):
-            return shards.bind(*operands, *starts, padding=self._padding(found))
+        if not any(max(shards.params["padding"][dim]) > 0 for dim in found):
+            return shards.bind(*operands, *starts, padding=_padding(shards, found))
         # XLA skips padding, which shows if the initial value is not the reducer's identity.
         real: Any = True
         for dim, (span, _) in found.items():
@@ -64,12 +64,12 @@ class Pooling:
         return lax.reduce_window(
             (jnp.broadcast_to(real, operands[0].shape), *operands),
             (jnp.asarray(True), *starts),
-            self._skip_padding,
-            self.params["window_dimensions"],
-            self.params["window_strides"],
-            self._padding(found),
-            self.params["base_dilation"],
-            self.params["window_dilation"],
+            partial(_skip_padding, shards.params),
+            shards.params["window_dimensions"],
+            shards.params["window_strides"],
+            _padding(shards, found),
+            shards.params["base_dilation"],
+            shards.params["window_dilation"],
         )[1:]
 
     def select_and_gather(self, kind: str, shards: Shards, tangent: Array, block: Array) -> Array:
@@ -77,13 +77,13 @@ class Pooling:
         return shards.bind(
             halo.extend(shards, self.dims, found, tangent, blocks.zero(tangent)),
             halo.extend(shards, self.dims, found, block, identity(kind, block)),
-            padding=self._padding(found),
+            padding=_padding(shards, found),
         )
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
         found = halo.windows(shards, self.dims, self.geometries)
         extended = halo.extend(shards, self.dims, found, block, identity(kind, block))
-        scattered = shards.bind(source, extended, padding=self._padding(found))
+        scattered = shards.bind(source, extended, padding=_padding(shards, found))
         if not found:
             return scattered
         # Only numbers have a transpose.
@@ -91,14 +91,15 @@ class Pooling:
         folded = halo.fold(shards, self.dims, found, block.astype(dtype), scattered.astype(dtype))
         return folded.astype(block.dtype)
 
-    def _padding(self, found: Mapping[int, Window]) -> tuple[tuple[int, int], ...]:
-        return halo.padding(self.params["padding"], found)
 
-    def _skip_padding(self, left: Sequence[Array], right: Sequence[Array]) -> tuple[Array, ...]:
-        joined = jax.core.eval_jaxpr(
-            self.params["jaxpr"], self.params["consts"], *left[1:], *right[1:]
-        )
-        return left[0] | right[0], *(
-            lax.select(left[0] & right[0], both, lax.select(left[0], a, b))
-            for both, a, b in zip(joined, left[1:], right[1:], strict=True)
-        )
+def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, int], ...]:
+    return halo.padding(shards.params["padding"], found)
+
+
+def _skip_padding(params: Mapping[str, Any], left: Sequence[Array], right: Sequence[Array]) -> tuple[Array, ...]:
+    """The op's reducer, on values that each come after a flag for whether they are real."""
+    joined = jax.core.eval_jaxpr(params["jaxpr"], params["consts"], *left[1:], *right[1:])
+    return left[0] | right[0], *(
+        lax.select(left[0] & right[0], both, lax.select(left[0], a, b))
+        for both, a, b in zip(joined, left[1:], right[1:], strict=True)
+    )

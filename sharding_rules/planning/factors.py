@@ -38,8 +38,8 @@ class Kernel(NamedTuple):
 
     Attributes:
         name: The method, as reports show it.
-        rows: From a number of shards to the slices of each operand, along this factor,
-            that a device receives; or to None if the kernel cannot split that way.
+        rows: From a number of shards to the slices along this factor that a device receives,
+            of each operand and then each result; or to None if it cannot split that way.
         collective: How those slices travel.
     """
 

@@ -7,18 +7,41 @@ from typing import NamedTuple
 from jax.sharding import PartitionSpec
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Kernel, Kind
+from sharding_rules.planning.factors import Kind
 from sharding_rules.planning.layout import Axes, Spec, placed, to_partition_spec
 from sharding_rules.planning.problem import Assignment, Problem, Tensor
 from sharding_rules.planning.routes import Route
 
 
 class Transfer(NamedTuple):
-    """One collective, with the bytes that a device receives from it."""
+    """One collective.
+
+    Attributes:
+        collective: Its kind, such as "all-gather".
+        axes: The mesh axes that it runs over.
+        bytes: What one device receives.
+        operand: The operand whose data it carries; None for computed data.
+        spec: That array's sharding afterwards.
+    """
 
     collective: str
     axes: Axes
     bytes: float
+    operand: int | None
+    spec: Spec
+
+
+class KernelUse(NamedTuple):
+    """A kernel that a plan needs, because it shards a factor along `axes`."""
+
+    name: str
+    axes: Axes
+    transfers: list[Transfer]
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is a halo or an exchange that turns out to be empty."""
+        return bool(self.transfers) and not any(transfer.bytes for transfer in self.transfers)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,7 +59,7 @@ class Plan:
     results: list[Spec]
     operand_routes: list[Route]
     result_routes: list[Route]
-    kernels: list[tuple[Kernel, Transfer]]
+    kernels: list[KernelUse]
     traffic: float
 
     @property
@@ -57,11 +80,13 @@ class Plan:
     @functools.cached_property
     def transfers(self) -> list[Transfer]:
         """The collectives, in the order in which they run."""
-        return [
-            *_transfers(self.problem.operands, self.operand_routes),
-            *(transfer for _, transfer in self.kernels if transfer.bytes),
-            *_transfers(self.problem.results, self.result_routes),
+        before, after = self.problem.operands, self.problem.results
+        found = [
+            *(_transfers(t, self.operand_routes[i], i) for i, t in enumerate(before)),
+            *(kernel.transfers for kernel in self.kernels),
+            *(_transfers(t, self.result_routes[i], None) for i, t in enumerate(after)),
         ]
+        return [transfer for group in found for transfer in group if transfer.bytes]
 
     @property
     def moved_operands(self) -> list[int]:
@@ -75,7 +100,8 @@ class Plan:
             [step.kind for route in side for step in route]
             for side in (self.operand_routes, self.result_routes)
         )
-        parts = list(dict.fromkeys([*before, *(kernel.name for kernel, _ in self.kernels), *after]))
+        kernels = [kernel.name for kernel in self.kernels if not kernel.is_idle]
+        parts = list(dict.fromkeys([*before, *kernels, *after]))
         if routes.SLICE in parts:
             parts = [part for part in parts if part != routes.SLICE] or ["local slice"]
         return " + ".join(parts) or "forward"
@@ -85,8 +111,9 @@ class Plan:
         """Why the plan moves what it moves, in a sentence."""
         clauses = [self.cause(index) for index in self.moved_operands]
         clauses += [
-            f"the op reaches across the shards of {_names(transfer.axes)}"
-            for _, transfer in self.kernels
+            f"the op reaches across the shards of {_names(kernel.axes)}"
+            for kernel in self.kernels
+            if not kernel.is_idle
         ]
         for index, route in enumerate(self.result_routes):
             clauses += [self._result_clause(index, step) for step in route if step.share]
@@ -132,13 +159,9 @@ class Plan:
         )
 
 
-def _transfers(tensors: list[Tensor], taken: list[Route]) -> list[Transfer]:
-    return [
-        Transfer(step.kind, step.axes, step.share * tensor.layout.nbytes)
-        for tensor, route in zip(tensors, taken, strict=True)
-        for step in route
-        if step.share
-    ]
+def _transfers(tensor: Tensor, route: Route, operand: int | None) -> list[Transfer]:
+    nbytes = tensor.layout.nbytes
+    return [Transfer(s.kind, s.axes, s.share * nbytes, operand, s.after) for s in route]
 
 
 def _names(axes: Axes) -> str:

@@ -7,9 +7,9 @@ helps. It names no primitive, and its outcome depends on its arguments alone.
 from collections.abc import Iterator, Sequence
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule
-from sharding_rules.planning.layout import Grid, Layout, Spec
-from sharding_rules.planning.plan import Plan, Transfer
+from sharding_rules.planning.factors import Factor, Kind, Rule
+from sharding_rules.planning.layout import Axes, Grid, Layout, Spec
+from sharding_rules.planning.plan import KernelUse, Plan, Transfer
 from sharding_rules.planning.problem import Assignment, Problem
 from sharding_rules.planning.result_types import ResultTypes
 
@@ -125,14 +125,13 @@ class _Search:
         self.seen.add(key)
         problem, grid = self.problem, self.problem.grid
         operands = [tensor.spec(assignment) for tensor in problem.operands]
-        kernels: list[tuple[Kernel, Transfer]] = []
-        for factor, axes in assignment.items():
-            if factor.kernel and grid.count(axes) > 1:
-                if (rows := factor.kernel.rows(grid.count(axes))) is None:
-                    return None
-                size = self._row_bytes(factor, operands, rows)
-                transfer = Transfer(factor.kernel.collective, grid.splitting(axes), size)
-                kernels.append((factor.kernel, transfer))
+        crossed = [
+            (factor, factor.kernel.rows(grid.count(axes)))
+            for factor, axes in assignment.items()
+            if factor.kernel and grid.count(axes) > 1
+        ]
+        if any(rows is None for _, rows in crossed):
+            return None
         kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
         partial = grid.splitting(a for f, axes in assignment.items() if f not in kept for a in axes)
         computed = [tensor.spec(kept) for tensor in problem.results]
@@ -148,7 +147,11 @@ class _Search:
             routes.reduction_route(grid, tensor.layout.shape, source, target, partial, scatter)
             for tensor, source, target in zip(problem.results, computed, results, strict=True)
         ]
-        traffic = sum(transfer.bytes for _, transfer in kernels)
+        kernels = [
+            self._kernel_use(factor, assignment[factor], rows or (), operands + computed)
+            for factor, rows in crossed
+        ]
+        traffic = sum(transfer.bytes for kernel in kernels for transfer in kernel.transfers)
         for tensor, route in zip(problem.operands + problem.results, before + after, strict=True):
             if route:
                 traffic += tensor.layout.nbytes * sum(step.share for step in route)
@@ -156,12 +159,23 @@ class _Search:
             problem, assignment, operands, computed, results, before, after, kernels, traffic
         )
 
-    def _row_bytes(self, factor: Factor, specs: list[Spec], rows: Sequence[float]) -> float:
-        """The bytes in so many slices of each operand's block, along `factor`."""
-        total = 0.0
-        for tensor, spec, count in zip(self.problem.operands, specs, rows, strict=False):
+    def _kernel_use(
+        self, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
+    ) -> KernelUse:
+        """Turns a kernel's slices of each operand and result into bytes."""
+        problem, grid, transfers = self.problem, self.problem.grid, []
+        assert factor.kernel
+        for index, (tensor, count) in enumerate(
+            zip(problem.operands + problem.results, rows, strict=False)
+        ):
+            size = 0.0
             if count:
-                block = self.problem.grid.block(tensor.layout.shape, spec)
-                length = block[tensor.dims.index((factor,))]
-                total += count * tensor.layout.nbytes / self.problem.grid.shards(spec) / length
-        return total
+                length = grid.block(tensor.layout.shape, specs[index])[tensor.dims.index((factor,))]
+                size = count * tensor.layout.nbytes / grid.shards(specs[index]) / length
+            operand = index if index < len(problem.operands) else None
+            transfers.append(
+                Transfer(
+                    factor.kernel.collective, grid.splitting(axes), size, operand, specs[index]
+                )
+            )
+        return KernelUse(factor.kernel.name, grid.splitting(axes), transfers)

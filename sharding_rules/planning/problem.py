@@ -90,6 +90,7 @@ class Problem:
 
     Attributes:
         fixed: Whether the results' specs are given, or left for the planner to choose.
+        hidden: The axes that an enclosing `vmap` uses.
         axes: The axes that the plan may use, in mesh order.
         offers: The assignment that suits each operand.
         room: The assignments that the op can be computed under.
@@ -104,7 +105,7 @@ class Problem:
         fixed: bool,
         hidden: frozenset[str],
     ) -> None:
-        self.grid, self.rule, self.fixed = grid, rule, fixed
+        self.grid, self.rule, self.fixed, self.hidden = grid, rule, fixed, hidden
         self.operands = _tensors(operands, rule.operands)
         self.results = _tensors(results, rule.results)
         known = (*operands, *results) if fixed else operands

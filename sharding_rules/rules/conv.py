@@ -57,13 +57,20 @@ def conv(
             image = halo.fetch(
                 shards, space[i], image, lhs_order[2 + i], window.span, blocks.zero(image)
             )
-        return shards.bind(
+        ends = list(halo.padding(padding, found))
+        # XLA takes an unpadded dim with this dilation and stride for one of its own rewrites
+        # of groups, and aborts. An extra output, cut off again, tells them apart.
+        for i in found:
+            if ends[i] == (0, 0) and lhs_dilation[i] == kernel.shape[rhs_order[2 + i]] == window_strides[i] + 1:
+                ends[i] = (0, window_strides[i])
+        out = shards.bind(
             image,
             kernel,
-            padding=halo.padding(padding, found),
+            padding=tuple(ends),
             feature_group_count=feature_group_count // shards.count(groups) or 1,
             batch_group_count=batch_group_count // shards.count(groups) or 1,
         )
+        return lax.slice(out, (0,) * out.ndim, shards.shapes[0])
 
     out_features = grouped(outputs, feature_group_count * batch_group_count)
     image = [grouped(batch, batch_group_count), grouped(inputs, feature_group_count), *space]

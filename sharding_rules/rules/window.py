@@ -49,7 +49,7 @@ def select_and_gather(
 @rule("select_and_scatter_add")
 def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
-    pooling = _pooling(operand, source, params, trips=(0, 2))
+    pooling = _pooling(operand, source, params, trips=(0, 1, 1))
     local = partial(pooling.select_and_scatter, _extreme(params))
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
@@ -92,7 +92,7 @@ def _pooling(
                 geometry, size, pooled.shape[dim], low, dilation, stride, extent
             )
             dims.append(halo.factor(geometries[dim], trips))
-    return Pooling(dims, geometries, params)
+    return Pooling(dims, geometries)
 
 
 def geometry(

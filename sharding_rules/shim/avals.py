@@ -8,7 +8,7 @@ import jax
 from jax._src import core
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules.planning.layout import Grid, Layout, Spec, to_partition_spec, to_spec
+from sharding_rules.planning.layout import Grid, Layout, Spec, to_partition_spec, to_spec, without
 
 OUT_SHARDING_PARAMS = ("out_sharding", "sharding", "dst_sharding")
 """The parameters by which the caller of a primitive states its result's sharding."""
@@ -79,6 +79,16 @@ def requested(params: Mapping[str, Any]) -> str | None:
 
 def unrequested(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: None if name in OUT_SHARDING_PARAMS else value for name, value in params.items()}
+
+
+def not_requesting(params: dict[str, Any], axes: Iterable[str]) -> dict[str, Any]:
+    """`params` with `axes` taken out of the sharding that they request."""
+    if (name := requested(params)) is None or not isinstance(sharding := params[name], NamedSharding):
+        return params
+    spec = to_spec(sharding.spec.partitions, 0)
+    if (rest := without(spec, axes)) == spec:
+        return params
+    return {**params, name: sharding.update(spec=sharding.spec.update(partitions=to_partition_spec(rest)))}
 
 
 def hidden_axes() -> frozenset[Any]:

@@ -9,7 +9,7 @@ from jax._src import core
 from jax._src.lax import convolution
 
 from sharding_rules.planning.layout import Axes, with_dim, without
-from sharding_rules.shim import avals, moves
+from sharding_rules.shim import avals, inference, moves
 from sharding_rules.shim.moves import Why
 
 Fn = Callable[..., Any]
@@ -55,7 +55,7 @@ def broadcast(stock: Fn, x: Any, size: Any, dim: int, mesh_axis: Any) -> Any:
 
 def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedArray) -> Any:
     """The same for the type of a value that was traced before it was known to be mapped."""
-    if axes and dim is not None and (mesh := avals.explicit_mesh([aval])):
+    if axes and dim is not None and (mesh := inference.mesh_of([aval], {})):
         aval = avals.with_spec(
             aval, mesh, without(avals.spec_of(aval), (axes,) if isinstance(axes, str) else axes)
         )

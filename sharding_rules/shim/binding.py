@@ -161,8 +161,9 @@ def _batched(
     hidden = tuple(trace.axis_data.explicit_mesh_axis or ())
     with core.set_current_trace(trace):
         if hidden:
-            args = [moves.drop_axes(x, hidden, Why.VMAP) for x in args]
-            types = [core.typeof(x) for x in args]
+            if primitive.name != "reshard":
+                args = [moves.drop_axes(x, hidden, Why.VMAP) for x in args]
+            types, params = [core.typeof(x) for x in args], avals.not_requesting(params, hidden)
         if (expected := _expected(primitive, types, params)) is None:
             return stock(primitive, trace, args, types, params)
         if expected.chosen:

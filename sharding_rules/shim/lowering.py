@@ -1,11 +1,13 @@
 """Carries out plans, when an op is lowered and its types are final."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from jax._src import core
 from jax._src.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules.kernels import executor
 from sharding_rules.shim import avals, inference
@@ -26,15 +28,41 @@ def lower(
     """Lowers an op as its plan's `shard_map`, unless XLA's partitioner does as well."""
     mesh = avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     plan = mesh and inference.planned(primitive, ctx.avals_in, ctx.avals_out, params)
-    if not mesh or not plan or executor.is_left_to_compiler(plan):
-        return stock(
-            primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params
-        )
+    if not mesh or not plan or executor.is_left_to_compiler(plan, inference.is_refused(primitive, ctx.avals_in, params)):
+        return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
 
-    def bind(*blocks: jax.Array, **changes: Any) -> Any:
-        return primitive.bind(*blocks, **{**avals.unrequested(params), **changes})
+    def run(*operands: jax.Array) -> list[jax.Array]:
+        return executor.execute(plan, primitive.bind, operands, functools.partial(_local_params, params))
 
     with jax.sharding.use_abstract_mesh(mesh):
-        return tuple(
-            mlir.lower_fun(lambda *operands: executor.execute(plan, bind, operands))(ctx, *args)
-        )
+        return tuple(mlir.lower_fun(run)(ctx, *args))
+
+
+def _local_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    """An op's parameters for the inside of a `shard_map`, where its mesh is another."""
+    return {name: _moved_inside(value) for name, value in avals.unrequested(params).items()}
+
+
+def _moved_inside(value: Any) -> Any:
+    """Retypes the reducer of a window, a scatter or a `reduce` for the present mesh."""
+    if type(value) is tuple:
+        return tuple(map(_moved_inside, value))
+    if not isinstance(value, core.Jaxpr):
+        closed = isinstance(getattr(value, "jaxpr", None), core.Jaxpr) and hasattr(value, "consts")
+        return value.replace(jaxpr=_moved_inside(value.jaxpr)) if closed else value
+    no_mesh = NamedSharding(AbstractMesh((), ()), jax.P())
+    fresh = functools.cache(lambda var: core.Var(var.aval.update(sharding=no_mesh)))
+
+    def retyped(atoms: Any) -> list[Any]:
+        return [
+            core.Literal(x.val, x.aval.update(sharding=no_mesh)) if isinstance(x, core.Literal) else fresh(x)
+            for x in atoms
+        ]
+
+    context = core.current_jaxpr_eqn_context()
+    eqns = [
+        eqn.replace(retyped(eqn.invars), retyped(eqn.outvars), params=_local_params(eqn.params), ctx=context)
+        for eqn in value.eqns
+    ]
+    variables = {name: retyped(getattr(value, name)) for name in ("constvars", "invars", "outvars")}
+    return value.replace(eqns=eqns, **variables)

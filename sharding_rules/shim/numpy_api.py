@@ -120,6 +120,28 @@ def bincount(stock: Fn, x: Any, weights: Any = None, *args: Any, **kwargs: Any) 
     return stock(x, moves.match(weights, avals.type_of(x), Why.BROADCAST), *args, **kwargs)
 
 
+def searchsorted(stock: Fn, table: Any, queries: Any, /, **kwargs: Any) -> Any:
+    """Each query may look anywhere in the table."""
+    return stock(moves.clear_dims(table, [kwargs.get("dimension", 0)]), queries, **kwargs)
+
+
+def nonzero(stock: Fn, a: Any, /, **kwargs: Any) -> Any:
+    """Where an element lands depends on all those before it."""
+    try:
+        return stock(a, **kwargs)
+    except (ValueError, core.ShardingTypeError):
+        if (cleared := moves.clear_dims(a, kwargs.get("axes") or range(np.ndim(a)))) is a:
+            raise
+    return stock(cleared, **kwargs)
+
+
+def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
+    """jax 0.10 cannot assemble an empty result from its shards."""
+    if array.size or array.is_deleted() or avals.type_of(array) is None:
+        return stock(array)
+    return np.empty(array.shape, array.dtype)
+
+
 def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock wants the indices sharded as `out_sharding` has them."""
     if (sharding := kwargs.get("out_sharding")) is not None and isinstance(

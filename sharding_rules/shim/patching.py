@@ -34,7 +34,8 @@ def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
     The function keeps its identity and only its code changes, so this reaches names that
     were imported earlier, and the rule tables that hold it.
     """
-    fn = inspect.unwrap(getattr(owner, name))
+    fn = getattr(owner, name)
+    fn = inspect.unwrap(fn.fget if isinstance(fn, property) else fn)
     while isinstance(fn, functools.partial):  # as linear_util's decorators leave it
         fn = fn.args[0]
     code, defaults, keywords = fn.__code__, fn.__defaults__, fn.__kwdefaults__

@@ -13,11 +13,12 @@ from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Spec, to_partition_spec
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim import avals
+from sharding_rules.source import SourceLine, blame
 
 ShardingTypeError = core.ShardingTypeError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_warned: set[tuple[type, str, int]] = set()
+_warned: set[tuple[type, SourceLine]] = set()
 
 
 def hide_frames() -> None:
@@ -50,7 +51,9 @@ def review(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:
         share = sum(step.share for step in plan.operand_routes[index])
         fix = reshard_call(operand_name(index, len(operands)), plan.operands[index])
         raise _forbidden(
-            f"{name} at {_place()} {need}", share * plan.problem.operands[index].layout.nbytes, fix
+            f"{name} at {blame(call_stack())} {need}",
+            share * plan.problem.operands[index].layout.nbytes,
+            fix,
         )
     _warn_of_gathers(f"{name} of {', '.join(map(avals.short, operands))}", plan, plan.reason)
 
@@ -58,7 +61,7 @@ def review(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:
 def review_move(reason: str, plan: Plan, aval: core.ShapedArray) -> None:
     """As `review`, for a reshard that a hook is about to add."""
     if plan.bytes and settings.current().mode == "strict":
-        need = f"{reason} So {avals.short(aval)} must be resharded at {_place()}"
+        need = f"{reason} So {avals.short(aval)} must be resharded at {blame(call_stack())}"
         raise _forbidden(need, plan.bytes, reshard_call("x", plan.results[0]))
     _warn_of_gathers(f"A reshard of {avals.short(aval)}", plan, reason)
 
@@ -99,23 +102,14 @@ def reshard_call(name: str, spec: Spec) -> str:
     return f"jax.reshard({name}, {spec_text(spec)})"
 
 
-def user_line(traceback: Any) -> tuple[str, int] | None:
-    """The innermost frame outside JAX and this package."""
-    frame = source_info_util.user_frame(traceback)
-    return (frame.file_name, frame.start_line) if frame else None
-
-
-def _here() -> tuple[str, int]:
-    return user_line(source_info_util.current().traceback) or ("<unknown>", 0)
-
-
-def _place() -> str:
-    file, line = _here()
-    return f"{os.path.basename(file)}:{line}"
+def call_stack(traceback: Any = None) -> list[SourceLine]:
+    """The frames of a JAX traceback, by default the present one, outside JAX and this package."""
+    traceback = traceback or source_info_util.current().traceback
+    return [SourceLine(f.file_name, f.start_line) for f in source_info_util.user_frames(traceback)]
 
 
 def _warn_once(category: type[Warning], message: str) -> None:
-    file, line = _here()
-    if (category, file, line) not in _warned:
-        warnings.warn_explicit(message, category, file, line)
-        _warned.add((category, file, line))
+    source = blame(call_stack())
+    if (category, source) not in _warned:
+        warnings.warn_explicit(message, category, *source)
+        _warned.add((category, source))

@@ -46,15 +46,24 @@ def check_params(
 
 
 def categorical(stock: Fn, key: Any, logits: Any, **params: Any) -> Any:
-    return stock(key, moves.clear_dims(logits, [params["axis"]]), **params)
+    """The axes on the categories work on other dims meanwhile, and are reduced away."""
+    try:
+        return stock(key, logits, **params)
+    except core.ShardingTypeError:
+        if (aval := avals.type_of(logits)) is None:
+            raise
+    drawn = stock(key, moves.clear_dims(logits, [params["axis"]]), **params)
+    if params.get("out_sharding"):
+        return drawn
+    return moves.drop_axes(drawn, avals.spec_of(aval)[params["axis"]], Why.RESULT)
 
 
 def permutation(stock: Fn, key: Any, x: Any, axis: int, *args: Any, **kwargs: Any) -> Any:
     """The result is sharded as `x` is."""
-    cleared = moves.clear_dims(x, [axis])
-    result = stock(key, cleared, axis, *args, **kwargs)
+    try:
+        return stock(key, x, axis, *args, **kwargs)
+    except core.ShardingTypeError:
+        result = stock(key, moves.clear_dims(x, [axis]), axis, *args, **kwargs)
     return (
-        result
-        if cleared is x or kwargs.get("out_sharding")
-        else moves.match(result, avals.type_of(x), Why.WHOLE)
+        result if kwargs.get("out_sharding") else moves.match(result, avals.type_of(x), Why.WHOLE)
     )

@@ -1,0 +1,64 @@
+"""The command line: `python -m sharding_rules run script.py` and `... rules`."""
+
+import argparse
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+
+from sharding_rules import UnsupportedJaxError, enable
+from sharding_rules.reports import catalogue, explain
+from sharding_rules.shim import jaxprs
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m sharding_rules")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="run an unedited script with the plugin on")
+    run.add_argument(
+        "--report",
+        action="store_true",
+        help="print what moved, counting each compiled program once",
+    )
+    run.add_argument("script")
+    run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    rules = commands.add_parser("rules", help="list each primitive with its rule")
+    rules.add_argument("--markdown", action="store_true", help="as the manual's page")
+    options = parser.parse_args(argv)
+    if options.command == "run":
+        _run(options.script, options.args, options.report)
+    elif options.markdown:
+        print(catalogue.markdown(), end="")
+    else:
+        entries = catalogue.entries()
+        with contextlib.suppress(BrokenPipeError):
+            print("\n".join(f"{name:27} {rule}" for name, rule in entries.items()), flush=True)
+
+
+def _run(script: str, args: Sequence[str], report: bool) -> None:
+    if not os.path.isfile(script):
+        sys.exit(f"sharding_rules: no such script: {script}")
+    try:
+        enable()
+    except (UnsupportedJaxError, ValueError) as error:
+        sys.exit(f"sharding_rules: {error}")
+    sys.argv = [script, *args]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    with jaxprs.recording() if report else contextlib.nullcontext([]) as sites:
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except Exception as error:
+            frames = error.__traceback__
+            while frames and frames.tb_frame.f_code.co_filename != script:
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames)
+            sys.exit(1)
+        finally:
+            if report:
+                print(explain.from_sites(sites))
+
+
+if __name__ == "__main__":
+    main()

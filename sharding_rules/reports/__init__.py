@@ -1,0 +1,1 @@
+"""Reports of what moves in a program, and why."""

@@ -1,0 +1,69 @@
+"""Sets what XLA made of a program beside what the plans predict."""
+
+import re
+from collections.abc import Sequence
+
+import jax
+
+from sharding_rules.reports import hlo
+from sharding_rules.reports.rows import Compiled, Instruction, Row
+from sharding_rules.source import SourceLine, blame
+
+_ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose", "device_put")}
+
+
+def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) -> Compiled:
+    module = hlo.Module(program.as_text() or "")
+    predicted = {(row.source, transfer.collective) for row in rows for transfer in row.transfers}
+    collectives, copies = [], []
+    for op, kind, size in module.collectives():
+        source = _source(module, op)
+        collectives.append(
+            Instruction(kind, source, _plain(op.result), round(size), (source, kind) in predicted)
+        )
+    for op in module.ops.values():
+        if op.opcode in _ASKED_BY and (size := hlo.size_of(op.result)) >= large_bytes:
+            types = [module.ops[op.operands[0]].result, op.result]
+            description = " -> ".join(types if op.opcode == "copy" else map(_plain, types))
+            fused = ", inside a fusion" if _is_fused(module, op) else ""
+            asked = op.jax_op in _ASKED_BY[op.opcode]
+            copies.append(
+                Instruction(op.opcode, _source(module, op), description + fused, round(size), asked)
+            )
+    memory = program.memory_analysis()
+    assert memory is not None
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Compiled(
+        collectives=sorted(collectives, key=lambda entry: -entry.bytes),
+        copies=sorted(copies, key=lambda entry: -entry.bytes),
+        peak_memory=held + memory.temp_size_in_bytes,
+        scratch_memory=memory.temp_size_in_bytes,
+    )
+
+
+def _plain(result: str) -> str:
+    """An HLO type without its layout."""
+    return re.sub(r"\{[^}]*\}|/\*.*?\*/", "", result)
+
+
+def _is_fused(module: hlo.Module, op: hlo.Op) -> bool:
+    """Whether its result is used up inside a fusion, and so never written to memory."""
+    return op.caller is not None and op.caller.opcode == "fusion" and any(module.users(op))
+
+
+def _source(module: hlo.Module, op: hlo.Op) -> SourceLine:
+    """An op that the compiler made up takes the line of the nearest op that it serves."""
+    ring, seen = [op], {op.name}
+    for _ in range(6):
+        if located := next((near for near in ring if near.stack), None):
+            return blame(located.stack)
+        wider = [
+            n
+            for near in ring
+            for n in (*module.users(near), near.caller)
+            if n and n.opcode != "tuple"
+        ]
+        wider += [module.ops[name] for near in ring if not near.caller for name in near.operands]
+        ring = [near for near in wider if near.name not in seen]
+        seen.update(near.name for near in ring)
+    return blame([])

@@ -1,0 +1,183 @@
+"""The entries of a report."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sharding_rules.planning.layout import Shape, Spec
+from sharding_rules.planning.plan import Transfer
+from sharding_rules.source import SourceLine
+
+
+class Move(NamedTuple):
+    """An operand or result that changes its sharding around an op."""
+
+    array: str
+    shape: Shape
+    before: Spec
+    after: Spec
+    mesh: Mapping[str, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One op that communicates, or that stock JAX would refuse.
+
+    Attributes:
+        op: The primitive's name.
+        source: The user's line.
+        backward: Whether it is part of a backward pass.
+        count: How often it runs: the product of the lengths of the scans around it.
+        operands: The types that go in.
+        results: The types that come out.
+        method: Its kernels and collectives.
+        reason: Why they are needed.
+        refused_by_stock: Whether stock JAX would raise here.
+        stock_fix: The `reshard` or `out_sharding=` that says the same to stock JAX, if any.
+        transfers: The collectives of one run.
+        moves: The arrays that are resharded.
+    """
+
+    op: str
+    source: SourceLine
+    backward: bool
+    count: int
+    operands: Sequence[str]
+    results: Sequence[str]
+    method: str
+    reason: str
+    refused_by_stock: bool
+    stock_fix: str | None
+    transfers: Sequence[Transfer]
+    moves: Sequence[Move]
+
+    @property
+    def bytes(self) -> int:
+        """What one device receives, over all runs."""
+        return round(self.count * sum(transfer.bytes for transfer in self.transfers))
+
+    @property
+    def label(self) -> str:
+        """Such as "dot_general (backward) x12"."""
+        return self.op + " (backward)" * self.backward + f" x{self.count}" * (self.count != 1)
+
+    @property
+    def signature(self) -> str:
+        operands = [operand for operand in self.operands if not operand.endswith("[]")]
+        return f"{', '.join(operands or self.operands)} -> {', '.join(self.results)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = (
+            "op",
+            "backward",
+            "count",
+            "method",
+            "bytes",
+            "reason",
+            "refused_by_stock",
+            "stock_fix",
+        )
+        return {
+            **_place(self.source),
+            **{name: getattr(self, name) for name in plain},
+            "operands": list(self.operands),
+            "results": list(self.results),
+            "transfers": [
+                {"collective": t.collective, "axes": list(t.axes), "bytes": round(t.bytes)}
+                for t in self.transfers
+            ],
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """A collective, copy or conversion in the compiled program.
+
+    Attributes:
+        kind: Its HLO opcode.
+        source: The user's line.
+        description: Its types on one device.
+        bytes: For a collective, what a device receives over all runs; else its result's size.
+        expected: Whether the plans predict the collective, or the program asks for the copy
+            or conversion.
+    """
+
+    kind: str
+    source: SourceLine
+    description: str
+    bytes: int
+    expected: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = ("kind", "description", "bytes", "expected")
+        return {**_place(self.source), **{name: getattr(self, name) for name in plain}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What XLA made of a program. Sizes are bytes on one device."""
+
+    collectives: Sequence[Instruction]
+    copies: Sequence[Instruction]
+    peak_memory: int
+    scratch_memory: int
+
+    @property
+    def bytes(self) -> int:
+        return sum(collective.bytes for collective in self.collectives)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "bytes": self.bytes,
+            "peak_memory": self.peak_memory,
+            "scratch_memory": self.scratch_memory,
+            "collectives": [entry.to_dict() for entry in self.collectives],
+            "copies": [entry.to_dict() for entry in self.copies],
+        }
+
+    def listing(self) -> list[tuple[Instruction, str]]:
+        """Each instruction, with where it comes from in words."""
+        return [
+            *((c, "predicted" if c.expected else "NOT PREDICTED") for c in self.collectives),
+            *((c, "asked for" if c.expected else "added by XLA") for c in self.copies),
+        ]
+
+
+def _place(source: SourceLine) -> dict[str, Any]:
+    return {"file": source.file, "line": source.line, "code": source.text}
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """A report's content, for the modules that display it."""
+
+    rows: Sequence[Row]
+    compiled: Compiled | None = None
+
+    @property
+    def total_bytes(self) -> int:
+        """What one device is predicted to receive."""
+        return sum(row.bytes for row in self.rows)
+
+    @property
+    def by_axis(self) -> dict[str, int]:
+        """The total by mesh axis. A collective over several has their names joined by commas."""
+        return self._totals(lambda row, transfer: ",".join(sorted(transfer.axes)))
+
+    @property
+    def by_collective(self) -> dict[str, int]:
+        return self._totals(lambda row, transfer: transfer.collective)
+
+    @property
+    def by_line(self) -> dict[SourceLine, int]:
+        return self._totals(lambda row, transfer: row.source)
+
+    def _totals(self, key: Any) -> dict[Any, int]:
+        totals: dict[Any, float] = {}
+        for row in self.rows:
+            for transfer in row.transfers:
+                name = key(row, transfer)
+                totals[name] = totals.get(name, 0) + row.count * transfer.bytes
+        return {
+            name: round(size) for name, size in sorted(totals.items(), key=lambda item: -item[1])
+        }

@@ -1,0 +1,229 @@
+"""Reads a traced program as the list of its planned ops and collectives."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core
+from jax._src.interpreters import mlir
+from jax._src.interpreters import partial_eval as pe
+
+from sharding_rules.planning import routes
+from sharding_rules.planning.layout import Grid
+from sharding_rules.planning.plan import Plan, Transfer
+from sharding_rules.shim import avals, inference, patching, policy
+from sharding_rules.shim.moves import Why
+from sharding_rules.source import SourceLine, blame
+
+_COLLECTIVES = {
+    **dict.fromkeys(["psum", "psum_invariant", "pmax", "pmin"], routes.ALL_REDUCE),
+    **dict.fromkeys(["all_gather", "all_gather_invariant"], routes.ALL_GATHER),
+    "all_to_all": routes.ALL_TO_ALL,
+    "ppermute": routes.PERMUTE,
+    "reduce_scatter": routes.REDUCE_SCATTER,
+}
+
+
+class Site(NamedTuple):
+    """One op of a program that communicates, or that stock JAX would refuse.
+
+    Attributes:
+        plan: None for a collective inside a `shard_map`.
+        transfers: Those of one run, less what an earlier op has already fetched.
+        why: The reason for a reshard that a hook added.
+        stock_fix: What says the same in stock JAX, if stock would refuse.
+    """
+
+    op: str
+    source: SourceLine
+    backward: bool
+    count: int
+    operands: list[str]
+    results: list[str]
+    plan: Plan | None
+    transfers: list[Transfer]
+    refused: bool
+    why: str | None
+    stock_fix: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    """What an op inherits from those around it.
+
+    XLA computes a repeated op once. So values are numbered, and `known` holds the ops and
+    transfers that are at hand; the body of a loop or a remat starts with none.
+    """
+
+    stack: Sequence[SourceLine]
+    names: str = ""
+    count: int = 1
+    known: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+
+def sites(traced: Any) -> list[Site]:
+    """The sites of what `jax.jit(fn).trace(...)` returns."""
+    return _sites(traced.lojax.jaxpr)
+
+
+def _sites(jaxpr: Any) -> list[Site]:
+    jaxpr = _open(jaxpr)
+    live, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    found: list[Site] = []
+    _walk(live, None, _Scope(policy.call_stack()), found)
+    return found
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Site]]:
+    """Collects the sites of every program that is compiled meanwhile."""
+    found: list[Site] = []
+
+    def record(stock: Callable[..., Any], name: str, jaxpr: Any, **options: Any) -> Any:
+        found.extend(_sites(jaxpr))
+        return stock(name, jaxpr, **options)
+
+    undo = patching.divert(mlir, "lower_jaxpr_to_module", record)
+    try:
+        yield found
+    finally:
+        undo()
+
+
+def _open(jaxpr: Any) -> core.Jaxpr:
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def _walk(
+    jaxpr: core.Jaxpr, inputs: Sequence[int] | None, outer: _Scope, found: list[Site]
+) -> list[int]:
+    """Appends the sites of `jaxpr` to `found`, and gives the numbers of its results."""
+    values: dict[Any, Any] = dict(zip(jaxpr.invars, inputs or (), strict=False))
+
+    def number(var: Any) -> Any:
+        if isinstance(var, core.Literal):
+            return (var.aval, repr(var.val)) if not var.aval.shape else next(outer.numbers)
+        return values[var] if var in values else values.setdefault(var, next(outer.numbers))
+
+    for eqn in jaxpr.eqns:
+        stack = policy.call_stack(eqn.source_info.traceback) if eqn.source_info.traceback else []
+        scope = dataclasses.replace(
+            outer, stack=[*stack, *outer.stack], names=f"{outer.names}/{eqn.source_info.name_stack}"
+        )
+        with eqn.ctx.manager:
+            results = _visit(eqn, tuple(map(number, eqn.invars)), scope, found)
+        values.update(zip(eqn.outvars, results, strict=False))
+    return list(map(number, jaxpr.outvars))
+
+
+def _visit(
+    eqn: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope, found: list[Site]
+) -> list[int]:
+    name, params = eqn.primitive.name, eqn.params
+    if name in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"):
+        return _walk(_open(params.get("jaxpr") or params["call_jaxpr"]), inputs, scope, found)
+    key = (eqn.primitive, tuple(sorted(params.items())), inputs)
+    if eqn.effects or key not in scope.known:
+        scope.known[key] = [next(scope.numbers) for _ in eqn.outvars]
+        if site := _site(eqn, inputs, scope):
+            found.append(site)
+        bodies = (
+            [params["jaxprs"].solve]
+            if name == "custom_linear_solve"
+            else core.jaxprs_in_params(params)
+        )
+        count = scope.count * (params["length"] if name == "scan" else 1)
+        for body in bodies:
+            _walk(_open(body), None, dataclasses.replace(scope, count=count, known={}), found)
+    return scope.known[key]
+
+
+def _site(eqn: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope) -> Site | None:
+    operands, results = ([var.aval for var in side] for side in (eqn.invars, eqn.outvars))
+    plan = inference.planned(eqn.primitive, operands, results, eqn.params)
+    why = next((why for why in Why if scope.names.endswith(why.scope)), None)
+    why = why or next((why for why in Why if why.scope in scope.names), None)
+    refused = inference.is_refused(eqn.primitive, operands, eqn.params) or why is not None
+    transfers = []
+    for transfer in plan.transfers if plan else _collective(eqn, operands, results):
+        key = transfer.operand is not None and (
+            inputs[transfer.operand],
+            transfer._replace(operand=0),
+        )
+        if not key or key not in scope.known:
+            transfers.append(transfer)
+            scope.known[key] = True
+    if not transfers and not (refused and plan):
+        return None
+    return Site(
+        op=eqn.primitive.name,
+        source=blame(scope.stack),
+        backward="transpose(" in scope.names,
+        count=scope.count,
+        operands=list(map(avals.short, operands)),
+        results=list(map(avals.short, results)),
+        plan=plan,
+        transfers=transfers,
+        refused=refused,
+        why=why.value if why else None,
+        stock_fix=_stock_fix(eqn, operands, plan) if plan and refused else None,
+    )
+
+
+def _collective(eqn: core.JaxprEqn, operands: list[Any], results: list[Any]) -> list[Transfer]:
+    """The transfer of a collective that is written out in a `shard_map`."""
+    if (kind := _COLLECTIVES.get(eqn.primitive.name)) is None:
+        return []
+    names, grid = (
+        eqn.params.get("axes") or eqn.params.get("axis_name"),
+        Grid(operands[0].sharding.mesh.shape),
+    )
+    axes = grid.splitting(
+        a for a in (names if isinstance(names, tuple) else (names,)) if a in grid.sizes
+    )
+    size = routes.step(grid, kind, axes, (), ()).share * sum(
+        avals.layout_of(r).nbytes for r in results
+    )
+    return [Transfer(kind, axes, size, None, ())] if axes else []
+
+
+def _stock_fix(eqn: core.JaxprEqn, operands: list[Any], plan: Plan) -> str | None:
+    if eqn.primitive.name == "reshard":
+        return policy.reshard_call("x", plan.results[0])
+    if any(name in eqn.params for name in avals.OUT_SHARDING_PARAMS):
+        return f"out_sharding={policy.spec_text(plan.results[0])}"
+    mesh = inference.mesh_of(operands, eqn.params)
+    assert mesh is not None
+    moved = [
+        avals.with_spec(x, mesh, spec) for x, spec in zip(operands, plan.operands, strict=True)
+    ]
+    if inference.is_refused(eqn.primitive, moved, eqn.params):
+        return None
+    calls = [
+        policy.reshard_call(policy.operand_name(index, len(operands)), spec)
+        for index, spec in enumerate(plan.operands)
+        if spec != avals.spec_of(operands[index])
+    ]
+    computed = [avals.spec_of(r) for r in inference.typed(eqn.primitive, moved, eqn.params).results]
+    if computed != plan.results:
+        calls.append(policy.reshard_call("result", plan.results[0]))
+    return "; ".join(calls) or None
+
+
+def mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
+    """Enters the mesh of the arguments, if the caller has set none."""
+    meshes = [
+        getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(arguments)
+    ]
+    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return (
+        jax.set_mesh(mesh)
+        if isinstance(mesh, jax.sharding.Mesh)
+        else jax.sharding.use_abstract_mesh(mesh)
+    )

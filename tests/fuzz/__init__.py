@@ -1,0 +1,1 @@
+"""Random programs, checked against the laws. `python -m tests.fuzz` runs them."""

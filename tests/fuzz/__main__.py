@@ -1,0 +1,62 @@
+"""Runs random programs in subprocesses, so that an abort counts as one failure.
+
+A failure is printed with `batch:index`; `--only batch:index` runs it again with its traceback.
+"""
+
+import argparse
+import collections
+import os
+import subprocess
+import sys
+
+BATCH = 100
+
+
+def run_batch(batch, first, last, tally, verbose):
+    flags = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    while first < last:
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.fuzz.worker", *map(str, (batch, first, last))],
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else subprocess.PIPE,
+            text=True,
+            env={**os.environ, "XLA_FLAGS": flags},
+        )
+        program, line = None, ""
+        for line in done.stdout.splitlines():
+            if line.startswith("try "):
+                program, first = f"{batch}:{first} {line[4:]}", first + 1
+            elif line.startswith("fail "):
+                tally["failed"] += 1
+                print(f"FAILED {program}\n    {line[5:]}", flush=True)
+            elif line != "sharded":
+                tally[line] += 1
+        if program is None:
+            sys.exit(f"The worker did not start:\n{done.stderr}")
+        if done.returncode and line.startswith("try "):
+            tally["skip: XLA fails on one device"] += 1
+        elif done.returncode:
+            tally["aborted"] += 1
+            cause = [line for line in (done.stderr or "").splitlines() if line.startswith("F") or "Error" in line]
+            print(f"ABORTED {program}\n    {' '.join(cause[-1:])[:300]}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=int, default=BATCH)
+    parser.add_argument("--seed", type=int, default=0, help="the number of the first batch")
+    parser.add_argument("--only", metavar="BATCH:INDEX")
+    options = parser.parse_args()
+    tally = collections.Counter()
+    if options.only:
+        batch, index = map(int, options.only.split(":"))
+        run_batch(batch, index, index + 1, tally, verbose=True)
+    else:
+        for start in range(0, options.programs, BATCH):
+            run_batch(options.seed + start // BATCH, 0, min(BATCH, options.programs - start), tally, verbose=False)
+    print(f"{tally.total()} programs: {dict(tally)}")
+    return bool(tally["failed"] or tally["aborted"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
