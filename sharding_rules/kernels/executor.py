@@ -34,7 +34,10 @@ def is_left_to_compiler(plan: Plan, refused: bool) -> bool:
 
 
 def execute(
-    plan: Plan, op: Callable[..., Any], operands: Sequence[Array], params: Callable[[], Mapping[str, Any]] = dict
+    plan: Plan,
+    op: Callable[..., Any],
+    operands: Sequence[Array],
+    params: Callable[[], Mapping[str, Any]] = dict,
 ) -> list[Array]:
     """The results of `op`, typed as planned. `params` gives its keywords, inside the `shard_map`."""
     problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule

@@ -74,6 +74,8 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
     def filled(length: int) -> Array:
         return jnp.broadcast_to(fill, (*block.shape[:dim], length, *block.shape[dim + 1 :]))
 
+    if not span.length:
+        return filled(0)
     if not span.is_aligned:
         return paint(shards, factor, filled(span.length), block, dim, span)
     parts, count = [], span.shards

@@ -1,6 +1,8 @@
 """Gather and scatter on sharded dims: each device serves the indices that it owns."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -31,9 +33,9 @@ class Numbers(NamedTuple):
         kept = [d for d in range(rank) if d not in (*self.collapsed, *self.operand_batch)]
         return dict(zip(kept, self.window_dims, strict=True))
 
-    def window_sizes(self, rank: int, slices: Sequence[int]) -> list[int]:
+    def window_sizes(self, rank: int, slices: Sequence[int]) -> tuple[int, ...]:
         windows = self.windows(rank)
-        return [slices[windows[d]] if d in windows else 1 for d in range(rank)]
+        return tuple(slices[windows[d]] if d in windows else 1 for d in range(rank))
 
     def query_dims(self, rank: int) -> list[int]:
         """The dims of slices of this rank that run along the indices."""
@@ -49,23 +51,19 @@ def gather(
     indices: Array,
 ) -> Array:
     (shape,) = shards.shapes
-    if not shards.crossed(dims):
-        return shards.bind(
-            block, indices, slice_sizes=tuple(numbers.window_sizes(block.ndim, shape))
-        )
+    crossed, fills = shards.crossed(dims), mode is Mode.FILL_OR_DROP
+    if not numbers.index_map or not math.prod(shape):
+        return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
     numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, shape)
-    fills = mode is Mode.FILL_OR_DROP
     values = shards.bind(
         block,
         jnp.where(in_bounds, indices, -1) if fills else indices,
         dimension_numbers=lax.GatherDimensionNumbers(*numbers),
-        slice_sizes=tuple(numbers.window_sizes(block.ndim, shape)),
-        mode=mode if fills else Mode.CLIP,
+        slice_sizes=numbers.window_sizes(block.ndim, shape),
         unique_indices=False,
         indices_are_sorted=False,
     )
-    mask = lax.broadcast_in_dim(owned[..., 0], shape, numbers.query_dims(len(shape)))
-    return blocks.select(mask, values, blocks.zero(values))
+    return blocks.select(_spread(owned, numbers, shape), values, blocks.zero(values)) if crossed else values
 
 
 def scatter(
@@ -85,20 +83,24 @@ def scatter(
             block = blocks.select(shards.index(factor) == 0, block, blocks.zero(block))
     if not updates.size:
         return block
-    if not shards.crossed(dims):
+    if not numbers.index_map or (not shards.crossed(dims) and math.prod(indices.shape[:-1]) > 1):
         return shards.bind(block, indices, updates)
-    numbers, indices, in_bounds, owned = _localise(
-        dims, numbers, shards, block, indices, updates.shape
-    )
-    return shards.bind(
-        block,
-        jnp.where(owned if mode is Mode.CLIP else owned & in_bounds, indices, -1),
-        updates,
-        dimension_numbers=lax.ScatterDimensionNumbers(*numbers),
-        mode=Mode.FILL_OR_DROP,
-        unique_indices=False,
-        indices_are_sorted=False,
-    )
+    numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, updates.shape)
+    wanted = owned if mode is Mode.CLIP else owned & in_bounds
+    places = lax.ScatterDimensionNumbers(*numbers)
+    apply = partial(shards.bind, dimension_numbers=places, unique_indices=False, indices_are_sorted=False)
+    if wanted.size > 1:
+        return apply(block, jnp.where(wanted, indices, -1), updates, mode=Mode.FILL_OR_DROP)
+    # XLA drops a lone update by reading and rewriting its place, and reads the wrong one if
+    # the block is a slice (jax 0.10). So the update is made in bounds, and undone if unwanted.
+    sizes, updated = numbers.window_sizes(block.ndim, updates.shape), apply(block, indices, updates)
+    old, new = (lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes) for x in (block, updated))
+    return lax.scatter(updated, indices, blocks.select(wanted.reshape(()), new, old), places)
+
+
+def _spread(flags: Array, numbers: Numbers, shape: Sequence[int]) -> Array:
+    """A flag for each index, as a mask of the slices."""
+    return lax.broadcast_in_dim(flags[..., 0], shape, numbers.query_dims(len(shape)))
 
 
 def _localise(

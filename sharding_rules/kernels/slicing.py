@@ -49,9 +49,9 @@ def static_slice(
 
 def dynamic_slice(dims: Sequence[Factor], shards: Shards, block: Array, *starts: Array) -> Array:
     (sizes,) = shards.shapes
-    if not shards.crossed(dims):
-        return shards.bind(block, *starts, slice_sizes=sizes)
     local = _local_starts(dims, shards, block, sizes, starts)
+    if not shards.crossed(dims):
+        return shards.bind(block, *local, slice_sizes=sizes)
     corner, widths, positions = list(local), list(sizes), {}
     for dim, _ in shards.crossed(dims):
         widths[dim] = min(sizes[dim], block.shape[dim])
@@ -76,7 +76,10 @@ def _local_starts(
     sizes: Sequence[int],
     starts: Sequence[Array],
 ) -> list[Array]:
-    """The window's corner from the start of this block, clamped as on one device."""
+    """The window's corner from the start of this block, clamped as on one device.
+
+    The clamp is never left to XLA, which loses it when it merges two slices (jax 0.10).
+    """
     crossed, local = dict(shards.crossed(dims)), []
     for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):
         if factor := crossed.get(dim):

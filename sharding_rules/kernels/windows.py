@@ -96,7 +96,9 @@ def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, in
     return halo.padding(shards.params["padding"], found)
 
 
-def _skip_padding(params: Mapping[str, Any], left: Sequence[Array], right: Sequence[Array]) -> tuple[Array, ...]:
+def _skip_padding(
+    params: Mapping[str, Any], left: Sequence[Array], right: Sequence[Array]
+) -> tuple[Array, ...]:
     """The op's reducer, on values that each come after a flag for whether they are real."""
     joined = jax.core.eval_jaxpr(params["jaxpr"], params["consts"], *left[1:], *right[1:])
     return left[0] | right[0], *(

@@ -91,7 +91,11 @@ class Plan:
     @property
     def moved_operands(self) -> list[int]:
         """The operands that are resharded by more than a local slice."""
-        return [i for i, route in enumerate(self.operand_routes) if any(s.share for s in route)]
+        return [
+            index
+            for index, route in enumerate(self.operand_routes)
+            if self.problem.operands[index].layout.nbytes and any(step.share for step in route)
+        ]
 
     @property
     def method(self) -> str:

@@ -54,8 +54,8 @@ class _Search:
         problem = self.problem
         offers = [offer for offer in (*problem.offers, *self.wishes) if offer]
         seeds = []
-        for first in offers or [{}]:
-            if seed := self._cost(problem.room.merged(self.locked, [first, *offers])):
+        for assignment in self._seeds(offers):
+            if seed := self._cost(assignment):
                 if self._is_final(seed):
                     return seed
                 seeds.append(seed)
@@ -68,6 +68,17 @@ class _Search:
                 if self._score(seed)[0] <= STAY_BONUS * self._score(best)[0]:
                     return seed
         return best
+
+    def _seeds(self, offers: list[Assignment]) -> Iterator[Assignment]:
+        """Each array's layout, filled out by the others'; then with their disputed axes as minor."""
+        room = self.problem.room
+        for first in offers or [{}]:
+            yield (seed := room.merged(self.locked, [first, *offers]))
+            used = set(sum(seed.values(), ()))
+            for offer in offers:
+                rest = {f: seed.get(f, ()) + tuple(a for a in axes if a not in used) for f, axes in offer.items()}
+                seed = room.merged(seed, [rest])
+            yield seed
 
     def _locked(self) -> Assignment:
         """The axes on the parallel dims of a contraction's lhs, unless the result's type objects."""

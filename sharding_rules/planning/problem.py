@@ -51,12 +51,13 @@ class Room:
         self.limits: dict[Factor, int] = {}
         self._majors: dict[Factor, set[Factor]] = {}
 
-    def add(self, tensor: Tensor, skip: Kind | None = None) -> None:
+    def add(self, tensor: Tensor, skip: Kind | None = None, empty_fits: bool = False) -> None:
         for factors, size in zip(tensor.dims, tensor.layout.shape, strict=True):
             for position, factor in enumerate(factors):
                 if factor.kind is not skip:
                     extent = size if len(factors) == 1 else factor.size
-                    self.limits[factor] = math.gcd(self.limits.get(factor, 0), extent or 1)
+                    extent = extent or (0 if empty_fits else 1)
+                    self.limits[factor] = math.gcd(self.limits.get(factor, 0), extent)
                     if position:
                         self._majors.setdefault(factor, set()).update(factors[:position])
 
@@ -106,6 +107,8 @@ class Problem:
         hidden: frozenset[str],
     ) -> None:
         self.grid, self.rule, self.fixed, self.hidden = grid, rule, fixed, hidden
+        if not any(layout.size for layout in results):  # then no operand is read
+            operands = [layout._replace(itemsize=0) for layout in operands]
         self.operands = _tensors(operands, rule.operands)
         self.results = _tensors(results, rule.results)
         known = (*operands, *results) if fixed else operands
@@ -114,7 +117,7 @@ class Problem:
         self.offers = [self.offer(tensor) for tensor in self.operands]
         self.room = Room(grid)
         for tensor in self.results:
-            self.room.add(tensor, skip=Kind.REDUCTION)
+            self.room.add(tensor, skip=Kind.REDUCTION, empty_fits=True)
         for tensor in self.operands:
             self.room.add(tensor)
         for factor in self.room.limits:

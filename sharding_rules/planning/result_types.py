@@ -2,8 +2,8 @@
 
 A result dim takes the axes of the operand dim that it comes from, if they divide it. Any
 other axis stays where the op was computed, or else moves to the outermost dim that it
-divides. An axis is dropped only if the op reduces it away, the result is no larger than
-a shard of the input, or nothing divides.
+divides. It is dropped instead if the op reduces it away, the result is no larger than a
+shard of the input, or nothing divides.
 """
 
 from sharding_rules.planning.factors import Factor, Kind
@@ -16,14 +16,12 @@ class ResultTypes:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        shard = max(
-            (t.layout.size // problem.grid.shards(t.layout.spec) for t in problem.operands),
-            default=0,
-        )
-        small = [tensor.layout.size <= shard for tensor in problem.results]
+        grid = problem.grid
+        shards = [t.layout.size // n for t in problem.operands if (n := grid.shards(t.layout.spec)) > 1]
+        small = [tensor.layout.size <= max(shards, default=0) for tensor in problem.results]
         forwarded = _forwarded(problem, inherit=not all(small))
         self._settled = [tensor.spec(forwarded) for tensor in problem.results]
-        staying = problem.grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
+        staying = grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
         self._staying = [() if is_small else staying for is_small in small]
 
     def specs(self, computed: list[Spec]) -> list[Spec]:
@@ -31,14 +29,13 @@ class ResultTypes:
         grid, specs = self._problem.grid, []
         for index, tensor in enumerate(self._problem.results):
             shape, spec = tensor.layout.shape, self._settled[index]
-            used = set(sum(spec, ()))
+            waiting = [axis for axis in self._staying[index] if axis not in sum(spec, ())]
             for axis, dim in placed(computed[index]):
-                if axis not in used and shape[dim] % grid.count((*spec[dim], axis)) == 0:
+                if axis in waiting and shape[dim] % grid.count((*spec[dim], axis)) == 0:
                     spec = with_dim(spec, dim, (*spec[dim], axis))
-                    used.add(axis)
-            for axis in self._staying[index]:
-                if axis not in used:
-                    spec = rehomed(grid, shape, spec, axis)
+                    waiting.remove(axis)
+            for axis in waiting:
+                spec = rehomed(grid, shape, spec, axis)
             specs.append(spec)
         return specs
 
@@ -47,7 +44,7 @@ def _forwarded(problem: Problem, inherit: bool) -> Assignment:
     """The axes that keep their factor: the leader's, and those that no operand disputes."""
     room = Room(problem.grid)
     for tensor in problem.results:
-        room.add(tensor)
+        room.add(tensor, empty_fits=True)
     offers = [{f: a for f, a in offer.items() if f in room.limits} for offer in problem.offers]
     claims = [claim for offer in offers for claim in offer.items()]
     order = [] if problem.rule.leader is None else [offers[problem.rule.leader]]

@@ -53,6 +53,8 @@ def pieces(span: Span, receiver: int = 0) -> list[Piece]:
     """What `receiver` needs, in order, cut at the edges of shards."""
     first = span.start + receiver * (span.step - span.block)
     end, block = first + span.length, span.block
+    if not span.length:
+        return []
     return [
         Piece(offset, max(first - offset * block, 0), min(end - offset * block, block))
         for offset in range(first // block, (end - 1) // block + 1)

@@ -61,7 +61,10 @@ def conv(
         # XLA takes an unpadded dim with this dilation and stride for one of its own rewrites
         # of groups, and aborts. An extra output, cut off again, tells them apart.
         for i in found:
-            if ends[i] == (0, 0) and lhs_dilation[i] == kernel.shape[rhs_order[2 + i]] == window_strides[i] + 1:
+            if (
+                ends[i] == (0, 0)
+                and lhs_dilation[i] == kernel.shape[rhs_order[2 + i]] == window_strides[i] + 1
+            ):
                 ends[i] = (0, window_strides[i])
         out = shards.bind(
             image,

@@ -83,12 +83,17 @@ def unrequested(params: Mapping[str, Any]) -> dict[str, Any]:
 
 def not_requesting(params: dict[str, Any], axes: Iterable[str]) -> dict[str, Any]:
     """`params` with `axes` taken out of the sharding that they request."""
-    if (name := requested(params)) is None or not isinstance(sharding := params[name], NamedSharding):
+    if (name := requested(params)) is None or not isinstance(
+        sharding := params[name], NamedSharding
+    ):
         return params
     spec = to_spec(sharding.spec.partitions, 0)
     if (rest := without(spec, axes)) == spec:
         return params
-    return {**params, name: sharding.update(spec=sharding.spec.update(partitions=to_partition_spec(rest)))}
+    return {
+        **params,
+        name: sharding.update(spec=sharding.spec.update(partitions=to_partition_spec(rest))),
+    }
 
 
 def hidden_axes() -> frozenset[Any]:

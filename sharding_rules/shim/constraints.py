@@ -8,7 +8,7 @@ from jax._src import api_util, core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding_rules import settings
-from sharding_rules.planning.layout import to_partition_spec, to_spec
+from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.shim import avals
 from sharding_rules.shim.moves import Why
 
@@ -18,43 +18,39 @@ Fn = Callable[..., Any]
 def constrain(stock: Fn, x: Any, shardings: Any) -> Any:
     leaves, structure = jax.tree.flatten(x)
     try:
-        wanted = [_named(s) for s in api_util.flatten_axes("shardings", structure, shardings)]
+        given = api_util.flatten_axes("shardings", structure, shardings)
     except ValueError:  # stock JAX reports the structure
         return stock(x, shardings)
-    if not any(wanted):
+    if not any(meshes := list(map(_explicit_mesh, given))):
         return stock(x, shardings)
-    given = api_util.flatten_axes("shardings", structure, shardings)
     return structure.unflatten(
-        _constrain_leaf(stock, leaf, sharding) if sharding else stock(leaf, original)
-        for leaf, sharding, original in zip(leaves, wanted, given, strict=True)
+        _constrain_leaf(stock, leaf, sharding, mesh) if mesh else stock(leaf, sharding)
+        for leaf, sharding, mesh in zip(leaves, given, meshes, strict=True)
     )
 
 
-def _named(sharding: Any) -> NamedSharding | None:
-    """`sharding` on its mesh, if that has Explicit axes."""
-    if (
-        isinstance(sharding, PartitionSpec)
-        and (mesh := jax.sharding.get_abstract_mesh()).explicit_axes
-    ):
-        sharding = NamedSharding(mesh, sharding)
-    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
-        return None if sharding.spec.unreduced or sharding.spec.reduced else sharding
-    return None
+def _explicit_mesh(sharding: Any) -> Any:
+    """The mesh that `sharding` is on, if that has Explicit axes."""
+    if isinstance(sharding, NamedSharding):
+        mesh, spec = sharding.mesh, sharding.spec
+    elif isinstance(sharding, PartitionSpec):
+        mesh, spec = jax.sharding.get_abstract_mesh(), sharding
+    else:
+        return None
+    return mesh if mesh.explicit_axes and not (spec.unreduced or spec.reduced) else None
 
 
-def _constrain_leaf(stock: Fn, x: Any, sharding: NamedSharding) -> Any:
-    aval, mesh = core.typeof(x), sharding.mesh
-    if len(sharding.spec) > aval.ndim or not (
-        aval.sharding.mesh.empty or avals.explicit_mesh([aval])
-    ):
+def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
+    aval, entries = core.typeof(x), list(getattr(sharding, "spec", sharding))
+    free = {dim for dim, entry in enumerate(entries) if entry is PartitionSpec.UNCONSTRAINED}
+    named = to_spec((None if dim in free else entry for dim, entry in enumerate(entries)), aval.ndim)
+    taken = sum(named, ())
+    is_valid = len(named) == aval.ndim and len(set(taken) & set(mesh.axis_names)) == len(taken)
+    if not is_valid or not (aval.sharding.mesh.empty or avals.explicit_mesh([aval])):
         return stock(x, sharding)
-    free = [entry is PartitionSpec.UNCONSTRAINED for entry in sharding.spec] + [False] * aval.ndim
-    named = to_spec(
-        (None if free[d] else entry for d, entry in enumerate(sharding.spec)), aval.ndim
-    )
-    taken, held, spec = set(sum(named, ())), avals.spec_of(aval), []
+    held, spec = avals.spec_of(aval), []
     for dim, size in enumerate(aval.shape):
-        axes = [a for a in held[dim] if a not in taken] if free[dim] else named[dim]
+        axes = [axis for axis in held[dim] if axis not in taken] if dim in free else named[dim]
         explicit = tuple(axis for axis in axes if axis in mesh.explicit_axes)
         # Auto axes may shard unevenly. A type cannot, so it keeps the axes that divide.
         while size % avals.grid_of(mesh.abstract_mesh).count(explicit):
@@ -68,6 +64,8 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: NamedSharding) -> Any:
             x = jax.reshard(x, NamedSharding(mesh, to_partition_spec(tuple(spec))))
     if not mesh.auto_axes:
         return x
-    auto = to_partition_spec(tuple(tuple(a for a in axes if a in mesh.auto_axes) for axes in named))
-    entries = (PartitionSpec.UNCONSTRAINED if free[d] else entry for d, entry in enumerate(auto))
-    return stock(x, sharding.update(spec=PartitionSpec(*entries)))
+    if not isinstance(x, core.Tracer) and not free and set(taken) & set(mesh.explicit_axes):
+        return jax.device_put(x, sharding)  # eagerly, stock would apply the Auto axes alone
+    auto = to_partition_spec(without(named, mesh.explicit_axes))
+    rest = PartitionSpec(*(PartitionSpec.UNCONSTRAINED if d in free else e for d, e in enumerate(auto)))
+    return stock(x, sharding.update(spec=rest) if isinstance(sharding, NamedSharding) else rest)

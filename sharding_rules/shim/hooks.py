@@ -18,6 +18,7 @@ from sharding_rules.shim import (
     control_flow,
     inference,
     lowering,
+    narrowing,
     numpy_api,
     patching,
     policy,
@@ -50,6 +51,7 @@ HOOKS = (
     Hook("core:Primitive.abstract_eval", inference.AbstractEval, patching.replace),
     Hook("core:Primitive.bind_with_trace", binding.around, patching.replace),
     Hook("interpreters.mlir:_uncached_lowering", lowering.lower),
+    Hook("interpreters.mlir:jaxpr_subcomp", narrowing.lower_jaxpr),
     # Derivatives.
     Hook("interpreters.ad:ValAccum.accum", autodiff.accumulate),
     Hook("interpreters.ad:RefAccum.accum", autodiff.accumulate),
@@ -86,6 +88,7 @@ HOOKS = (
     Hook("lax.lax:broadcast_to", numpy_api.broadcast_to),
     Hook("numpy.indexing:NDIndexer.is_sharded", numpy_api.is_sharded),
     Hook("numpy.indexing:_index_to_gather", numpy_api.index_to_gather),
+    Hook("ops.scatter:_scatter_impl", numpy_api.indexed_update),
     Hook("numpy.lax_numpy:roll", numpy_api.roll),
     Hook("numpy.lax_numpy:repeat", numpy_api.repeat),
     Hook("numpy.lax_numpy:bincount", numpy_api.bincount),
@@ -98,6 +101,9 @@ HOOKS = (
     Hook("random.core:canonicalize_sharding_for_samplers", sampling.sampler_sharding),
     Hook("random.core:_sample_sharding", sampling.sample_sharding, optional=True),
     Hook("random.core:_check_param_sharding", sampling.check_params, optional=True),
+    Hook("random.core:_check_unsharded_trailing_axis", sampling.check_trailing_dim, optional=True),
+    Hook("random.core:_multivariate_normal", sampling.multivariate_normal),
+    Hook("random.prng:random_wrap", sampling.wrap_keys),
     Hook("random.core:_categorical", sampling.categorical),
     Hook("random.core:_permutation", sampling.permutation),
 )

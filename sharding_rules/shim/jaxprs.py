@@ -14,7 +14,7 @@ from jax._src.interpreters import partial_eval as pe
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
 from sharding_rules.planning.plan import Plan, Transfer
-from sharding_rules.shim import avals, inference, patching, policy
+from sharding_rules.shim import avals, inference, narrowing, patching, policy
 from sharding_rules.shim.moves import Why
 from sharding_rules.source import SourceLine, blame
 
@@ -74,7 +74,7 @@ def _sites(jaxpr: Any) -> list[Site]:
     jaxpr = _open(jaxpr)
     live, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     found: list[Site] = []
-    _walk(live, None, _Scope(policy.call_stack()), found)
+    _walk(live, narrowing.narrowed(live), (), _Scope(policy.call_stack()), found)
     return found
 
 
@@ -99,37 +99,47 @@ def _open(jaxpr: Any) -> core.Jaxpr:
 
 
 def _walk(
-    jaxpr: core.Jaxpr, inputs: Sequence[int] | None, outer: _Scope, found: list[Site]
+    jaxpr: core.Jaxpr, lowered: core.Jaxpr, inputs: Sequence[int], outer: _Scope, found: list[Site]
 ) -> list[int]:
-    """Appends the sites of `jaxpr` to `found`, and gives the numbers of its results."""
-    values: dict[Any, Any] = dict(zip(jaxpr.invars, inputs or (), strict=False))
+    """Appends the sites of `jaxpr` to `found`, and gives the numbers of its results.
+
+    Types are read from `jaxpr`, and plans from `lowered`, which is what `narrowing` makes of it.
+    """
+    values: dict[Any, Any] = dict(zip(jaxpr.invars, inputs, strict=False))
 
     def number(var: Any) -> Any:
         if isinstance(var, core.Literal):
             return (var.aval, repr(var.val)) if not var.aval.shape else next(outer.numbers)
         return values[var] if var in values else values.setdefault(var, next(outer.numbers))
 
-    for eqn in jaxpr.eqns:
+    for eqn, finer in zip(jaxpr.eqns, lowered.eqns, strict=True):
         stack = policy.call_stack(eqn.source_info.traceback) if eqn.source_info.traceback else []
         scope = dataclasses.replace(
             outer, stack=[*stack, *outer.stack], names=f"{outer.names}/{eqn.source_info.name_stack}"
         )
         with eqn.ctx.manager:
-            results = _visit(eqn, tuple(map(number, eqn.invars)), scope, found)
+            results = _visit(eqn, finer, tuple(map(number, eqn.invars)), scope, found)
         values.update(zip(eqn.outvars, results, strict=False))
     return list(map(number, jaxpr.outvars))
 
 
 def _visit(
-    eqn: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope, found: list[Site]
+    eqn: core.JaxprEqn,
+    lowered: core.JaxprEqn,
+    inputs: tuple[int, ...],
+    scope: _Scope,
+    found: list[Site],
 ) -> list[int]:
     name, params = eqn.primitive.name, eqn.params
     if name in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"):
-        return _walk(_open(params.get("jaxpr") or params["call_jaxpr"]), inputs, scope, found)
+        body, finer = (
+            _open(e.params.get("jaxpr") or e.params["call_jaxpr"]) for e in (eqn, lowered)
+        )
+        return _walk(body, narrowing.narrowed(finer), inputs, scope, found)
     key = (eqn.primitive, tuple(sorted(params.items())), inputs)
     if eqn.effects or key not in scope.known:
         scope.known[key] = [next(scope.numbers) for _ in eqn.outvars]
-        if site := _site(eqn, inputs, scope):
+        if site := _site(eqn, lowered, inputs, scope):
             found.append(site)
         bodies = (
             [params["jaxprs"].solve]
@@ -137,14 +147,26 @@ def _visit(
             else core.jaxprs_in_params(params)
         )
         count = scope.count * (params["length"] if name == "scan" else 1)
-        for body in bodies:
-            _walk(_open(body), None, dataclasses.replace(scope, count=count, known={}), found)
+        for body in map(_open, bodies):
+            _walk(
+                body,
+                narrowing.narrowed(body),
+                (),
+                dataclasses.replace(scope, count=count, known={}),
+                found,
+            )
     return scope.known[key]
 
 
-def _site(eqn: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope) -> Site | None:
-    operands, results = ([var.aval for var in side] for side in (eqn.invars, eqn.outvars))
-    plan = inference.planned(eqn.primitive, operands, results, eqn.params)
+def _types(eqn: core.JaxprEqn) -> tuple[list[Any], list[Any]]:
+    return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
+
+
+def _site(
+    eqn: core.JaxprEqn, lowered: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope
+) -> Site | None:
+    operands, results = _types(eqn)
+    plan = inference.planned(eqn.primitive, *_types(lowered), narrowing.unmarked(lowered.params))
     why = next((why for why in Why if scope.names.endswith(why.scope)), None)
     why = why or next((why for why in Why if why.scope in scope.names), None)
     refused = inference.is_refused(eqn.primitive, operands, eqn.params) or why is not None
@@ -170,7 +192,7 @@ def _site(eqn: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope) -> Site | 
         transfers=transfers,
         refused=refused,
         why=why.value if why else None,
-        stock_fix=_stock_fix(eqn, operands, plan) if plan and refused else None,
+        stock_fix=_stock_fix(eqn) if refused else None,
     )
 
 
@@ -191,7 +213,10 @@ def _collective(eqn: core.JaxprEqn, operands: list[Any], results: list[Any]) -> 
     return [Transfer(kind, axes, size, None, ())] if axes else []
 
 
-def _stock_fix(eqn: core.JaxprEqn, operands: list[Any], plan: Plan) -> str | None:
+def _stock_fix(eqn: core.JaxprEqn) -> str | None:
+    operands, results = _types(eqn)
+    if (plan := inference.planned(eqn.primitive, operands, results, eqn.params)) is None:
+        return None
     if eqn.primitive.name == "reshard":
         return policy.reshard_call("x", plan.results[0])
     if any(name in eqn.params for name in avals.OUT_SHARDING_PARAMS):

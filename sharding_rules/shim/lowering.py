@@ -1,7 +1,7 @@
 """Carries out plans, when an op is lowered and its types are final."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,8 @@ from jax._src.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules.kernels import executor
-from sharding_rules.shim import avals, inference
+from sharding_rules.planning.plan import Plan
+from sharding_rules.shim import avals, inference, narrowing
 
 
 def lower(
@@ -26,16 +27,33 @@ def lower(
     **params: Any,
 ) -> Any:
     """Lowers an op as its plan's `shard_map`, unless XLA's partitioner does as well."""
-    mesh = avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
+    params, mesh = narrowing.unmarked(params), avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     plan = mesh and inference.planned(primitive, ctx.avals_in, ctx.avals_out, params)
-    if not mesh or not plan or executor.is_left_to_compiler(plan, inference.is_refused(primitive, ctx.avals_in, params)):
-        return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
+    if mesh and plan and (run := _program(primitive, plan, ctx.avals_in, params)):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return tuple(mlir.lower_fun(run)(ctx, *args))
+    return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
 
-    def run(*operands: jax.Array) -> list[jax.Array]:
-        return executor.execute(plan, primitive.bind, operands, functools.partial(_local_params, params))
 
-    with jax.sharding.use_abstract_mesh(mesh):
-        return tuple(mlir.lower_fun(run)(ctx, *args))
+def _program(
+    primitive: core.Primitive, plan: Plan, operands: Sequence[Any], params: Mapping[str, Any]
+) -> Callable[..., Any] | None:
+    """What to lower in the op's place, if anything."""
+    if primitive.name == "random_bits" and not avals.requested(params):
+        if plan.problem.grid.shards(plan.results[0]) == plan.problem.grid.shards(plan.operands[0]):
+            return None
+        # `narrowing` wants a part of the bits. On Auto axes, XLA draws only that part.
+        return jax.sharding.auto_axes(
+            lambda keys: jax.tree.leaves(primitive.bind(keys, **params)),
+            axes=tuple(plan.problem.grid.sizes),
+            out_sharding=list(plan.result_specs),
+        )
+    # JAX's lowering may assume types that its own rule accepts.
+    if executor.is_left_to_compiler(plan, inference.is_refused(primitive, operands, params)):
+        return None
+    return lambda *args: executor.execute(
+        plan, primitive.bind, args, functools.partial(_local_params, params)
+    )
 
 
 def _local_params(params: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,13 +73,17 @@ def _moved_inside(value: Any) -> Any:
 
     def retyped(atoms: Any) -> list[Any]:
         return [
-            core.Literal(x.val, x.aval.update(sharding=no_mesh)) if isinstance(x, core.Literal) else fresh(x)
+            core.Literal(x.val, x.aval.update(sharding=no_mesh))
+            if isinstance(x, core.Literal)
+            else fresh(x)
             for x in atoms
         ]
 
     context = core.current_jaxpr_eqn_context()
     eqns = [
-        eqn.replace(retyped(eqn.invars), retyped(eqn.outvars), params=_local_params(eqn.params), ctx=context)
+        eqn.replace(
+            retyped(eqn.invars), retyped(eqn.outvars), params=_local_params(eqn.params), ctx=context
+        )
         for eqn in value.eqns
     ]
     variables = {name: retyped(getattr(value, name)) for name in ("constvars", "invars", "outvars")}

@@ -1,5 +1,6 @@
 """Refusals that `jax.numpy` and `jax.nn` raise before any primitive is bound."""
 
+import contextvars
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from sharding_rules.shim import avals, binding, inference, moves, policy, primit
 from sharding_rules.shim.moves import Why
 
 Fn = Callable[..., Any]
+
+_is_a_guess = contextvars.ContextVar("is_a_guess", default=False)
 
 
 def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
@@ -47,8 +50,19 @@ def broadcast_to(stock: Fn, arr: Any, shape: Sequence[int], sharding: Any = None
             size not in (1, wanted) for size, wanted in zip(aval.shape, shape[lead:], strict=True)
         ):
             raise
+    if _is_a_guess.get():
+        return stock(arr, shape, None)
     with jax.named_scope(Why.BROADCAST.scope):
         return lax.broadcast_in_dim(arr, shape, range(lead, len(shape)), out_sharding=sharding)
+
+
+def indexed_update(stock: Fn, *args: Any, **kwargs: Any) -> Any:
+    """`.at[]` broadcasts the update to a guessed sharding, which is not worth a move."""
+    token = _is_a_guess.set(True)
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        _is_a_guess.reset(token)
 
 
 def is_sharded(stock: Fn, arr: Any) -> bool:

@@ -37,7 +37,11 @@ def run_batch(batch, first, last, tally, verbose):
             tally["skip: XLA fails on one device"] += 1
         elif done.returncode:
             tally["aborted"] += 1
-            cause = [line for line in (done.stderr or "").splitlines() if line.startswith("F") or "Error" in line]
+            cause = [
+                line
+                for line in (done.stderr or "").splitlines()
+                if line.startswith("F") or "Error" in line
+            ]
             print(f"ABORTED {program}\n    {' '.join(cause[-1:])[:300]}", flush=True)
 
 
@@ -53,7 +57,13 @@ def main():
         run_batch(batch, index, index + 1, tally, verbose=True)
     else:
         for start in range(0, options.programs, BATCH):
-            run_batch(options.seed + start // BATCH, 0, min(BATCH, options.programs - start), tally, verbose=False)
+            run_batch(
+                options.seed + start // BATCH,
+                0,
+                min(BATCH, options.programs - start),
+                tally,
+                verbose=False,
+            )
     print(f"{tally.total()} programs: {dict(tally)}")
     return bool(tally["failed"] or tally["aborted"])
 

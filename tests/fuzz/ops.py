@@ -72,7 +72,9 @@ def conv(d, shape):
         lax.conv_general_dilated,
         tuple(kernel[rhs.index(i)] for i in range(rank)),
         window_strides=d.each(space, 1, 1, 2, 3),
-        padding=[d.one((r // 2, r - r // 2), (0, 0), (r, 0), (d.int(-2, 4), d.int(-2, 4))) for r in reach],
+        padding=[
+            d.one((r // 2, r - r // 2), (0, 0), (r, 0), (d.int(-2, 4), d.int(-2, 4))) for r in reach
+        ],
         lhs_dilation=d.each(space, 1, 1, 1, 2, 3),
         rhs_dilation=spacing,
         dimension_numbers=lax.ConvDimensionNumbers(lhs, rhs, out),
@@ -84,9 +86,13 @@ def conv(d, shape):
 def pool(d, shape):
     def pooled(x, kind, **params):
         if kind == "general":  # an initial value that is not the identity
-            return lax.reduce_window(x, np.array(1, x.dtype), lambda a, b: jnp.maximum(a, b), **params)
+            return lax.reduce_window(
+                x, np.array(1, x.dtype), lambda a, b: jnp.maximum(a, b), **params
+            )
         ends = (-np.inf, np.inf) if jnp.issubdtype(x.dtype, jnp.floating) else (-(2**31), 2**31 - 1)
-        start, op = {"sum": (0, lax.add), "max": (ends[0], lax.max), "min": (ends[1], lax.min)}[kind]
+        start, op = {"sum": (0, lax.add), "max": (ends[0], lax.max), "min": (ends[1], lax.min)}[
+            kind
+        ]
         return lax.reduce_window(x, np.array(start, x.dtype), op, **params)
 
     sizes = tuple(d.one(1, 2, 3, 1, 5, n) if i < 2 else 1 for i, n in enumerate(shape))
@@ -107,7 +113,9 @@ def reshape(d, shape):
         sizes.append(math.gcd(left, d.one(*SIZES)))
         left //= sizes[-1]
     sizes.insert(d.int(0, len(sizes)), left)
-    return bound(lax.reshape, new_sizes=tuple(sizes), dimensions=d.one(None, None, d.order(len(shape))))
+    return bound(
+        lax.reshape, new_sizes=tuple(sizes), dimensions=d.one(None, None, d.order(len(shape)))
+    )
 
 
 def select(d, shape):
@@ -181,12 +189,19 @@ def index_update(d, shape):
 
 
 def pad(d, shape):
-    config = [d.one((0, 0, 0), (d.int(-1, 5), d.int(0, 5), d.one(0, 0, 1)), (0, n, 0), (1, 0, 1)) for n in shape]
+    config = [
+        d.one((0, 0, 0), (d.int(-1, 5), d.int(0, 5), d.one(0, 0, 1)), (0, n, 0), (1, 0, 1))
+        for n in shape
+    ]
     return bound(lax.pad, (), padding_config=config)
 
 
 def pad_edges(d, shape):
-    return bound(jnp.pad, pad_width=d.each(shape, (0, 0), (1, 1), (0, 4)), mode=d.one("edge", "wrap", "reflect"))
+    return bound(
+        jnp.pad,
+        pad_width=d.each(shape, (0, 0), (1, 1), (0, 4)),
+        mode=d.one("edge", "wrap", "reflect"),
+    )
 
 
 def concatenate(d, shape):
@@ -203,7 +218,9 @@ def split(d, shape):
         return jnp.split(x, [cut], axis)[which]
 
     axis = d.dim(shape)
-    return bound(piece, axis=axis, cut=d.one(shape[axis] // 2, d.int(0, shape[axis])), which=d.int(0, 1))
+    return bound(
+        piece, axis=axis, cut=d.one(shape[axis] // 2, d.int(0, shape[axis])), which=d.int(0, 1)
+    )
 
 
 def rearrange(d, shape):
@@ -230,12 +247,19 @@ def dot(d, shape):
     return bound(
         lax.dot_general,
         tuple(sizes[places.index(i)] for i in range(len(sizes))),
-        dimension_numbers=((contracted, places[: len(contracted)]), (batch, places[len(contracted) : -1])),
+        dimension_numbers=(
+            (contracted, places[: len(contracted)]),
+            (batch, places[len(contracted) : -1]),
+        ),
     )
 
 
 def reduce(d, shape):
-    return bound(d.one(jnp.sum, jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any), axis=d.dim(shape), keepdims=d.one(False, True))
+    return bound(
+        d.one(jnp.sum, jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any),
+        axis=d.dim(shape),
+        keepdims=d.one(False, True),
+    )
 
 
 def ordered(d, shape):
@@ -268,7 +292,9 @@ def scatter(d, shape):
     if how == "set":  # which of two writes to one place wins is not defined
         ids = np.random.default_rng(count).permutation(shape[axis] + count)[:count].astype(np.int32)
     mode = "drop" if how == "set" else d.one("drop", "clip")
-    return bound(update, ids, (*shape[:axis], count, *shape[axis + 1 :]), axis=axis, how=how, mode=mode)
+    return bound(
+        update, ids, (*shape[:axis], count, *shape[axis + 1 :]), axis=axis, how=how, mode=mode
+    )
 
 
 def windows(d, shape):
@@ -279,9 +305,22 @@ def windows(d, shape):
     place = d.int(0, rank)
     numbers = tuple(i for i in range(rank + 1) if i != place), (), indexed
     if d.one(True, False):
-        return bound(lax.gather, starts, dimension_numbers=lax.GatherDimensionNumbers(*numbers), slice_sizes=sizes, mode=mode, fill_value=1)
+        return bound(
+            lax.gather,
+            starts,
+            dimension_numbers=lax.GatherDimensionNumbers(*numbers),
+            slice_sizes=sizes,
+            mode=mode,
+            fill_value=1,
+        )
     updates = (*sizes[:place], 4, *sizes[place:])
-    return bound(lax.scatter_add, starts, updates, dimension_numbers=lax.ScatterDimensionNumbers(*numbers), mode=mode)
+    return bound(
+        lax.scatter_add,
+        starts,
+        updates,
+        dimension_numbers=lax.ScatterDimensionNumbers(*numbers),
+        mode=mode,
+    )
 
 
 def control(d, shape):

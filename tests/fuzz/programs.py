@@ -35,7 +35,9 @@ def values(d, shape, dtype, special=False):
     x = rng.integers(-3, 4, shape).astype(np.float32)
     if special:
         x = np.where(rng.random(shape) < 0.05, rng.choice([np.nan, np.inf, -np.inf], shape), x)
-    return np.asarray(x + 1j * rng.integers(-1, 2, shape) if dtype == "complex64" else x).astype(dtype)
+    return np.asarray(x + 1j * rng.integers(-1, 2, shape) if dtype == "complex64" else x).astype(
+        dtype
+    )
 
 
 def shape_of(fn, *args):
@@ -58,7 +60,10 @@ def grad(d, fn, args):
     def loss(*xs):
         leaves = [y for y in jax.tree.leaves(fn(*xs)) if inexact([y])]
         weights = [(np.arange(y.size) % 3 - 1).reshape(y.shape).astype(y.dtype) for y in leaves]
-        return sum((y * (y + w)).real.astype(np.float32).sum() for y, w in zip(leaves, weights, strict=True))
+        return sum(
+            (y * (y + w)).real.astype(np.float32).sum()
+            for y, w in zip(leaves, weights, strict=True)
+        )
 
     return jax.grad(loss, inexact(args)), args
 
@@ -105,7 +110,11 @@ def remat(d, fn, args):
 def layout(d, shape, mesh):
     dims = [[] for _ in shape]
     for axis in d.draw(st.permutations(mesh.axis_names)):
-        fits = [i for i, n in enumerate(shape) if n % math.prod(mesh.shape[a] for a in (*dims[i], axis)) == 0]
+        fits = [
+            i
+            for i, n in enumerate(shape)
+            if n % math.prod(mesh.shape[a] for a in (*dims[i], axis)) == 0
+        ]
         if (dim := d.one(*fits, None)) is not None:
             dims[dim].append(axis)
     return P(*(tuple(axes) or None for axes in dims))
@@ -116,9 +125,12 @@ def programs(draw):
     d = ops.Draw(draw)
     sizes, dtype = d.one(*MESHES), d.one(*DTYPES)
     kinds = [AxisType.Explicit] * len(sizes)
-    if len(sizes) > 1 and d.int(0, 5) == 5:
+    # Beside an Auto axis, JAX drops an Explicit one of size 1 from the types of jit's results.
+    if len(sizes) > 1 and 1 not in sizes and d.int(0, 4) == 4:
         kinds[d.dim(sizes)] = AxisType.Auto
-    mesh = jax.make_mesh(sizes, tuple("xyz"[: len(sizes)]), tuple(kinds), devices=jax.devices()[: math.prod(sizes)])
+    mesh = jax.make_mesh(
+        sizes, tuple("xyz"[: len(sizes)]), tuple(kinds), devices=jax.devices()[: math.prod(sizes)]
+    )
     shape = tuple(d.one(*ops.SIZES) for _ in range(d.one(2, 3, 3, 1, 4)))
     assume(math.prod(shape) <= LARGEST)
     special = dtype in ("float32", "bfloat16") and d.int(0, 4) == 4
@@ -126,7 +138,9 @@ def programs(draw):
     out = args[0]
     for _ in range(1 if dtype == "bfloat16" else d.one(1, 1, 2, 3)):
         op = ops.op(d, out.shape)
-        extras = [e if isinstance(e, np.ndarray) else values(d, e, out.dtype.name) for e in op.extras]
+        extras = [
+            e if isinstance(e, np.ndarray) else values(d, e, out.dtype.name) for e in op.extras
+        ]
         longer = then(fn, len(args), op)
         if (result := shape_of(longer, *args, *extras)) is None or result.size > LARGEST:
             continue

@@ -35,7 +35,10 @@ def check(program):
         except jax.errors.JaxRuntimeError:
             print("skip: XLA fails on one device", flush=True)
             return
-    args = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(program.args, program.specs, strict=True)]
+    args = [
+        jax.device_put(x, NamedSharding(mesh, s))
+        for x, s in zip(program.args, program.specs, strict=True)
+    ]
     print("sharded", flush=True)
     with jax.set_mesh(mesh):
         try:
@@ -45,7 +48,9 @@ def check(program):
             stock = None
         typed = traced_specs(fn, args)
         runs = {"jit": jax.jit(fn)(*args)} | ({"eager": fn(*args)} if program.eager else {})
-    assert stock in (None, typed), f"typed {typed} where stock gives {stock}"
+    # A tangent takes its primal's sharding even where stock would let it differ.
+    compared = slice(1 if "jvp" in program.text else None)
+    assert not stock or stock[compared] == typed[compared], f"typed {typed} where stock gives {stock}"
     for name, actual in runs.items():
         assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
         assert_same_values(actual, expected, name)
@@ -59,7 +64,13 @@ def main(batch, first, last):
     seen = set()
 
     @seed(batch)
-    @settings(max_examples=10**6, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @settings(
+        max_examples=10**6,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
     @given(programs())
     def each(program):
         # Hypothesis likes to vary one detail of an example. New ops find more.
@@ -74,7 +85,9 @@ def main(batch, first, last):
                 check(program)
             except Exception as error:
                 traceback.print_exc()
-                print(f"fail {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
+                print(
+                    f"fail {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True
+                )
 
     each()
 

@@ -1,0 +1,127 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import P, lax
+
+from sharding_rules.testing import ConformanceTest
+from tests.helpers import XY, floats
+
+X, BOTH = floats(8, 16), P("x", "y")
+
+
+def definite(m):
+    return m @ jnp.swapaxes(m, -1, -2) + 8 * jnp.eye(m.shape[-2])
+
+
+class DotTest(ConformanceTest):
+    @parameterized.named_parameters(
+        ("column_parallel", [P("x"), P(None, "y")], BOTH),
+        ("row_parallel", [BOTH, P("y")], P("x")),
+        ("fsdp_by_rows", [P(XY), P("y")], P(XY)),
+        ("fsdp_by_columns", [P(XY), P(None, "y")], P(XY)),
+        ("both_on_a_grid", [BOTH, BOTH], BOTH),
+    )
+    def test_matmul(self, in_specs, out_spec):
+        self.assertConforms(jnp.matmul, (X, floats(16, 8)), in_specs, out_spec)
+
+    def test_einsum_of_three(self):
+        fn, args = (
+            partial(jnp.einsum, "bij,bjk,k->bi"),
+            (floats(8, 4, 8), floats(8, 8, 4), floats(4)),
+        )
+        self.assertConforms(fn, args, [P("x"), P(None, "y"), P("y")], P("x"))
+
+    @parameterized.named_parameters(
+        ("by_rows", [P(XY), P(), P()], P(XY)),
+        ("by_columns", [P("x"), P(None, None, "y"), P()], BOTH),
+        ("by_contraction", [BOTH, P(None, "y"), P()], P("x")),
+        ("by_expert", [P("y"), P("y"), P("y")], P("y")),
+    )
+    def test_ragged_dot(self, in_specs, out_spec):
+        args = floats(16, 8), floats(4, 8, 4), np.array([3, 0, 9, 2], np.int32)
+        self.assertConforms(lax.ragged_dot, args, in_specs, out_spec, transforms=("eager", "grad"))
+
+
+class ReductionTest(ConformanceTest):
+    @parameterized.parameters(
+        jnp.sum, jnp.prod, jnp.max, jnp.argmin, jnp.any, jnp.var, jax.nn.logsumexp
+    )
+    def test_sharded_dim(self, fn):
+        self.assertConforms(partial(fn, axis=1), (X,), [BOTH], P("x"))
+
+    @parameterized.product(fn=[jnp.max, jnp.min], dtype=[np.float32, jnp.bfloat16])
+    def test_nan_wins_though_xla_drops_it(self, fn, dtype):
+        x = np.where(np.eye(8, 16, 3) * (np.arange(8)[:, None] < 6), np.nan, X).astype(dtype)
+        x[6, 0], x[7, 15] = np.inf, -np.inf
+        self.assertConforms(partial(fn, axis=1), (x,), [BOTH], P("x"), transforms=())
+
+
+class OrderTest(ConformanceTest):
+    @parameterized.product(
+        fn=[lax.cumsum, lax.cumprod, lax.cummax, lax.cummin, lax.cumlogsumexp],
+        reverse=[False, True],
+    )
+    def test_cumulative(self, fn, reverse):
+        self.assertConforms(
+            partial(fn, axis=1, reverse=reverse), (X,), [BOTH], BOTH, transforms=("grad",)
+        )
+
+    @parameterized.named_parameters(
+        ("cumsum_flattened", jnp.cumsum, P(XY)),
+        ("associative_scan", partial(lax.associative_scan, jnp.add, axis=1), None),
+        ("sort", jnp.sort, BOTH),
+        ("stable_argsort", lambda x: jnp.argsort(jnp.round(x), 0), BOTH),
+        ("top_k_with_ties", lambda x: lax.top_k(jnp.round(x), 2), P("x")),
+        ("top_k_of_more_than_a_shard", lambda x: lax.top_k(x, 7), None),
+        ("approx_max_k", lambda x: lax.approx_max_k(x, 2), P("x")),
+        ("median", partial(jnp.median, axis=1), P("x")),
+    )
+    def test_order(self, fn, out_spec):
+        self.assertConforms(fn, (X,), [BOTH], out_spec)
+
+
+class LinalgTest(ConformanceTest):
+    @parameterized.named_parameters(
+        ("fft", jnp.fft.fft, BOTH),
+        ("rfft_no_longer_divides", jnp.fft.rfft, P(XY)),
+        ("fft2", jnp.fft.fft2, BOTH),
+        ("rfft2_round_trip", lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x)), None),
+    )
+    def test_fft(self, fn, out_spec):
+        self.assertConforms(fn, (X,), [BOTH], out_spec)
+
+    @parameterized.product(
+        fn=[
+            jnp.linalg.cholesky,
+            jnp.linalg.inv,
+            jnp.linalg.slogdet,
+            jnp.linalg.eigvalsh,
+            jnp.linalg.svdvals,
+            jnp.linalg.qr,
+        ],
+        spec=[P(XY), P("x", "y")],
+    )
+    def test_batches_of_matrices(self, fn, spec):
+        self.assertConforms(
+            fn, (np.asarray(definite(floats(8, 4, 4))),), [spec], None, transforms=("grad",)
+        )
+
+    @parameterized.named_parameters(
+        ("by_batch", [P(XY), P(XY)], P(XY)),
+        ("by_rows", [P(None, "y"), P("x")], None),
+        ("by_right_hand_sides", [P(), P(None, None, "y")], P(None, None, "y")),
+    )
+    def test_solve(self, in_specs, out_spec):
+        args = np.asarray(definite(floats(8, 4, 4))), floats(8, 4, 4, seed=1)
+        self.assertConforms(jnp.linalg.solve, args, in_specs, out_spec)
+
+    def test_conjugate_gradients(self):
+        def fn(a, b):
+            return jax.scipy.sparse.linalg.cg(a, b, tol=1e-7)[0]
+
+        self.assertConforms(
+            fn, (np.asarray(definite(X)), floats(8)), [BOTH, P("y")], transforms=("grad",)
+        )

@@ -1,0 +1,102 @@
+"""The kernels and moves, for every dtype and kind of mesh."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import P, lax
+from jax.sharding import NamedSharding
+
+from sharding_rules.testing import ConformanceTest, assert_same_values
+from tests.helpers import XY, floats, make_mesh
+
+BOTH = P("x", "y")
+
+
+def move_about(x, start):
+    """Ops that only move data, one for each kernel and collective."""
+    return [
+        lax.dynamic_slice_in_dim(x, start, 3, 1),
+        lax.dynamic_slice_in_dim(x, start, 4, 1),
+        lax.dynamic_update_slice_in_dim(x, x[:, :3], start, 1),
+        x[:, 1:13],
+        x[:, start * np.arange(2)],
+        x.at[:, start].set(x[:, 0]),
+        jnp.concatenate([x, x], 1),
+        x[:, ::-1],
+        x.reshape(-1),
+        lax.select(jnp.eye(8, 8, dtype=bool), x[:, :8], x[:, :8].T),
+        jnp.broadcast_to(x, (2, *x.shape)),
+    ]
+
+
+def compute(x, w):
+    """Ops that need a halo or a reduction."""
+    y = lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    total = lax.reduce_window(y, np.zeros((), y.dtype), lax.add, (1, 3, 1), (1, 2, 1), "SAME")
+    return (
+        total,
+        jnp.cumsum(x, 1),
+        lax.dynamic_slice_in_dim(x, 7, 3, 1),
+        jnp.einsum("nwc,nwd->cd", x, x),
+    )
+
+
+class DtypeTest(ConformanceTest):
+    @parameterized.product(
+        dtype=[jnp.bfloat16, np.float32, np.int8, bool, np.complex64, jnp.float8_e4m3fn],
+        auto=[(), ("x",)],
+    )
+    def test_moving_keeps_every_bit(self, dtype, auto):
+        x = np.where(floats(8, 16) > 0, 3 * floats(8, 16), -0.0).astype(dtype)
+        mesh = make_mesh(auto=auto)
+        with jax.set_mesh(mesh):
+            actual = jax.jit(move_about)(jax.device_put(x, NamedSharding(mesh, BOTH)), 7)
+        for got, want in zip(actual, jax.jit(move_about)(x, 7), strict=True):
+            self.assertEqual(np.asarray(got).tobytes(), np.asarray(want).tobytes())
+
+    def test_keys(self):
+        keys = jax.random.split(jax.random.key(0), (8, 16))
+        self.assertConforms(move_about, (keys, np.int32(7)), [BOTH, P()], transforms=("vmap",))
+
+    @parameterized.product(dtype=[jnp.bfloat16, np.int32, np.complex64], auto=[(), ("x",)])
+    def test_arithmetic(self, dtype, auto):
+        args = np.round(floats(4, 16, 2)).astype(dtype), np.round(floats(3, 2, 4)).astype(dtype)
+        self.assertConforms(
+            compute, args, [BOTH, P()], mesh=make_mesh(auto=auto), transforms=("grad", "vmap")
+        )
+
+    def test_x64(self):
+        with jax.enable_x64(True):
+            self.assertConforms(
+                move_about, (floats(8, 16).astype(np.float64), np.int64(7)), [BOTH, P()]
+            )
+            self.assertConforms(
+                compute, (floats(4, 16, 2).astype(np.float64), np.ones((3, 2, 4))), [BOTH, P()]
+            )
+
+
+class MeshKindsTest(ConformanceTest):
+    @parameterized.parameters(((8, 1),), ((1, 4),), ((1, 1),))
+    def test_axes_of_size_one_stay_in_types(self, shape):
+        specs = [BOTH, BOTH, P("x", "y" if shape[1] == 1 else None), P()]
+        args = floats(8, 16, 2), floats(3, 2, 4)
+        self.assertConforms(compute, args, [BOTH, P(None, None, "y")], specs, mesh=make_mesh(shape))
+
+    def test_without_set_mesh(self):
+        args = floats(8, 16, 2), floats(3, 2, 4)
+        specs = P(XY), P(None, None, "y")
+        placed = [
+            jax.device_put(x, NamedSharding(self.mesh, s)) for x, s in zip(args, specs, strict=True)
+        ]
+        gradient = jax.jit(jax.grad(lambda *xs: compute(*xs)[0].sum(), (0, 1)))
+        for fn in (compute, jax.jit(compute), gradient):
+            actual = fn(*placed)
+            assert_same_values(actual, fn(*args))
+            self.assertSpec(actual[0], P(XY))
+
+    def test_empty_operands(self):
+        def fn(x, empty):
+            return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T
+
+        self.assertConforms(fn, (floats(8, 16), floats(8, 0)), [BOTH, P("y", "x")])

@@ -1,0 +1,61 @@
+"""Inputs and measurements that the tests share."""
+
+import collections
+import pathlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+
+from sharding_rules.reports import hlo
+from sharding_rules.testing import ConformanceTest
+
+ROOT = pathlib.Path(__file__).parent.parent
+XY = ("x", "y")
+YX = ("y", "x")
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def ints(high, *shape, low=0):
+    return np.random.default_rng([high, *shape]).integers(low, high, shape).astype(np.int32)
+
+
+def make_mesh(shape=(2, 4), auto=()):
+    kinds = tuple(AxisType.Auto if axis in auto else AxisType.Explicit for axis in XY)
+    return jax.make_mesh(shape, XY, kinds, devices=jax.devices()[: np.prod(shape)])
+
+
+def abstract(mesh, shape, *spec, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, jax.P(*spec)))
+
+
+def collectives(fn, *args):
+    """The bytes that a device receives in the compiled program, by kind of collective."""
+    found = collections.Counter()
+    for _, kind, size in hlo.Module(jax.jit(fn).lower(*args).compile().as_text()).collectives():
+        found[kind] += round(size)
+    return dict(found)
+
+
+def python(*args, **options):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=900, **options)
+
+
+class MeshTest(ConformanceTest):
+    """The plugin is on, and the default mesh is set."""
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.set_mesh(self.mesh))
+
+    def put(self, x, *spec):
+        return jax.device_put(x, NamedSharding(self.mesh, jax.P(*spec)))
+
+    def f32(self, shape, *spec):
+        return abstract(self.mesh, shape, *spec)
