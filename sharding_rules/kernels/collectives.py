@@ -23,7 +23,25 @@ def permute(x: Array, grid: Grid, axes: Axes, pairs: Iterable[tuple[int, int]]) 
 
 
 def all_gather(x: Array, axes: Axes, dim: int) -> Array:
-    return bits.on_key_data(partial(lax.all_gather, axis_name=axes, axis=dim, tiled=True), x)
+    def gather(block: Array) -> Array:
+        if not _must_lead(dim):
+            return lax.all_gather(block, axes, axis=dim, tiled=True)
+        return lax.collapse(jnp.moveaxis(lax.all_gather(block, axes), 0, dim), dim, dim + 2)
+
+    return bits.on_key_data(gather, x)
+
+
+def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
+    if not _must_lead(dim):
+        return lax.psum_scatter(block, axes, scatter_dimension=dim, tiled=True)
+    parts = block.reshape(*block.shape[:dim], lax.axis_size(axes), -1, *block.shape[dim + 1 :])
+    return lax.psum_scatter(jnp.moveaxis(parts, dim, 0), axes)
+
+
+def _must_lead(dim: int) -> bool:
+    """On a CPU, XLA lays out a gathered dim first, and an fft that inherits this fails."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return dim > 0 and device is not None and device.device_kind == "cpu"
 
 
 def follow(x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum") -> Array:
@@ -51,10 +69,7 @@ def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
             receiver = {index: n for n, index in enumerate(after)}
             return permute(x, grid, axes, [(n, receiver[index]) for n, index in enumerate(before)])
         case routes.REDUCE_SCATTER:
-            scatter = partial(
-                lax.psum_scatter, axis_name=axes, scatter_dimension=target, tiled=True
-            )
-            return _add_up(scatter, x, combine)
+            return _add_up(partial(_reduce_scatter, axes=axes, dim=target), x, combine)
     if combine in ("max", "min"):
         return _extreme(x, axes, combine == "max")
     return _add_up(partial(lax.psum, axis_name=axes), x, combine)

@@ -63,7 +63,11 @@ def gather(
         unique_indices=False,
         indices_are_sorted=False,
     )
-    return blocks.select(_spread(owned, numbers, shape), values, blocks.zero(values)) if crossed else values
+    return (
+        blocks.select(_spread(owned, numbers, shape), values, blocks.zero(values))
+        if crossed
+        else values
+    )
 
 
 def scatter(
@@ -85,16 +89,23 @@ def scatter(
         return block
     if not numbers.index_map or (not shards.crossed(dims) and math.prod(indices.shape[:-1]) > 1):
         return shards.bind(block, indices, updates)
-    numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, updates.shape)
+    numbers, indices, in_bounds, owned = _localise(
+        dims, numbers, shards, block, indices, updates.shape
+    )
     wanted = owned if mode is Mode.CLIP else owned & in_bounds
     places = lax.ScatterDimensionNumbers(*numbers)
-    apply = partial(shards.bind, dimension_numbers=places, unique_indices=False, indices_are_sorted=False)
+    apply = partial(
+        shards.bind, dimension_numbers=places, unique_indices=False, indices_are_sorted=False
+    )
     if wanted.size > 1:
         return apply(block, jnp.where(wanted, indices, -1), updates, mode=Mode.FILL_OR_DROP)
     # XLA drops a lone update by reading and rewriting its place, and reads the wrong one if
     # the block is a slice (jax 0.10). So the update is made in bounds, and undone if unwanted.
     sizes, updated = numbers.window_sizes(block.ndim, updates.shape), apply(block, indices, updates)
-    old, new = (lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes) for x in (block, updated))
+    old, new = (
+        lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes)
+        for x in (block, updated)
+    )
     return lax.scatter(updated, indices, blocks.select(wanted.reshape(()), new, old), places)
 
 

@@ -76,7 +76,10 @@ class _Search:
             yield (seed := room.merged(self.locked, [first, *offers]))
             used = set(sum(seed.values(), ()))
             for offer in offers:
-                rest = {f: seed.get(f, ()) + tuple(a for a in axes if a not in used) for f, axes in offer.items()}
+                rest = {
+                    f: seed.get(f, ()) + tuple(a for a in axes if a not in used)
+                    for f, axes in offer.items()
+                }
                 seed = room.merged(seed, [rest])
             yield seed
 

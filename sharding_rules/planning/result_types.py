@@ -16,13 +16,13 @@ class ResultTypes:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        grid = problem.grid
-        shards = [t.layout.size // n for t in problem.operands if (n := grid.shards(t.layout.spec)) > 1]
-        small = [tensor.layout.size <= max(shards, default=0) for tensor in problem.results]
-        forwarded = _forwarded(problem, inherit=not all(small))
+        loose = problem.grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
+        self._staying = [
+            [axis for axis in loose if tensor.layout.size > _largest_shard(problem, axis)]
+            for tensor in problem.results
+        ]
+        forwarded = _forwarded(problem, inherit=any(self._staying))
         self._settled = [tensor.spec(forwarded) for tensor in problem.results]
-        staying = grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
-        self._staying = [() if is_small else staying for is_small in small]
 
     def specs(self, computed: list[Spec]) -> list[Spec]:
         """The results' specs, if the op leaves them sharded as in `computed`."""
@@ -69,3 +69,9 @@ def _is_reduced(problem: Problem, axis: str) -> bool:
         for dim, axes in enumerate(tensor.layout.spec)
         if axis in axes
     )
+
+
+def _largest_shard(problem: Problem, axis: str) -> int:
+    """The elements on one device of the largest operand that carries `axis`."""
+    layouts = (tensor.layout for tensor in problem.operands)
+    return max(x.size // problem.grid.shards(x.spec) for x in layouts if axis in sum(x.spec, ()))

@@ -43,7 +43,9 @@ def _explicit_mesh(sharding: Any) -> Any:
 def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
     aval, entries = core.typeof(x), list(getattr(sharding, "spec", sharding))
     free = {dim for dim, entry in enumerate(entries) if entry is PartitionSpec.UNCONSTRAINED}
-    named = to_spec((None if dim in free else entry for dim, entry in enumerate(entries)), aval.ndim)
+    named = to_spec(
+        (None if dim in free else entry for dim, entry in enumerate(entries)), aval.ndim
+    )
     taken = sum(named, ())
     is_valid = len(named) == aval.ndim and len(set(taken) & set(mesh.axis_names)) == len(taken)
     if not is_valid or not (aval.sharding.mesh.empty or avals.explicit_mesh([aval])):
@@ -67,5 +69,7 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
     if not isinstance(x, core.Tracer) and not free and set(taken) & set(mesh.explicit_axes):
         return jax.device_put(x, sharding)  # eagerly, stock would apply the Auto axes alone
     auto = to_partition_spec(without(named, mesh.explicit_axes))
-    rest = PartitionSpec(*(PartitionSpec.UNCONSTRAINED if d in free else e for d, e in enumerate(auto)))
+    rest = PartitionSpec(
+        *(PartitionSpec.UNCONSTRAINED if d in free else e for d, e in enumerate(auto))
+    )
     return stock(x, sharding.update(spec=rest) if isinstance(sharding, NamedSharding) else rest)

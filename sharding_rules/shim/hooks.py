@@ -101,7 +101,7 @@ HOOKS = (
     Hook("random.core:canonicalize_sharding_for_samplers", sampling.sampler_sharding),
     Hook("random.core:_sample_sharding", sampling.sample_sharding, optional=True),
     Hook("random.core:_check_param_sharding", sampling.check_params, optional=True),
-    Hook("random.core:_check_unsharded_trailing_axis", sampling.check_trailing_dim, optional=True),
+    Hook("random.core:_dirichlet", sampling.dirichlet),
     Hook("random.core:_multivariate_normal", sampling.multivariate_normal),
     Hook("random.prng:random_wrap", sampling.wrap_keys),
     Hook("random.core:_categorical", sampling.categorical),

@@ -72,16 +72,14 @@ def is_sharded(stock: Fn, arr: Any) -> bool:
 
 def index_to_gather(stock: Fn, indexer: Any, *, x_sharding: Any, **kwargs: Any) -> Any:
     """Stock guesses the sharding of the indexed part; the guess may not be a valid one."""
-    if (
-        not isinstance(x_sharding, NamedSharding)
-        or not x_sharding.mesh.explicit_axes
-        or x_sharding.spec.unreduced
-    ):
+    indices = [aval for aval in map(avals.type_of, jax.tree.leaves(indexer)) if aval]
+    mesh = indices[0].sharding.mesh if indices else x_sharding.mesh
+    if not mesh.explicit_axes or x_sharding.spec.unreduced:
         return stock(indexer, x_sharding=x_sharding, **kwargs)
     try:
         found = stock(indexer, x_sharding=x_sharding, **kwargs)
-    except Exception:  # an axis twice; any other error comes again
-        whole = x_sharding.update(spec=PartitionSpec(*[None] * len(x_sharding.spec)))
+    except Exception:  # an axis twice, or on no mesh; any other error comes again
+        whole = NamedSharding(mesh, PartitionSpec(*[None] * len(x_sharding.spec)))
         return stock(indexer, x_sharding=whole, **kwargs)._replace(slice_sharding=None)
     try:
         core.ShapedArray(tuple(found.slice_shape), np.float32, sharding=found.slice_sharding)

@@ -69,19 +69,20 @@ def permutation(stock: Fn, key: Any, x: Any, axis: int, *args: Any, **kwargs: An
     )
 
 
-def check_trailing_dim(stock: Fn, name: str, shape: Any, out_sharding: Any, param: Any, **kwargs: Any) -> Any:
-    """Only the parameter's type is read here, so the reshard is dead code."""
+def dirichlet(stock: Fn, key: Any, alpha: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return stock(name, shape, out_sharding, param, **kwargs)
+        return stock(key, alpha, *args, **kwargs)
     except core.ShardingTypeError:
-        return stock(name, shape, out_sharding, moves.clear_dims(param, [-1]), **kwargs)
+        return stock(key, moves.clear_dims(alpha, [-1]), *args, **kwargs)
 
 
 def multivariate_normal(stock: Fn, key: Any, mean: Any, cov: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return stock(key, mean, cov, *args, **kwargs)
     except core.ShardingTypeError:
-        return stock(key, moves.clear_dims(mean, [-1]), moves.clear_dims(cov, [-2, -1]), *args, **kwargs)
+        return stock(
+            key, moves.clear_dims(mean, [-1]), moves.clear_dims(cov, [-2, -1]), *args, **kwargs
+        )
 
 
 def wrap_keys(stock: Fn, data: Any, *, impl: Any) -> Any:

@@ -87,6 +87,7 @@ class LinalgTest(ConformanceTest):
     @parameterized.named_parameters(
         ("fft", jnp.fft.fft, BOTH),
         ("rfft_no_longer_divides", jnp.fft.rfft, P(XY)),
+        ("gathered_for_fft2", lambda x: jnp.fft.rfft2(jnp.broadcast_to(x[0], (3, 16))), None),
         ("fft2", jnp.fft.fft2, BOTH),
         ("rfft2_round_trip", lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x)), None),
     )

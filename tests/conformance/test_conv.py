@@ -66,7 +66,13 @@ class ConvTest(ConformanceTest):
     @parameterized.named_parameters(
         ("rows_and_columns", {}, (3, 3), [P(None, "x", "y"), P()], P(None, "x", "y")),
         ("patches", dict(stride=4, padding="VALID"), (4, 4), [SPACE, P()], SPACE),
-        ("sharded_taps", dict(stride=4, padding="VALID"), (4, 4), [P("x"), P(None, "y")], P("x", None, None, "y")),
+        (
+            "sharded_taps",
+            dict(stride=4, padding="VALID"),
+            (4, 4),
+            [P("x"), P(None, "y")],
+            P("x", None, None, "y"),
+        ),
     )
     def test_two_dims(self, params, taps, in_specs, out_spec):
         fn = partial(conv, dims=NHWC, **params)

@@ -15,13 +15,14 @@ TABLE, BOTH = floats(64, 8), P("x", "y")
 class GatherTest(ConformanceTest):
     @parameterized.named_parameters(
         ("sharded_ids", [P(), P("x")], P("x")),
+        ("numpy_table", [None, P("x")], P("x")),
         ("by_features", [P(None, "y"), P("x")], P("x", None, "y")),
         ("by_vocabulary", [P("y"), P("x")], P("x")),
         ("vocabulary_and_ids_share_an_axis", [P("y"), P(XY)], P(XY)),
     )
     def test_embedding(self, in_specs, out_spec):
         self.assertConforms(
-            lambda table, ids: table[ids], (TABLE, ints(64, 8, 2)), in_specs, out_spec
+            lambda table, ids: jnp.asarray(table)[ids], (TABLE, ints(64, 8, 2)), in_specs, out_spec
         )
 
     @parameterized.product(mode=["fill", "clip", "wrap"], dtype=[np.int32, np.uint8])
@@ -67,7 +68,11 @@ class ScatterTest(ConformanceTest):
 
     @parameterized.named_parameters(
         ("column", lambda x: x.at[:, 0].set(0.0), BOTH),
-        ("column_of_a_sliced_constant", lambda x: (0 * x + 1) * (jnp.ones_like(x) * TABLE).at[:, 0].set(0.0), BOTH),
+        (
+            "column_of_a_sliced_constant",
+            lambda x: (0 * x + 1) * (jnp.ones_like(x) * TABLE).at[:, 0].set(0.0),
+            BOTH,
+        ),
         ("interior", lambda x: x.at[1:-1, 1:-1].set(x[2:, 2:]), BOTH),
         ("strided", lambda x: x.at[::2, ::3].add(1.0), BOTH),
         ("repeated_indices", lambda x: x.at[np.array([1, 40, 1])].add(x[:3]), BOTH),

@@ -34,7 +34,7 @@ def run_batch(batch, first, last, tally, verbose):
         if program is None:
             sys.exit(f"The worker did not start:\n{done.stderr}")
         if done.returncode and line.startswith("try "):
-            tally["skip: XLA fails on one device"] += 1
+            tally["skip: fails on one device"] += 1
         elif done.returncode:
             tally["aborted"] += 1
             cause = [

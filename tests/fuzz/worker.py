@@ -10,12 +10,15 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from jax.sharding import NamedSharding
 
 import sharding_rules
+from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.testing import assert_same_values
 from tests.fuzz.programs import programs
 
 
 def specs(tree):
-    return [jax.typeof(x).sharding.spec or jax.P(*[None] * x.ndim) for x in jax.tree.leaves(tree)]
+    """Beside an Auto axis, JAX reads the type of jit's result from XLA, which shards nothing empty."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return [t.sharding.spec if t.size or not t.sharding.mesh.auto_axes else None for t in types]
 
 
 def traced_specs(fn, args):
@@ -25,22 +28,30 @@ def traced_specs(fn, args):
     return found
 
 
+def on_auto_axes_alone(program):
+    """The program in stock JAX, with only its Auto axes sharding anything."""
+    mesh = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
+    specs = [without(to_spec(spec, 0), program.mesh.explicit_axes) for spec in program.specs]
+    args = place(program.args, map(to_partition_spec, specs), mesh)
+    with sharding_rules.mode("off"), jax.set_mesh(mesh):
+        return jax.jit(program.fn)(*args)
+
+
+def place(args, specs, mesh):
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
+
+
 def check(program):
     """One device's values; stock's type if it has one; eager, jit and eval_shape agree."""
-    fn, mesh = program.fn, program.mesh
-    with sharding_rules.mode("off"):
-        reference = jax.jit(fn).lower(*program.args)
-        try:
-            expected = reference.compile()(*program.args)
-        except jax.errors.JaxRuntimeError:
-            print("skip: XLA fails on one device", flush=True)
-            return
-    args = [
-        jax.device_put(x, NamedSharding(mesh, s))
-        for x, s in zip(program.args, program.specs, strict=True)
-    ]
+    fn = program.fn
+    try:
+        with sharding_rules.mode("off"):
+            expected = jax.block_until_ready(jax.jit(fn)(*program.args))
+    except Exception:
+        return "skip: fails on one device"
+    args = place(program.args, program.specs, program.mesh)
     print("sharded", flush=True)
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(program.mesh):
         try:
             with sharding_rules.mode("off"):
                 stock = traced_specs(fn, args)
@@ -50,11 +61,24 @@ def check(program):
         runs = {"jit": jax.jit(fn)(*args)} | ({"eager": fn(*args)} if program.eager else {})
     # A tangent takes its primal's sharding even where stock would let it differ.
     compared = slice(1 if "jvp" in program.text else None)
-    assert not stock or stock[compared] == typed[compared], f"typed {typed} where stock gives {stock}"
+    assert not stock or stock[compared] == typed[compared], f"{typed}, but stock gives {stock}"
     for name, actual in runs.items():
         assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
-        assert_same_values(actual, expected, name)
-    print("stock accepts" if stock else "stock refuses", flush=True)
+        try:
+            assert_same_values(actual, expected, name)
+        except AssertionError:
+            if program.mesh.auto_axes and not agree(on_auto_axes_alone(program), expected):
+                return "XLA is wrong on the Auto axis, also in stock"
+            raise
+    return "right, and stock accepts it" if stock else "right, and stock refuses it"
+
+
+def agree(actual, expected):
+    try:
+        assert_same_values(actual, expected)
+    except AssertionError:
+        return False
+    return True
 
 
 def main(batch, first, last):
@@ -82,7 +106,7 @@ def main(batch, first, last):
         if len(seen) > first:
             print(f"try {program.text}", flush=True)
             try:
-                check(program)
+                print(check(program), flush=True)
             except Exception as error:
                 traceback.print_exc()
                 print(
