@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 
 from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
@@ -13,24 +14,26 @@ from sharding_rules.planning.layout import to_partition_spec
 from sharding_rules.planning.plan import Plan
 
 
-def is_left_to_compiler(plan: Plan, refused: bool) -> bool:
-    """Whether XLA's partitioner does what the plan says, given the op as it is.
-
-    JAX's lowering of an op that it has `refused` to type may itself assume other types.
-    """
+def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
+    """Whether to hand XLA's partitioner the op as it is. Stock JAX may have `refused` its types."""
     rule = plan.problem.rule
     if rule.combine == "compiler" or not any(t.layout.size for t in plan.problem.results):
         return True
-    if refused:
+    # JAX's own lowering may assume the types that it accepts.
+    if refused or plan.kernels:
         return False
-    if not plan.problem.grid.splitting(plan.problem.axes):
+    kinds = {step.kind for route in plan.operand_routes + plan.result_routes for step in route}
+    # A shard_map that is nested in another, within a loop, can fail to compile on jax 0.10.
+    if not plan.problem.grid.splitting(plan.problem.axes) or (mesh.manual_axes and not kinds):
         return True
+    # Where some axes are Auto, only XLA knows how the operands of a contraction really lie.
+    if mesh.auto_axes and rule.flops:
+        return rule.native
     # XLA's maximum across devices drops NaNs. And where one operand of a contraction is to be
     # sliced, it may gather the other instead.
     trusted = {routes.ALL_REDUCE} if rule.combine == "sum" else set()
     trusted |= set() if rule.flops else {routes.SLICE}
-    kinds = {step.kind for route in plan.operand_routes + plan.result_routes for step in route}
-    return rule.native and not plan.kernels and kinds <= trusted
+    return rule.native and kinds <= trusted
 
 
 def execute(

@@ -33,7 +33,8 @@ def _is_plain(aval: core.ShapedArray) -> bool:
     spec, manual = aval.sharding.spec, aval.mat
     if spec.unreduced or spec.reduced or manual.unreduced or manual.reduced:
         return False
-    return core.is_constant_shape(aval.shape)
+    # An extended dtype that is not a key has no size, and only JAX knows its parts.
+    return hasattr(aval.dtype, "itemsize") and core.is_constant_shape(aval.shape)
 
 
 @functools.lru_cache(maxsize=64)

@@ -50,6 +50,8 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
     is_valid = len(named) == aval.ndim and len(set(taken) & set(mesh.axis_names)) == len(taken)
     if not is_valid or not (aval.sharding.mesh.empty or avals.explicit_mesh([aval])):
         return stock(x, sharding)
+    if mesh.auto_axes and not set(taken) & set(mesh.explicit_axes):
+        return stock(x, sharding)  # it speaks of the Auto axes alone, as stock JAX allows
     held, spec = avals.spec_of(aval), []
     for dim, size in enumerate(aval.shape):
         axes = [axis for axis in held[dim] if axis not in taken] if dim in free else named[dim]
@@ -66,7 +68,7 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
             x = jax.reshard(x, NamedSharding(mesh, to_partition_spec(tuple(spec))))
     if not mesh.auto_axes:
         return x
-    if not isinstance(x, core.Tracer) and not free and set(taken) & set(mesh.explicit_axes):
+    if not isinstance(x, core.Tracer) and not free:
         return jax.device_put(x, sharding)  # eagerly, stock would apply the Auto axes alone
     auto = to_partition_spec(without(named, mesh.explicit_axes))
     rest = PartitionSpec(

@@ -52,6 +52,7 @@ HOOKS = (
     Hook("core:Primitive.bind_with_trace", binding.around, patching.replace),
     Hook("interpreters.mlir:_uncached_lowering", lowering.lower),
     Hook("interpreters.mlir:jaxpr_subcomp", narrowing.lower_jaxpr),
+    Hook("shard_map:_shardy_shard_map_sharding", lowering.shard_map_sharding),
     # Derivatives.
     Hook("interpreters.ad:ValAccum.accum", autodiff.accumulate),
     Hook("interpreters.ad:RefAccum.accum", autodiff.accumulate),

@@ -29,14 +29,18 @@ def lower(
     """Lowers an op as its plan's `shard_map`, unless XLA's partitioner does as well."""
     params, mesh = narrowing.unmarked(params), avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     plan = mesh and inference.planned(primitive, ctx.avals_in, ctx.avals_out, params)
-    if mesh and plan and (run := _program(primitive, plan, ctx.avals_in, params)):
+    if mesh and plan and (run := _program(primitive, plan, mesh, ctx.avals_in, params)):
         with jax.sharding.use_abstract_mesh(mesh):
             return tuple(mlir.lower_fun(run)(ctx, *args))
     return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
 
 
 def _program(
-    primitive: core.Primitive, plan: Plan, operands: Sequence[Any], params: Mapping[str, Any]
+    primitive: core.Primitive,
+    plan: Plan,
+    mesh: AbstractMesh,
+    operands: Sequence[Any],
+    params: Mapping[str, Any],
 ) -> Callable[..., Any] | None:
     """What to lower in the op's place, if anything."""
     if primitive.name == "random_bits" and not avals.requested(params):
@@ -48,12 +52,25 @@ def _program(
             axes=tuple(plan.problem.grid.sizes),
             out_sharding=list(plan.result_specs),
         )
-    # JAX's lowering may assume types that its own rule accepts.
-    if executor.is_left_to_compiler(plan, inference.is_refused(primitive, operands, params)):
+    if executor.is_left_to_compiler(plan, mesh, inference.is_refused(primitive, operands, params)):
         return None
-    return lambda *args: executor.execute(
-        plan, primitive.bind, args, functools.partial(_local_params, params)
-    )
+
+    def run(*args: jax.Array) -> list[jax.Array]:
+        results = executor.execute(
+            plan, primitive.bind, args, functools.partial(_local_params, params)
+        )
+        return jax.reshard(results, list(plan.result_specs))  # every op's lowering states its type
+
+    return run
+
+
+def shard_map_sharding(
+    stock: Callable[..., Any], ctx: Any, mesh: Any, manual_axes: Any, spec: Any, aval: Any
+) -> Any:
+    """Where only some axes are manual, jax 0.10 gathers the other Explicit ones."""
+    if (own := avals.explicit_mesh([aval])) and not own.auto_axes:
+        spec = aval.sharding.spec
+    return stock(ctx, mesh, manual_axes, spec, aval)
 
 
 def _local_params(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -98,6 +98,8 @@ def _narrowed_op(
         mesh := avals.explicit_mesh(operands + results)
     ):
         return as_is
+    if not any(operand.shape for operand in operands) and eqn.primitive.name == "broadcast_in_dim":
+        return as_is  # XLA never writes out a constant in order to slice it
     params = unmarked(eqn.params)
     with eqn.ctx.manager:
         if (plan := inference.planned(eqn.primitive, operands, results, params)) is None:

@@ -36,7 +36,7 @@ def needs_review(operands: Sequence[Any]) -> bool:
 
 def _bytes(aval: Any) -> int:
     size = aval.size if type(aval) is core.ShapedArray else None
-    return size * aval.dtype.itemsize if isinstance(size, int) else 0
+    return size * getattr(aval.dtype, "itemsize", 0) if isinstance(size, int) else 0
 
 
 def review(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:

@@ -11,9 +11,12 @@ import sys
 
 BATCH = 100
 
+# The first saves time. The second keeps out a CPU library whose `max` drops NaNs on one device.
+FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_experimental_ynn_fusion_type="
+
 
 def run_batch(batch, first, last, tally, verbose):
-    flags = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    flags = f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     while first < last:
         done = subprocess.run(
             [sys.executable, "-m", "tests.fuzz.worker", *map(str, (batch, first, last))],

@@ -1,5 +1,6 @@
 """Checks one batch of programs, and says what it is about to try in case XLA aborts."""
 
+import collections
 import os
 import sys
 import traceback
@@ -17,15 +18,13 @@ from tests.fuzz.programs import programs
 
 def specs(tree):
     """Beside an Auto axis, JAX reads the type of jit's result from XLA, which shards nothing empty."""
-    types = map(jax.typeof, jax.tree.leaves(tree))
+    types = [jax.typeof(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(tree)]
     return [t.sharding.spec if t.size or not t.sharding.mesh.auto_axes else None for t in types]
 
 
-def traced_specs(fn, args):
-    """Read inside `eval_shape`, whose own results show no sharding if some axes are Auto."""
-    found = []
-    jax.eval_shape(lambda *xs: found.extend(specs(fn(*xs))), *args)
-    return found
+def traced_specs(jitted, args):
+    """The types behind `eval_shape`, whose own results show none if some axes are Auto."""
+    return specs(jitted.trace(*args).jaxpr.out_avals)
 
 
 def on_auto_axes_alone(program):
@@ -43,10 +42,10 @@ def place(args, specs, mesh):
 
 def check(program):
     """One device's values; stock's type if it has one; eager, jit and eval_shape agree."""
-    fn = program.fn
+    fn, jitted = program.fn, jax.jit(program.fn)
     try:
         with sharding_rules.mode("off"):
-            expected = jax.block_until_ready(jax.jit(fn)(*program.args))
+            expected = jax.block_until_ready(jitted(*program.args))
     except Exception:
         return "skip: fails on one device"
     args = place(program.args, program.specs, program.mesh)
@@ -54,11 +53,11 @@ def check(program):
     with jax.set_mesh(program.mesh):
         try:
             with sharding_rules.mode("off"):
-                stock = traced_specs(fn, args)
+                stock = traced_specs(jitted, args)
         except Exception:
             stock = None
-        typed = traced_specs(fn, args)
-        runs = {"jit": jax.jit(fn)(*args)} | ({"eager": fn(*args)} if program.eager else {})
+        typed = traced_specs(jitted, args)
+        runs = {"jit": jitted(*args)} | ({"eager": fn(*args)} if program.eager else {})
     # A tangent takes its primal's sharding even where stock would let it differ.
     compared = slice(1 if "jvp" in program.text else None)
     assert not stock or stock[compared] == typed[compared], f"{typed}, but stock gives {stock}"
@@ -85,7 +84,7 @@ def main(batch, first, last):
     jax.config.update("jax_num_cpu_devices", 8)
     sharding_rules.enable()
     np.seterr(all="ignore")
-    seen = set()
+    seen, kinds = set(), collections.Counter()
 
     @seed(batch)
     @settings(
@@ -98,9 +97,10 @@ def main(batch, first, last):
     @given(programs())
     def each(program):
         # Hypothesis likes to vary one detail of an example. New ops find more.
-        if (kind := program.text.partition(" on ")[0]) in seen:
+        kinds[kind := program.text.partition(" on ")[0]] += 1
+        if program.text in seen or kinds[kind] > 2:
             return
-        seen.add(kind)
+        seen.add(program.text)
         if len(seen) > last:
             os._exit(0)  # Hypothesis would take SystemExit for a failure, and replay it
         if len(seen) > first:
