@@ -4,6 +4,7 @@ They need several devices. On a CPU, call `jax.config.update("jax_num_cpu_device
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -109,10 +110,7 @@ def check_rule(
     with sharding_rules.enable():
         check = _Check(fn, args, mesh, transforms, lenient=True)
         options = [list(layouts(np.shape(x), check.mesh)) for x in args]
-        every = sorted(
-            itertools.product(*options),
-            key=lambda specs: len(jax.tree.leaves(list(map(tuple, specs)))),
-        )
+        every = sorted(itertools.product(*options), key=functools.partial(_complexity, check.mesh))
         for specs in every:
             try:
                 check.run(specs, None)
@@ -265,6 +263,12 @@ class _Check:
         first = jnp.asarray(args[index])
         stacked = jnp.stack([first, first[::-1] if first.ndim else first])
         return jax.vmap(lambda x: self.fn(*args[:index], x, *args[index + 1 :]))(stacked)
+
+
+def _complexity(mesh: Mesh, specs: Sequence[PartitionSpec]) -> tuple[int, int]:
+    """The number of axes in a layout, then their sizes."""
+    sizes = [mesh.shape[axis] for spec in specs for axes in to_spec(spec, 0) for axis in axes]
+    return len(sizes), sum(sizes)
 
 
 def _spec(array: Any) -> PartitionSpec:

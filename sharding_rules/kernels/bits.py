@@ -16,13 +16,18 @@ def on_key_data(fn: ArrayFn, x: Array) -> Array:
     return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
 
 
+def on_parts(fn: ArrayFn, x: Array) -> Array:
+    """Applies `fn` to the real and imaginary parts of `x`, along a new trailing dim."""
+    parts = fn(jnp.stack([lax.real(x), lax.imag(x)], axis=-1))
+    return lax.complex(parts[..., 0], parts[..., 1])
+
+
 def on_bits(fn: ArrayFn, x: Array) -> Array:
     """Applies `fn` to the bits of `x` as integers, which may add a trailing dim."""
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return on_key_data(fn, x)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        parts = on_bits(fn, jnp.stack([lax.real(x), lax.imag(x)], axis=-1))
-        return lax.complex(parts[..., 0], parts[..., 1])
+        return on_parts(lambda parts: on_bits(fn, parts), x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return fn(x.astype(jnp.int8) if x.dtype.itemsize == 1 else x).astype(x.dtype)
     if jnp.finfo(x.dtype).bits < 8:

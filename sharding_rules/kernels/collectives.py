@@ -81,6 +81,9 @@ def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) ->
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         narrow = x.dtype == bool or jnp.iinfo(x.dtype).bits < 8
         return collective(x.astype(jnp.int32) if narrow else x).astype(x.dtype)
+    # XLA aborts on the reduce-scatter of a complex constant.
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return bits.on_parts(collective, x)
     # XLA aborts on a bf16 reduction where some mesh axes are still Auto.
     if x.dtype.itemsize < 4 and jax.sharding.get_abstract_mesh().auto_axes:
         return collective(x.astype(jnp.float32)).astype(x.dtype)

@@ -17,23 +17,28 @@ from sharding_rules.planning.plan import Plan
 def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
     """Whether to hand XLA's partitioner the op as it is. Stock JAX may have `refused` its types."""
     rule = plan.problem.rule
-    if rule.combine == "compiler" or not any(t.layout.size for t in plan.problem.results):
+    if rule.combine == "compiler":
         return True
     # JAX's own lowering may assume the types that it accepts.
     if refused or plan.kernels:
         return False
-    kinds = {step.kind for route in plan.operand_routes + plan.result_routes for step in route}
-    # A shard_map that is nested in another, within a loop, can fail to compile on jax 0.10.
-    if not plan.problem.grid.splitting(plan.problem.axes) or (mesh.manual_axes and not kinds):
+    before, after = (
+        {step.kind for route in side for step in route}
+        for side in (plan.operand_routes, plan.result_routes)
+    )
+    if not plan.problem.grid.splitting(plan.problem.axes):
         return True
+    if not all(tensor.layout.size for tensor in plan.problem.operands):
+        return False  # XLA can abort on a collective of empty arrays
     # Where some axes are Auto, only XLA knows how the operands of a contraction really lie.
     if mesh.auto_axes and rule.flops:
         return rule.native
-    # XLA's maximum across devices drops NaNs. And where one operand of a contraction is to be
-    # sliced, it may gather the other instead.
-    trusted = {routes.ALL_REDUCE} if rule.combine == "sum" else set()
-    trusted |= set() if rule.flops else {routes.SLICE}
-    return rule.native and kinds <= trusted
+    # XLA's maximum across devices drops NaNs. Where one operand of a contraction is to be
+    # sliced, it may gather the other instead. And to slice a result, it would split the op
+    # along a dim that the rule could not.
+    reductions = {routes.ALL_REDUCE} if rule.combine == "sum" else set()
+    slices = set() if rule.flops else {routes.SLICE}
+    return rule.native and before <= slices and after <= reductions
 
 
 def execute(

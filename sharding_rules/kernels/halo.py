@@ -25,7 +25,11 @@ def factor(geometry: Geometry, trips: Sequence[float] = (1,), kind: Kind = Kind.
         window = geometry(count)
         return None if window is None else [n * spans.rows(window.span) for n in trips]
 
-    return Factor(kind, kernel=Kernel("halo", rows))
+    def region(count: int) -> Span | None:
+        window = geometry(count)
+        return window.span if window else None
+
+    return Factor(kind, kernel=Kernel("halo", rows, region=region))
 
 
 def windows(

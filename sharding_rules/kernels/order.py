@@ -1,7 +1,8 @@
 """Ops that depend on a whole dim, but only through a summary of each shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -42,3 +43,17 @@ def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> lis
     )
     values, chosen = shards.bind(values)
     return [values, jnp.take_along_axis(indices, chosen, dim, mode="promise_in_bounds")]
+
+
+def merged_reduction(
+    dims: Sequence[Factor], param: str, count: int, shards: Shards, *args: Array
+) -> list[Array]:
+    """Reduces the shard, then the gathered partial results, for reducers that XLA's all-reduce lacks.
+
+    The first `count` arguments are the blocks; `param` names the dims that the primitive reduces.
+    """
+    partial = jax.tree.leaves(shards.bind(*args))
+    for _, factor in shards.crossed(dims):
+        stacked = (collectives.all_gather(x[None], shards.axes(factor), 0) for x in partial)
+        partial = jax.tree.leaves(shards.bind(*stacked, *args[count:], **{param: (0,)}))
+    return partial

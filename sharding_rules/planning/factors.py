@@ -7,7 +7,7 @@ the planner does, from the kinds of the factors.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from sharding_rules.planning.layout import Shape
@@ -41,11 +41,14 @@ class Kernel(NamedTuple):
         rows: From a number of shards to the slices along this factor that a device receives,
             of each operand and then each result; or to None if it cannot split that way.
         collective: How those slices travel.
+        region: From a number of shards to what names those slices, if another op that
+            fetches the same region of the same array can share them.
     """
 
     name: str
     rows: Callable[[int], Sequence[float] | None] = lambda shards: ()
     collective: str = "collective-permute"
+    region: Callable[[int], Hashable] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

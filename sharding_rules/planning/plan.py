@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -20,15 +21,15 @@ class Transfer(NamedTuple):
         collective: Its kind, such as "all-gather".
         axes: The mesh axes that it runs over.
         bytes: What one device receives.
-        operand: The operand whose data it carries; None for computed data.
-        spec: That array's sharding afterwards.
+        operand: The operand whose data it carries, if another op could share the transfer.
+        part: Names the data, together with the operand.
     """
 
     collective: str
     axes: Axes
     bytes: float
     operand: int | None
-    spec: Spec
+    part: Hashable
 
 
 class KernelUse(NamedTuple):
@@ -140,11 +141,20 @@ class Plan:
             return f"an enclosing vmap uses {_names(hidden)}, which {where} also carries"
         if all(factor.kind is Kind.WHOLE for factor in tensor.dims[dim]):
             return f"the op needs {where} whole"
+        misfit = f"the shards of {_names(axes)} on {where} do not fit the result"
         offer = {f: a for f, a in problem.offers[index].items() if f in tensor.dims[dim]}
         if problem.grid.splitting(sum(offer.values(), ())) != axes or not problem.room.allows(
             offer
         ):
-            return f"the shards of {_names(axes)} on {where} do not fit the result"
+            return misfit
+        sizes = (
+            size
+            for result in problem.results
+            for size, factors in zip(result.layout.shape, result.dims, strict=True)
+            if factors == tensor.dims[dim]
+        )
+        if any(size % problem.grid.count(axes) for size in sizes):
+            return misfit
         if sum(map(bool, problem.offers)) > 1 and len(problem.operands) > 1:
             return f"the operands disagree, and {_names(axes)} leaves {where}"
         return f"it costs least to take {_names(axes)} off {where}"
@@ -165,7 +175,7 @@ class Plan:
 
 def _transfers(tensor: Tensor, route: Route, operand: int | None) -> list[Transfer]:
     nbytes = tensor.layout.nbytes
-    return [Transfer(s.kind, s.axes, s.share * nbytes, operand, s.after) for s in route]
+    return [Transfer(s.kind, s.axes, s.share * nbytes, operand, (s.before, s.after)) for s in route]
 
 
 def _names(axes: Axes) -> str:

@@ -177,19 +177,22 @@ class _Search:
         self, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
     ) -> KernelUse:
         """Turns a kernel's slices of each operand and result into bytes."""
-        problem, grid, transfers = self.problem, self.problem.grid, []
-        assert factor.kernel
-        for index, (tensor, count) in enumerate(
-            zip(problem.operands + problem.results, rows, strict=False)
-        ):
-            size = 0.0
+        problem, grid, kernel, transfers = self.problem, self.problem.grid, factor.kernel, []
+        assert kernel
+        axes, tensors = grid.splitting(axes), problem.operands + problem.results
+        for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
+            transfer = Transfer(kernel.collective, axes, 0, None, None)
             if count:
-                length = grid.block(tensor.layout.shape, specs[index])[tensor.dims.index((factor,))]
-                size = count * tensor.layout.nbytes / grid.shards(specs[index]) / length
-            operand = index if index < len(problem.operands) else None
-            transfers.append(
-                Transfer(
-                    factor.kernel.collective, grid.splitting(axes), size, operand, specs[index]
+                dim = tensor.dims.index((factor,))
+                row = (
+                    tensor.layout.nbytes
+                    / grid.shards(spec)
+                    / grid.block(tensor.layout.shape, spec)[dim]
                 )
-            )
-        return KernelUse(factor.kernel.name, grid.splitting(axes), transfers)
+                transfer = transfer._replace(bytes=count * row)
+                if kernel.region and index < len(problem.operands):
+                    transfer = transfer._replace(
+                        operand=index, part=(spec, dim, kernel.region(grid.count(axes)))
+                    )
+            transfers.append(transfer)
+        return KernelUse(kernel.name, axes, transfers)

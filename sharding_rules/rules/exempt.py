@@ -2,7 +2,7 @@
 
 _BY_REASON = {
     "It calls a program, whose own ops are planned.": """
-        call closed_call composite cond custom_jvp_call custom_jvp_call_jaxpr custom_lin
+        call closed_call composite core_map cond custom_jvp_call custom_jvp_call_jaxpr custom_lin
         custom_linear_solve custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call remat2
         remat_opt run_state scan while call_hi_primitive call_hi_primitive_linearized broadcast_to
     """,
@@ -15,7 +15,7 @@ _BY_REASON = {
         sharding_constraint
     """,
     "It works on no array.": """
-        after_all create_token dim_as_value dimension_size platform_index shape_assertion
+        after_all check create_token dim_as_value dimension_size platform_index shape_assertion
         unreachable
     """,
     "It belongs to shard_map, where the program does its own communication.": """

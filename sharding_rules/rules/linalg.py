@@ -1,11 +1,23 @@
 """Ops on a batch of whole matrices or signals."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from sharding_rules.planning.factors import Factor, Rule, parallel_dims, whole, whole_dims
+from sharding_rules.kernels.fft import slabs
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import (
+    Factor,
+    Kernel,
+    Kind,
+    Rule,
+    parallel_dims,
+    whole,
+    whole_dims,
+)
 from sharding_rules.rules.table import Results, family, rule
 
 
@@ -43,7 +55,18 @@ def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
 
 
 @rule("fft")
-def fft(operand: ShapedArray, *, fft_lengths: Sequence[int], **_: Any) -> Rule:
-    """Batch dims are parallel; the transformed dims are whole."""
-    dims = parallel_dims(operand, whole=range(operand.ndim - len(fft_lengths), operand.ndim))
-    return Rule([dims], [dims])
+def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
+    """Batch dims are parallel and transformed dims whole; of several, the first can be transposed."""
+    first = operand.ndim - len(fft_lengths)
+    dims = parallel_dims(operand, whole=range(first, operand.ndim))
+    if len(fft_lengths) < 2:
+        return Rule([dims], [dims])
+    spectrum = operand if jnp.issubdtype(operand.dtype, jnp.complexfloating) else results[0]
+
+    def rows(count: int) -> list[float]:
+        width = spectrum.shape[first + 1]
+        moved = 2 * (1 - 1 / count) * fft_lengths[0] / count * (1 + -width % count / (width or 1))
+        return [moved] if spectrum is operand else [0, moved]
+
+    dims[first] = Factor(Kind.KERNEL, kernel=Kernel("transpose", rows, routes.ALL_TO_ALL))
+    return Rule([dims], [dims], partial(slabs, dims[first], first))

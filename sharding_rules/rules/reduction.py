@@ -1,17 +1,23 @@
 """Ops that reduce dims away."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from sharding_rules.planning.factors import Combine, Factor, Kind, Rule
-from sharding_rules.rules.table import Results, family, rule
+from sharding_rules.kernels import order
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Combine, Factor, Kernel, Kind, Rule
+from sharding_rules.rules.table import Results, family, rule, shard_count
 
 
 def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """The reduced dims are a reduction; the others are parallel."""
+    if combine in ("max", "min") and jnp.issubdtype(operand.dtype, jnp.complexfloating):
+        return _merged([operand], 1, axes, "axes")
     if combine != "sum" and not jnp.issubdtype(operand.dtype, jnp.floating):
         combine = "compiler"
     dims, kept = _reduced(operand, axes)
@@ -19,17 +25,45 @@ def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: 
 
 
 family(reduce, reduce_sum="sum", reduce_max="max", reduce_min="min")
-family(
-    reduce, **dict.fromkeys(["reduce_prod", "reduce_and", "reduce_or", "reduce_xor"], "compiler")
-)
-family(reduce, argmax="compiler", argmin="compiler")
+family(reduce, reduce_prod="compiler", argmax="compiler", argmin="compiler")
+
+
+@rule("reduce_xor")
+def xor(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+    """Along the reduced dims, the shards pool their partial results."""
+    return _merged([operand], 1, axes, "axes")
+
+
+@rule("reduce_and", "reduce_or")
+def bitwise(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+    """The reduced dims are a reduction for bools; for integers the shards pool their results."""
+    if operand.dtype == bool:
+        return reduce("compiler", operand, axes=axes)
+    return _merged([operand], 1, axes, "axes")
 
 
 @rule("reduce")
 def general(*operands: ShapedArray, results: Results, dimensions: Sequence[int], **_: Any) -> Rule:
-    """The reduced dims of every operand are a reduction; the others are parallel."""
-    (dims, kept), count = _reduced(operands[0], dimensions), len(results)
-    return Rule([dims] * count + [[]] * count, [kept] * count, combine="compiler")
+    """Along the reduced dims, the shards pool their partial results."""
+    return _merged(operands, len(results), dimensions, "dimensions")
+
+
+def _merged(operands: Sequence[ShapedArray], count: int, axes: Sequence[int], param: str) -> Rule:
+    shape = operands[0].shape
+
+    def merged(dim: int) -> Factor:
+        share = 1 / (
+            math.prod(shape[d] // shard_count(operands[0], d) for d in axes if d != dim) or 1
+        )
+        return Factor(
+            Kind.KERNEL,
+            kernel=Kernel("merge", lambda n: [(n - 1) * share] * count, routes.ALL_GATHER),
+        )
+
+    dims, kept = _reduced(operands[0], axes)
+    dims = [merged(d) if d in axes else factor for d, factor in enumerate(dims)]
+    local = partial(order.merged_reduction, dims, param, count)
+    return Rule([dims] * count + [[]] * (len(operands) - count), [kept] * count, local, native=True)
 
 
 def _reduced(operand: ShapedArray, axes: Sequence[int]) -> tuple[list[Factor], list[Factor]]:

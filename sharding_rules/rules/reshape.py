@@ -31,7 +31,9 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     after: list[list[Factor]] = [[] for _ in new]
     i = j = 0
     done = [1, 1]  # elements covered on each side; unequal while the shapes are out of step
-    while 0 not in old and math.prod(old) * math.prod(new) > 1:
+    # JAX reports a wrong number of elements only when it lowers the op.
+    is_sound = math.prod(old) == math.prod(new) > 0
+    while is_sound and math.prod(old) * math.prod(new) > 1:
         if i < len(old) and old[i] == 1:
             i += 1
         elif j < len(new) and new[j] == 1:

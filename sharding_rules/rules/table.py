@@ -3,12 +3,14 @@
 It goes by name, since many of JAX's primitives are private and the set varies by version.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jax.core import ShapedArray
 
 from sharding_rules.planning.factors import Rule
+from sharding_rules.planning.layout import to_spec
 
 RuleFn = Callable[..., Rule]
 """From the operands' types and the primitive's parameters to a `Rule`. A function with a
@@ -45,4 +47,5 @@ def family(fn: RuleFn, **members: Any) -> None:
 
 def shard_count(array: ShapedArray, dim: int) -> int:
     """How many shards a dim arrives in, for an op that has two ways to be split along it."""
-    return array.shape[dim] // (array.sharding.shard_shape(array.shape)[dim] or 1) or 1
+    axes = to_spec(array.sharding.spec, array.ndim)[dim]
+    return math.prod(array.sharding.mesh.shape[axis] for axis in axes) if array.shape[dim] else 1

@@ -13,6 +13,7 @@ from sharding_rules import settings
 from sharding_rules.planning.layout import to_partition_spec, to_spec
 from sharding_rules.shim import avals, inference, moves, policy, primitives
 from sharding_rules.shim.moves import Why
+from sharding_rules.source import blame
 
 Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Any]], Any]
 
@@ -96,10 +97,25 @@ def _staged(
     if primitives.rule_for(primitive):
         if policy.needs_review(types):
             _review(primitive, types, params)
+    elif primitive.name == "jit":
+        if policy.needs_review(types) and settings.current().mode == "resolve":
+            _review_cached(params["jaxpr"])
     elif inference.is_refused(primitive, types, params):
         policy.report_missing_rule(primitive)
         _review(primitive, types, params)
     return results
+
+
+def _review_cached(jaxpr: Any) -> None:
+    """A function such as `jnp.sort` is traced once, but each line that calls it gets its warning."""
+    for eqn in jaxpr.eqns:
+        if blame(policy.frames(eqn.source_info.traceback)).is_own:
+            continue
+        types = [var.aval for var in eqn.invars]
+        if eqn.primitive.name == "jit":
+            _review_cached(eqn.params["jaxpr"])
+        elif primitives.rule_for(eqn.primitive) and policy.needs_review(types):
+            _review(eqn.primitive, types, eqn.params)
 
 
 def _review(primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]) -> None:
@@ -170,7 +186,7 @@ def _batched(
             if policy.needs_review(types):
                 _review(primitive, types, params)
             specs = zip(args, expected.chosen.operands, strict=True)
-            args = [moves.respec(x, lambda *_, to=spec: to, Why.OPERAND) for x, spec in specs]  # type: ignore[misc]
+            args = [moves.to(x, spec, Why.OPERAND) for x, spec in specs]
             types = [core.typeof(x) for x in args]
     try:
         results = stock(primitive, trace, args, types, params)

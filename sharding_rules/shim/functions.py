@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import registry, settings
 from sharding_rules.kernels import executor
-from sharding_rules.planning import notation
+from sharding_rules.planning import notation, routes
 from sharding_rules.planning.plan import Plan
 from sharding_rules.rules.table import RuleFn
 from sharding_rules.shim import avals, inference, moves, policy
@@ -139,6 +139,22 @@ def _run(
         types = list(map(core.typeof, operands))
         plan = inference.plan_with(rule, name, types, results, {}, mesh)
         policy.review(name, plan, types)
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), executor.execute(plan, call, operands)
+        # Resharding outside the shard_map lets reports show whole arrays, and gives the reason.
+        operands = [
+            moves.to(x, spec, Why.RULE) for x, spec in zip(operands, plan.operands, strict=True)
+        ]
+        kept = [
+            plan.computed[i] if _is_a_move(route) else plan.results[i]
+            for i, route in enumerate(plan.result_routes)
+        ]
+        results = [avals.with_spec(r, mesh, spec) for r, spec in zip(results, kept, strict=True)]
+        inner = inference.plan_with(
+            rule, name, list(map(core.typeof, operands)), results, {}, mesh, fixed=True
         )
+        values = executor.execute(inner, call, operands)
+        moved = (moves.to(x, spec, Why.RULE) for x, spec in zip(values, plan.results, strict=True))
+        return jax.tree.unflatten(jax.tree.structure(shapes), moved)
+
+
+def _is_a_move(route: routes.Route) -> bool:
+    return all(step.kind not in (routes.ALL_REDUCE, routes.REDUCE_SCATTER) for step in route)

@@ -113,7 +113,7 @@ def _walk(
         return values[var] if var in values else values.setdefault(var, next(outer.numbers))
 
     for eqn, finer in zip(jaxpr.eqns, lowered.eqns, strict=True):
-        stack = policy.call_stack(eqn.source_info.traceback) if eqn.source_info.traceback else []
+        stack = policy.frames(eqn.source_info.traceback)
         scope = dataclasses.replace(
             outer, stack=[*stack, *outer.stack], names=f"{outer.names}/{eqn.source_info.name_stack}"
         )

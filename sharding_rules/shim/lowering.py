@@ -1,7 +1,7 @@
 """Carries out plans, when an op is lowered and its types are final."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -29,20 +29,22 @@ def lower(
     """Lowers an op as its plan's `shard_map`, unless XLA's partitioner does as well."""
     params, mesh = narrowing.unmarked(params), avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     plan = mesh and inference.planned(primitive, ctx.avals_in, ctx.avals_out, params)
-    if mesh and plan and (run := _program(primitive, plan, mesh, ctx.avals_in, params)):
+    if mesh and plan and (run := _program(primitive, plan, mesh, ctx, params)):
         with jax.sharding.use_abstract_mesh(mesh):
             return tuple(mlir.lower_fun(run)(ctx, *args))
     return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
 
 
 def _program(
-    primitive: core.Primitive,
-    plan: Plan,
-    mesh: AbstractMesh,
-    operands: Sequence[Any],
-    params: Mapping[str, Any],
+    primitive: core.Primitive, plan: Plan, mesh: AbstractMesh, ctx: Any, params: Mapping[str, Any]
 ) -> Callable[..., Any] | None:
     """What to lower in the op's place, if anything."""
+    operands, results = ctx.avals_in, ctx.avals_out
+    if not any(result.size for result in results) and not ctx.tokens_in.effects():
+        if not any(any(avals.spec_of(operand)) for operand in operands):
+            return None
+        # XLA can abort on a collective of empty arrays, and here nothing needs to be read.
+        return lambda *_: [jax.lax.full(r.shape, 0, r.dtype, sharding=r.sharding) for r in results]
     if primitive.name == "random_bits" and not avals.requested(params):
         if plan.problem.grid.shards(plan.results[0]) == plan.problem.grid.shards(plan.operands[0]):
             return None
@@ -67,7 +69,7 @@ def _program(
 def shard_map_sharding(
     stock: Callable[..., Any], ctx: Any, mesh: Any, manual_axes: Any, spec: Any, aval: Any
 ) -> Any:
-    """Where only some axes are manual, jax 0.10 gathers the other Explicit ones."""
+    """Where only some axes are manual, as under a sharded `vmap`, jax 0.10 gathers the rest."""
     if (own := avals.explicit_mesh([aval])) and not own.auto_axes:
         spec = aval.sharding.spec
     return stock(ctx, mesh, manual_axes, spec, aval)

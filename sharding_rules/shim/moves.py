@@ -25,6 +25,7 @@ class Why(enum.Enum):
     SCAN = "A scan steps through dim 0, which must be whole."
     BRANCH = "The branches of a conditional share one type."
     WHOLE = "The function needs a dim whole."
+    RULE = "The rule of a shardable function needs it."
     BROADCAST = "Arrays that are broadcast together share one sharding."
     CONSTRAINT = "with_sharding_constraint asks for it."
 
@@ -33,7 +34,7 @@ class Why(enum.Enum):
         return f"reshard_for_{self.name.lower()}"
 
 
-_UNREVIEWED = (Why.COTANGENT, Why.TANGENT, Why.RESULT, Why.CONSTRAINT, Why.OPERAND)
+_UNREVIEWED = (Why.COTANGENT, Why.TANGENT, Why.RESULT, Why.CONSTRAINT, Why.OPERAND, Why.RULE)
 
 
 def move(x: Any, spec: Spec, why: Why) -> Any:
@@ -74,6 +75,10 @@ def respec(x: Any, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -
         return x
     spec = change(aval, avals.spec_of(aval))
     return x if spec == avals.spec_of(aval) else move(x, spec, why)
+
+
+def to(x: Any, spec: Spec, why: Why) -> Any:
+    return respec(x, lambda *_: spec, why)
 
 
 def drop_axes(x: Any, axes: Iterable[str], why: Why) -> Any:

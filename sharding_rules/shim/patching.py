@@ -28,16 +28,21 @@ def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> Undo:
     return lambda: setattr(owner, name, original)
 
 
+def function_behind(value: Any) -> Any:
+    """The plain function inside a property, or inside JAX's decorators."""
+    fn = inspect.unwrap(value.fget if isinstance(value, property) else value)
+    while isinstance(fn, functools.partial):
+        fn = fn.args[0]
+    return fn
+
+
 def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
     """Makes a function call `hook(stock, ...)`, unless the mode is "off".
 
     The function keeps its identity and only its code changes, so this reaches names that
     were imported earlier, and the rule tables that hold it.
     """
-    fn = getattr(owner, name)
-    fn = inspect.unwrap(fn.fget if isinstance(fn, property) else fn)
-    while isinstance(fn, functools.partial):  # as linear_util's decorators leave it
-        fn = fn.args[0]
+    fn = function_behind(getattr(owner, name))
     code, defaults, keywords = fn.__code__, fn.__defaults__, fn.__kwdefaults__
     stock = types.FunctionType(code, fn.__globals__, fn.__name__, defaults, fn.__closure__)
     stock.__kwdefaults__, stock.__annotations__ = keywords, fn.__annotations__

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from traceback import walk_stack
 from typing import Any
 
 from jax._src import core, source_info_util, traceback_util
@@ -102,10 +103,16 @@ def reshard_call(name: str, spec: Spec) -> str:
     return f"jax.reshard({name}, {spec_text(spec)})"
 
 
-def call_stack(traceback: Any = None) -> list[SourceLine]:
-    """The frames of a JAX traceback, by default the present one, outside JAX and this package."""
-    traceback = traceback or source_info_util.current().traceback
+def frames(traceback: Any) -> list[SourceLine]:
+    """The frames of a JAX traceback that are outside JAX and this package. It ends at a jit."""
     return [SourceLine(f.file_name, f.start_line) for f in source_info_util.user_frames(traceback)]
+
+
+def call_stack() -> list[SourceLine]:
+    """The same for the op being bound: where it was first traced, then the whole present stack."""
+    present = (SourceLine(frame.f_code.co_filename, line) for frame, line in walk_stack(None))
+    own = [line for line in present if source_info_util.is_user_filename(line.file)]
+    return frames(source_info_util.current().traceback) + own
 
 
 def _warn_once(category: type[Warning], message: str) -> None:

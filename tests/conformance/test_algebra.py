@@ -58,6 +58,14 @@ class ReductionTest(ConformanceTest):
         x[6, 0], x[7, 15] = np.inf, -np.inf
         self.assertConforms(partial(fn, axis=1), (x,), [BOTH], P("x"), transforms=())
 
+    @parameterized.named_parameters(
+        ("xor", lambda x: jnp.bitwise_xor.reduce((9 * x).astype(int), 1), P("x")),
+        ("complex_max", lambda x: jnp.max(x + 1j * x[::-1]), P()),
+        ("own_reducer", lambda x: lax.reduce(abs(x), 0.0, jnp.hypot, (1,)), P("x")),
+    )
+    def test_reducers_that_xlas_all_reduce_lacks(self, fn, out_spec):
+        self.assertConforms(fn, (X,), [BOTH], out_spec, transforms=("vmap",))
+
 
 class OrderTest(ConformanceTest):
     @parameterized.product(
@@ -88,6 +96,7 @@ class LinalgTest(ConformanceTest):
         ("fft", jnp.fft.fft, BOTH),
         ("rfft_no_longer_divides", jnp.fft.rfft, P(XY)),
         ("gathered_for_fft2", lambda x: jnp.fft.rfft2(jnp.broadcast_to(x[0], (3, 16))), None),
+        ("fft3", lambda x: jnp.fft.ifftn(x.reshape(8, 4, 4)), None),
         ("fft2", jnp.fft.fft2, BOTH),
         ("rfft2_round_trip", lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x)), None),
     )

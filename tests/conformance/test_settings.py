@@ -66,6 +66,15 @@ class DtypeTest(ConformanceTest):
             compute, args, [BOTH, P()], mesh=make_mesh(auto=auto), transforms=("grad", "vmap")
         )
 
+    def test_reduce_scatter_of_a_complex_constant(self):
+        def fn():
+            a, b = (jnp.zeros((8, 8), np.complex64, out_sharding=s) for s in (P(None, "y"), P("y")))
+            return jnp.matmul(a, b, out_sharding=P("y"))
+
+        with jax.set_mesh(self.mesh):
+            product = jax.jit(fn)()
+        np.testing.assert_array_equal(product, np.zeros((8, 8)))
+
     def test_x64(self):
         with jax.enable_x64(True):
             self.assertConforms(

@@ -48,6 +48,9 @@ class SliceTest(ConformanceTest):
 
         self.assertConforms(fn, (X, np.uint8(3), np.uint8(250)), [BOTH, P(), P()], BOTH)
 
+    def test_a_gradient_whose_padding_xla_would_split_wrongly(self):
+        self.assertConforms(lambda x: x[::4], (floats(4),), [P("y")], P())
+
     def test_a_window_for_each_row(self):
         def fn(x, starts):
             def swap(row, start):

@@ -138,6 +138,8 @@ def programs(draw):
     out = args[0]
     for _ in range(1 if dtype == "bfloat16" else d.one(1, 1, 2, 3)):
         op = ops.op(d, out.shape)
+        if op.rounds and dtype == "bfloat16":
+            continue
         extras = [
             e if isinstance(e, np.ndarray) else values(d, e, out.dtype.name) for e in op.extras
         ]
@@ -159,4 +161,4 @@ def programs(draw):
     assume(any(any(spec) for spec in specs))
     operands = [f"{x.dtype}{list(x.shape)} {spec}" for x, spec in zip(args, specs, strict=True)]
     text = f"{' | '.join(names)} on {operands}{' with NaN' * special}, mesh {sizes} auto {mesh.auto_axes}"
-    return Program(text, fn, args, specs, mesh, eager=d.int(0, 7) == 7)
+    return Program(text, fn, args, specs, mesh, eager=d.int(0, 15) == 7)

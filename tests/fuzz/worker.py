@@ -18,7 +18,10 @@ from tests.fuzz.programs import programs
 
 def specs(tree):
     """Beside an Auto axis, JAX reads the type of jit's result from XLA, which shards nothing empty."""
-    types = [jax.typeof(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(tree)]
+    types = [
+        x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree)
+    ]
+    types = [t for t in types if t.dtype != jax.dtypes.float0]  # these live on the host
     return [t.sharding.spec if t.size or not t.sharding.mesh.auto_axes else None for t in types]
 
 
@@ -57,25 +60,26 @@ def check(program):
         except Exception:
             stock = None
         typed = traced_specs(jitted, args)
-        runs = {"jit": jitted(*args)} | ({"eager": fn(*args)} if program.eager else {})
     # A tangent takes its primal's sharding even where stock would let it differ.
     compared = slice(1 if "jvp" in program.text else None)
     assert not stock or stock[compared] == typed[compared], f"{typed}, but stock gives {stock}"
-    for name, actual in runs.items():
-        assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
+    for name, run in [("jit", jitted), ("eager", fn)][: 1 + program.eager]:
         try:
+            with jax.set_mesh(program.mesh):
+                actual = run(*args)
             assert_same_values(actual, expected, name)
-        except AssertionError:
-            if program.mesh.auto_axes and not agree(on_auto_axes_alone(program), expected):
+        except (AssertionError, jax.errors.JaxRuntimeError):
+            if program.mesh.auto_axes and not agree(lambda: on_auto_axes_alone(program), expected):
                 return "XLA is wrong on the Auto axis, also in stock"
             raise
+        assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
     return "right, and stock accepts it" if stock else "right, and stock refuses it"
 
 
-def agree(actual, expected):
+def agree(run, expected):
     try:
-        assert_same_values(actual, expected)
-    except AssertionError:
+        assert_same_values(run(), expected)
+    except (AssertionError, jax.errors.JaxRuntimeError):
         return False
     return True
 

@@ -1,0 +1,1 @@
+"""Speed, memory and traffic, as ratios measured in one run. `python -m benchmarks` runs them."""

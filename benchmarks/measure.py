@@ -1,0 +1,68 @@
+"""Compiles one program several ways, and times the versions side by side."""
+
+import contextlib
+import statistics
+import time
+
+import jax
+from jax.sharding import AxisType
+
+import sharding_rules
+from sharding_rules.reports import hlo
+
+VARIANTS = ("plugin", "stock", "auto", "by hand")
+
+
+def mesh_for(variant, shape=(2, 4)):
+    kind = AxisType.Auto if variant == "auto" else AxisType.Explicit
+    return jax.make_mesh(
+        shape, ("x", "y"), (kind, kind), devices=jax.devices()[: shape[0] * shape[1]]
+    )
+
+
+def compile_variant(variant, jitted, args, mesh):
+    """The compiled program and its figures; no program if this variant refuses it."""
+    with (
+        sharding_rules.enable() if variant == "plugin" else contextlib.nullcontext(),
+        jax.set_mesh(mesh),
+    ):
+        start = time.perf_counter()
+        try:
+            program = jitted.lower(*args).compile()
+        except Exception as error:
+            if variant in ("plugin", "by hand"):
+                raise
+            return None, {"refused": type(error).__name__}
+    return program, {
+        "compile_seconds": time.perf_counter() - start,
+        "bytes": hlo.bytes_received(program.as_text()),
+        "scratch": program.memory_analysis().temp_size_in_bytes,
+        "flops": program.cost_analysis().get("flops", 0),
+    }
+
+
+def race(calls, seconds, rounds=3):
+    """The median time of each call. They take turns, so that noise falls on all alike."""
+    times = {name: [] for name in calls}
+    for call in calls.values():
+        jax.block_until_ready(call())
+    end = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < end:
+        for name, call in calls.items():
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            times[name].append(time.perf_counter() - start)
+        calls, rounds = dict(reversed(calls.items())), rounds - 1
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def compare(programs, seconds):
+    """The figures of each variant, from `{variant: (jitted function, placed arguments, mesh)}`."""
+    figures, calls = {}, {}
+    for variant, (jitted, args, mesh) in programs.items():
+        program, figures[variant] = compile_variant(variant, jitted, args, mesh)
+        if program:
+            calls[variant] = lambda program=program, args=args: program(*args)
+    for variant, median in race(calls, seconds).items():
+        figures[variant]["seconds"] = median
+    return figures

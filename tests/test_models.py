@@ -1,0 +1,90 @@
+"""Whole training steps of unmodified models."""
+
+import functools
+
+import jax
+import numpy as np
+from absl.testing import parameterized
+from flax import nnx
+
+import sharding_rules
+from benchmarks import training
+from benchmarks.models import MODELS
+from sharding_rules.testing import ConformanceTest
+from tests.helpers import XY, MeshTest, collectives
+
+PAIRS = [
+    *((model, layout) for model in ("moe", "gnn", "decoder") for layout in ("spatial", "fsdp", "tensor")),
+    ("ssm", "spatial"), ("vit", "spatial"), ("unet", "spatial"), ("gpt", "tensor"), ("audio", "spatial"),
+    ("convnext", "fsdp"), ("pde", "spatial"),
+]  # fmt: skip
+
+
+@functools.cache
+def task_of(model):
+    with jax.set_mesh(None):
+        return MODELS[model]()
+
+
+@functools.cache
+def on_one_device(model):
+    return jax.jit(training.step_of(task_of(model)))(*training.arguments(task_of(model)))
+
+
+def numbers(tree):
+    return [
+        np.asarray(x)
+        for x in jax.tree.leaves(tree)
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    ]
+
+
+class ModelTest(ConformanceTest):
+    @parameterized.named_parameters((f"{model}_{layout}", model, layout) for model, layout in PAIRS)
+    def test_a_step_matches_one_device_and_keeps_its_types(self, model, layout):
+        expected = on_one_device(model)
+        step, args = training.prepare(task_of(model), layout, self.mesh)
+        with jax.set_mesh(self.mesh):
+            actual = jax.jit(step)(*args)
+        for got, want in zip(map(numbers, actual), map(numbers, expected), strict=True):
+            # Some gradients are zero but for rounding, so the largest of the tree sets the scale.
+            scale = max((np.abs(x).max() for x in want), default=0)
+            for a, b in zip(got, want, strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5 * scale)
+        self.assertEqual(jax.tree.map(jax.typeof, actual[:2]), jax.tree.map(jax.typeof, args[:2]))
+
+    def test_a_training_loop_stops_recompiling(self):
+        step, (*state, batch) = training.prepare(task_of("gnn"), "fsdp", self.mesh)
+        jitted, sizes = jax.jit(step), []
+        with jax.set_mesh(self.mesh):
+            for _ in range(4):
+                state = jax.block_until_ready(jitted(*state, batch))[:3]
+                sizes.append(jitted._cache_size())
+        self.assertEqual(sizes[1], sizes[3])
+
+    def test_data_parallelism_moves_only_reductions(self):
+        step, args = training.prepare(task_of("resnet"), "data", self.mesh)
+        self.assertEqual(list(sharding_rules.explain(step, *args).by_collective), ["all-reduce"])
+
+    def test_fsdp_gathers_weights_and_never_the_batch(self):
+        step, args = training.prepare(task_of("resnet"), "fsdp", self.mesh)
+        moves = [move for row in sharding_rules.explain(step, *args).rows for move in row.moves]
+        self.assertNotEmpty(moves)
+        self.assertEmpty([move for move in moves if XY in move.before])
+
+
+class LayerTest(MeshTest):
+    def test_a_column_then_a_row_parallel_layer_cost_one_reduction(self):
+        args = self.f32((64, 32), "x"), self.f32((32, 128), None, "y"), self.f32((128, 32), "y")
+        found = collectives(lambda x, up, down: jax.nn.relu(x @ up) @ down, *args)
+        self.assertEqual(found, {"all-reduce": 1.5 * 32 * 32 * 4})
+
+    def test_nnx_eval_shape_gives_the_types_of_a_real_run(self):
+        def build():
+            init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, None, "y"))
+            return nnx.Conv(8, 16, (3,), padding="VALID", kernel_init=init, rngs=nnx.Rngs(0))
+
+        x = self.put(np.ones((8, 16, 8), np.float32), "x", "y")
+        graph, state = nnx.split(nnx.eval_shape(build))
+        abstract = jax.eval_shape(lambda state: nnx.merge(graph, state)(x), state)
+        self.assertSpec(build()(x), abstract.sharding.spec)
