@@ -5,7 +5,6 @@ The devices are simulated on the CPU, so times say little about accelerators; by
 
 import argparse
 import json
-import os
 import pathlib
 import platform
 import sys
@@ -27,7 +26,10 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 64 if "scaling" in options.suite else 8)
     options.out.mkdir(parents=True, exist_ok=True)
-    machine = f"jax {jax.__version__}, Python {platform.python_version()}, CPU devices on {len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()} {platform.machine()} cores"
+    machine = (
+        f"jax {jax.__version__}, Python {platform.python_version()}, and CPU devices on "
+        f"{platform.machine()}"
+    )
     results, tables = (
         {},
         [f"# Benchmark results\n\n`python -m benchmarks` with {machine}. Sizes are per device."],

@@ -42,7 +42,8 @@ def table(suite, results):
             ]
             lines += [
                 "",
-                f"Against Auto, {key}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}.",
+                f"Against Auto, {key}: geometric mean "
+                f"{statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}.",
             ]
     return "\n".join(lines)
 

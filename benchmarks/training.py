@@ -32,7 +32,7 @@ def param_spec(task, layout, shape, ways):
 
 
 def step_of(task):
-    """`(params, optimiser state, state, batch) -> (params, optimiser state, state, loss, grads)`."""
+    """The step, which gives the new parameters, moments and state, the loss and the gradients."""
 
     def step(params, moments, state, batch):
         if task.forward_only:

@@ -67,7 +67,7 @@ def padded_stencil(u):
 
 
 def workloads(scale=1):
-    """The workloads by name. `scale` lengthens the dim that y shards in images, caches and grids."""
+    """The workloads by name. `scale` lengthens the dim of images, caches and grids on y."""
     both, features = P("x", "y"), P(None, None, None, "y")
     image, row = Array((8, 256 * scale, 256, 32), both), 4 * 256 * 32
     batch, shard = image._replace(spec=P(XY)), row * 64 * scale

@@ -21,7 +21,8 @@ if __name__ == "__main__":
     print(report.to_text(limit=5))
     line, size = next(iter(report.by_line.items()))
     print(
-        f"\nThe costliest line is {line}, with {size} of {report.total_bytes} bytes:\n    {line.text}"
+        f"\nThe costliest line is {line}, with {size} of {report.total_bytes} "
+        f"bytes:\n    {line.text}"
     )
     for path in sys.argv[1:]:
         pathlib.Path(path).write_text(report.to_html(), encoding="utf-8")

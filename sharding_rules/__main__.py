@@ -46,7 +46,8 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
         sys.exit(f"sharding_rules: {error}")
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
-    with jaxprs.recording() if report else contextlib.nullcontext([]) as sites:
+    with contextlib.ExitStack() as stack:
+        sites = stack.enter_context(jaxprs.recording()) if report else []
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:

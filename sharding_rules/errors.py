@@ -19,10 +19,7 @@ class UnsupportedJaxError(RuntimeError):
 
 def format_bytes(size: float) -> str:
     """Such as "512 B" or "1.5 MiB"."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            break
-        size /= 1024
-    else:
-        unit = "TiB"
-    return f"{size:.1f}".removesuffix(".0") + f" {unit}"
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while size >= 1024 and len(units) > 1:
+        size, units = size / 1024, units[1:]
+    return f"{size:.1f}".removesuffix(".0") + f" {units[0]}"

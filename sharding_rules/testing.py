@@ -119,7 +119,8 @@ def check_rule(
                     jax.typeof(x).str_short(short_dtypes=True) for x in check.place(args, specs)
                 )
                 raise AssertionError(
-                    f"The smallest failing layout is {types}, on the mesh {dict(check.mesh.shape)}.\n"
+                    f"The smallest failing layout is {types}, on the mesh "
+                    f"{dict(check.mesh.shape)}.\n"
                     f"{type(error).__name__}: {str(error).strip()}"
                 ) from error
     return len(every)
@@ -153,7 +154,8 @@ def assert_traffic(
     total = report.compiled.bytes if report.compiled else report.total_bytes
     if total > at_most:
         raise AssertionError(
-            f"Each device receives {format_bytes(total)}, over the budget of {format_bytes(at_most)}.\n\n{report}"
+            f"Each device receives {format_bytes(total)}, over the budget of "
+            f"{format_bytes(at_most)}.\n\n{report}"
         )
     return report
 

@@ -18,18 +18,41 @@ from sharding_rules.testing import ConformanceTest
 from tests.helpers import XY, abstract
 
 MODULES = (
-    jnp, jnp.linalg, jnp.fft, jax.nn, jax.lax, jax.lax.linalg, jax.random, jax.ops, jsp.fft, jsp.linalg,
-    jsp.signal, jsp.special, jsp.integrate, jsp.stats, jsp.stats.norm, jsp.stats.multivariate_normal,
-)  # fmt: skip
+    jnp,
+    jnp.linalg,
+    jnp.fft,
+    jax.nn,
+    jax.lax,
+    jax.lax.linalg,
+    jax.random,
+    jax.ops,
+    jsp.fft,
+    jsp.linalg,
+    jsp.signal,
+    jsp.special,
+    jsp.integrate,
+    jsp.stats,
+    jsp.stats.norm,
+    jsp.stats.multivariate_normal,
+)
 
 LAYOUTS = {1: [P(XY), P("y")], 2: [P("x", "y"), P("y")], 3: [P(None, "y", "x"), P("x")]}
 
 F, I = np.float32, np.int32  # noqa: E741
 SIGNATURES = (
-    [((8, 8), F)], [((8,), F)], [((8, 8), I)], [((8, 8), F)] * 2, [((8,), F)] * 2, [((8, 8), I)] * 2,
-    [((8, 8), F), ((8,), F)], [((8, 8), F), ((8,), I)], [((8, 8), F)] * 3, [((8,), F)] * 3,
-    [((8, 8), F), ((8,), I), ((8,), F)], [((8, 8, 8), F)] * 3,
-)  # fmt: skip
+    [((8, 8), F)],
+    [((8,), F)],
+    [((8, 8), I)],
+    [((8, 8), F)] * 2,
+    [((8,), F)] * 2,
+    [((8, 8), I)] * 2,
+    [((8, 8), F), ((8,), F)],
+    [((8, 8), F), ((8,), I)],
+    [((8, 8), F)] * 3,
+    [((8,), F)] * 3,
+    [((8, 8), F), ((8,), I), ((8,), F)],
+    [((8, 8, 8), F)] * 3,
+)
 
 # What the manual's limits list, or functions that take no arrays to compute on.
 LEFT_OUT = {"with_sharding_constraint", "load", "save", "savez", "set_printoptions", "printoptions"}

@@ -14,10 +14,11 @@ from sharding_rules.testing import ConformanceTest
 from tests.helpers import XY, MeshTest, collectives
 
 PAIRS = [
-    *((model, layout) for model in ("moe", "gnn", "decoder") for layout in ("spatial", "fsdp", "tensor")),
-    ("ssm", "spatial"), ("vit", "spatial"), ("unet", "spatial"), ("gpt", "tensor"), ("audio", "spatial"),
-    ("convnext", "fsdp"), ("pde", "spatial"),
-]  # fmt: skip
+    *((model, layout) for model in ("moe", "gnn", "decoder") for layout in training.LAYOUTS[1:]),
+    *((model, "spatial") for model in ("ssm", "vit", "unet", "audio", "pde")),
+    ("gpt", "tensor"),
+    ("convnext", "fsdp"),
+]
 
 
 @functools.cache

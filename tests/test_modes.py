@@ -33,7 +33,8 @@ class StrictTest(MeshTest):
             jax.eval_shape(sort, self.x)
         self.assertEqual(
             str(caught.exception),
-            f"sort at test_modes.py:{sort.__code__.co_firstlineno + 1} needs dim 1 of f32[2048@x,2048@y] whole, "
+            f"sort at test_modes.py:{sort.__code__.co_firstlineno + 1} needs dim 1 of "
+            "f32[2048@x,2048@y] whole, "
             "and strict mode forbids moving it (1.5 MiB per device).\n"
             "Reshard first: jax.reshard(x, P(('x', 'y'), None))",
         )

@@ -87,13 +87,19 @@ class SwitchTest(absltest.TestCase):
         self.assertEqual([w.category for w in caught], [sharding_rules.UntestedJaxWarning])
 
     def test_only_install_installs(self):
-        code = "import sharding_rules as s; a = s.is_enabled(); import sharding_rules.install; print(a, s.is_enabled())"
+        code = (
+            "import sharding_rules as s; a = s.is_enabled(); import "
+            "sharding_rules.install; print(a, s.is_enabled())"
+        )
         self.assertEqual(python("-c", code).stdout, "False True\n")
 
 
 class CoverageTest(absltest.TestCase):
     def test_every_primitive_has_a_rule_or_a_reason(self):
-        code = "import jax.scipy.signal, jax.image, sharding_rules.shim.primitives as p; print(*(x.name for x in p.of_jax()))"
+        code = (
+            "import jax.scipy.signal, jax.image, sharding_rules.shim.primitives as p; "
+            "print(*(x.name for x in p.of_jax()))"
+        )
         names = set(python("-c", code).stdout.split())
         self.assertContainsSubset({"sort", "random_bits", "scan"}, names)
         self.assertEmpty(names - rules.RULES.keys() - rules.EXEMPT.keys())

@@ -47,7 +47,7 @@ def execute(
     operands: Sequence[Array],
     params: Callable[[], Mapping[str, Any]] = dict,
 ) -> list[Array]:
-    """The results of `op`, typed as planned. `params` gives its keywords, inside the `shard_map`."""
+    """The results of `op`, typed as planned. `params` is called inside the `shard_map`."""
     problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule
     shapes = [
         grid.block(tensor.layout.shape, spec)

@@ -48,7 +48,7 @@ def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> lis
 def merged_reduction(
     dims: Sequence[Factor], param: str, count: int, shards: Shards, *args: Array
 ) -> list[Array]:
-    """Reduces the shard, then the gathered partial results, for reducers that XLA's all-reduce lacks.
+    """Reduces the shard, then the gathered partial results: XLA's all-reduce has few reducers.
 
     The first `count` arguments are the blocks; `param` names the dims that the primitive reduces.
     """

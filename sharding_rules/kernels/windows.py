@@ -21,11 +21,11 @@ def identity(kind: str, like: Array) -> Array:
     dtype, low = like.dtype, kind == "max"
     if kind == "sum":
         return blocks.zero(like)
-    if dtype == bool:
+    if dtype == np.bool_:
         return jnp.asarray(not low)
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.asarray(jnp.iinfo(dtype).min if low else jnp.iinfo(dtype).max, dtype)
-    end = np.array(-np.inf if low else np.inf).astype(dtype)
+    end: Any = np.array(-np.inf if low else np.inf).astype(dtype)
     if not np.isinf(end):  # some 8-bit floats have no infinity
         end = jnp.finfo(dtype).min if low else jnp.finfo(dtype).max
     return jnp.asarray(end, dtype)

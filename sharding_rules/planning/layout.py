@@ -1,7 +1,7 @@
 """Meshes and sharded arrays, reduced to what a plan depends on."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -19,6 +19,7 @@ class Grid:
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self.sizes = dict(sizes)
         self._key = tuple(self.sizes.items())
+        self._all_split = 1 not in self.sizes.values()
         self._counts: dict[Axes, int] = {}
 
     def __hash__(self) -> int:
@@ -35,7 +36,7 @@ class Grid:
 
     def splitting(self, axes: Iterable[str]) -> Axes:
         """`axes` without those of size 1, which show in types but split nothing."""
-        return tuple(axis for axis in axes if self.sizes[axis] > 1)
+        return tuple(axes) if self._all_split else tuple(a for a in axes if self.sizes[a] > 1)
 
     def shards(self, spec: Spec) -> int:
         return self.count(sum(spec, ()))
@@ -61,9 +62,9 @@ class Layout(NamedTuple):
         return self.size * self.itemsize
 
 
-def placed(spec: Spec) -> Iterator[tuple[str, int]]:
+def placed(spec: Spec) -> list[tuple[str, int]]:
     """Each axis of `spec` with its dim."""
-    return ((axis, dim) for dim, axes in enumerate(spec) for axis in axes)
+    return [(axis, dim) for dim, axes in enumerate(spec) for axis in axes]
 
 
 def is_prefix(short: Axes, long: Axes) -> bool:

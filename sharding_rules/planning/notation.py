@@ -69,14 +69,16 @@ class Notation(NamedTuple):
         """For each dim of each array, its names, its size and where it is."""
         if len(terms) != len(shapes):
             raise RuleError(
-                f"The rule {self.text!r} for {op} has {len(terms)} {role}s, but the op has {len(shapes)}."
+                f"The rule {self.text!r} for {op} has {len(terms)} {role}s, but the "
+                f"op has {len(shapes)}."
             )
         arrays = []
         for index, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
             extra = len(shape) - len(term.dims)
             if extra < 0 or (extra and not term.batched):
                 raise RuleError(
-                    f"The rule {self.text!r} for {op} gives {role} {index} rank {len(term.dims)}, but its "
+                    f"The rule {self.text!r} for {op} gives {role} {index} rank "
+                    f"{len(term.dims)}, but its "
                     f"shape is {shape}: dim {min(len(shape), len(term.dims))} has no match."
                 )
             names = [*((f"...[{d - extra}]",) for d in range(extra)), *term.dims]
@@ -93,7 +95,8 @@ class Notation(NamedTuple):
             if known is None:
                 name = next(name for name in dims[0][0] if name not in sizes)
                 raise RuleError(
-                    f"The rule {self.text!r} for {op} leaves the size of {name} open. Pass {name}=<size>."
+                    f"The rule {self.text!r} for {op} leaves the size of {name} open. "
+                    f"Pass {name}=<size>."
                 )
             dims.remove(known)
             names, size, place = known
@@ -102,7 +105,8 @@ class Notation(NamedTuple):
             if math.prod(sizes[name] for name in names) != size:
                 given = " and ".join(f"{name} is {sizes[name]}" for name in names)
                 raise RuleError(
-                    f"The rule {self.text!r} for {op} does not fit {place}, of size {size}: {given}."
+                    f"The rule {self.text!r} for {op} does not fit {place}, of size "
+                    f"{size}: {given}."
                 )
         return sizes
 
@@ -149,7 +153,8 @@ class _Parser:
         return terms
 
     def _term(self) -> Term:
-        batched, dims = self._take("..."), []
+        batched = self._take("...")
+        dims: list[tuple[str, ...]] = []
         seen: set[str] = set()
         while True:
             if name := self._name(seen):

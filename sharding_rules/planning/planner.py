@@ -1,17 +1,18 @@
 """The one planner: it assigns mesh axes to a rule's factors at the least cost.
 
-The search starts from the layout of each array in turn, then moves single axes while that
-helps. It names no primitive, and its outcome depends on its arguments alone.
+The search starts from the layout of each array in turn, then tries each axis once
+elsewhere. It names no primitive, and its outcome depends on its arguments alone.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Factor, Kind, Rule
-from sharding_rules.planning.layout import Axes, Grid, Layout, Spec
-from sharding_rules.planning.plan import KernelUse, Plan, Transfer
+from sharding_rules.planning.costing import LEAST_MOVE, Costing
+from sharding_rules.planning.factors import Kind, Rule
+from sharding_rules.planning.layout import Grid, Layout
+from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.problem import Assignment, Problem
-from sharding_rules.planning.result_types import ResultTypes
 
 FLOPS_PER_BYTE = 8
 """The arithmetic that weighs as much as a received byte. It is far below any accelerator's
@@ -45,7 +46,7 @@ def plan(
 class _Search:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.types = None if problem.fixed else ResultTypes(problem)
+        self.costing = Costing(problem)
         self.wishes = [problem.offer(tensor) for tensor in problem.results if problem.fixed]
         self.locked = self._locked()
         self.seen: set[frozenset] = set()
@@ -70,7 +71,7 @@ class _Search:
         return best
 
     def _seeds(self, offers: list[Assignment]) -> Iterator[Assignment]:
-        """Each array's layout, filled out by the others'; then with their disputed axes as minor."""
+        """Each array's layout filled out by the others'; then with disputed axes as minor."""
         room = self.problem.room
         for first in offers or [{}]:
             yield (seed := room.merged(self.locked, [first, *offers]))
@@ -84,7 +85,7 @@ class _Search:
             yield seed
 
     def _locked(self) -> Assignment:
-        """The axes on the parallel dims of a contraction's lhs, unless the result's type objects."""
+        """The axes on the parallel dims of a contraction's lhs, if the result's type agrees."""
         problem = self.problem
         if not problem.rule.flops or problem.rule.leader is None:
             return {}
@@ -103,96 +104,72 @@ class _Search:
         return not seed.traffic and used == len(self.problem.axes)
 
     def _score(self, candidate: Plan) -> tuple[float, int]:
-        devices = self.problem.grid.count(sum(candidate.assignment.values(), ()))
-        work = self.problem.rule.flops / devices / FLOPS_PER_BYTE
-        return round(candidate.traffic + work, 3), -devices
+        """Bytes and arithmetic first; then, the more devices share the op, the better."""
+        return round(candidate.traffic + self._work(candidate.assignment), 3), -self._devices(
+            candidate.assignment
+        )
+
+    def _devices(self, assignment: Assignment) -> int:
+        return self.problem.grid.count(sum(assignment.values(), ()))
+
+    def _work(self, assignment: Assignment) -> float:
+        return self.problem.rule.flops / self._devices(assignment) / FLOPS_PER_BYTE
 
     def _improved(self, best: Plan) -> Plan:
         locked = set(sum(self.locked.values(), ()))
         axes = [a for a in self.problem.grid.splitting(self.problem.axes) if a not in locked]
-        start = None
-        while best is not start:
-            start = best
-            for axis in axes:
-                idle = all(axis not in held for held in best.assignment.values())
-                if idle or any(axis in transfer.axes for transfer in best.transfers):
-                    options = filter(None, map(self._cost, self._moves(best.assignment, axis)))
-                    best = min([best, *options], key=self._score)
+        score = self._score(best)
+        for axis in axes:
+            for assignment in (
+                self._moves(best.assignment, axis) if self._may_gain(best, axis) else ()
+            ):
+                other = self._cost(assignment, score[0] - self._work(assignment) + 1)
+                if other and self._score(other) < score:
+                    best, score = other, self._score(other)
         return best
 
-    def _moves(self, assignment: Assignment, axis: str) -> Iterator[Assignment]:
-        """`assignment` with `axis` on each factor in turn, outermost first, and on none."""
-        room, size = self.problem.room, self.problem.grid.sizes[axis]
-        stripped = ((f, tuple(a for a in axes if a != axis)) for f, axes in assignment.items())
-        base = {factor: axes for factor, axes in stripped if axes}
-        options = [
-            {**base, factor: (*base.get(factor, ()), axis)}
-            for factor, limit in room.limits.items()
-            if limit % size == 0
-        ]
-        return filter(room.allows, [*options, base])
+    def _may_gain(self, best: Plan, axis: str) -> bool:
+        """Whether `axis` is idle, or costs more than to reshard an operand that rests on it."""
+        if all(axis not in held for held in best.assignment.values()):
+            return True
+        at_rest = (
+            tensor.layout.nbytes / self.problem.grid.shards(spec)
+            for tensor, spec, route in zip(
+                self.problem.operands, best.operands, best.operand_routes, strict=True
+            )
+            if not route and axis in sum(spec, ())
+        )
+        cost = sum(transfer.bytes for transfer in best.transfers if axis in transfer.axes)
+        return cost > LEAST_MOVE * max(at_rest, default=0)
 
-    def _cost(self, assignment: Assignment) -> Plan | None:
-        """The plan under `assignment`; None if it was tried already or a kernel refuses it."""
+    def _moves(self, assignment: Assignment, axis: str) -> list[Assignment]:
+        """`assignment` with `axis` on each factor that is worth a try, outermost first, or on none.
+
+        Those are the factors where some array has it; the outermost parallel factor of each set
+        of operands; and, if no parallel factor fits, every other.
+        """
+        problem, room = self.problem, self.problem.room
+        stripped = ((f, tuple([a for a in axes if a != axis])) for f, axes in assignment.items())
+        base = {factor: axes for factor, axes in stripped if axes}
+        homes = {
+            f for offer in problem.offers + self.wishes for f, held in offer.items() if axis in held
+        }
+        likely, others, served = [], [], set()
+        for factor, limit in room.limits.items():
+            option = {**base, factor: (*base.get(factor, ()), axis)}
+            if limit % problem.grid.count(option[factor]) or not room.allows(option):
+                continue
+            holders = problem.holders.get(factor, 0) if factor.kind is Kind.PARALLEL else None
+            if factor in homes or (holders is not None and holders not in served):
+                likely.append(option)
+                served.add(holders)
+            elif holders is None:
+                others.append(option)
+        return [*likely, *([] if served - {None} else others), *filter(room.allows, [base])]
+
+    def _cost(self, assignment: Assignment, limit: float = math.inf) -> Plan | None:
+        """The plan under `assignment`, unless it has been tried already."""
         if (key := frozenset(assignment.items())) in self.seen:
             return None
         self.seen.add(key)
-        problem, grid = self.problem, self.problem.grid
-        operands = [tensor.spec(assignment) for tensor in problem.operands]
-        crossed = [
-            (factor, factor.kernel.rows(grid.count(axes)))
-            for factor, axes in assignment.items()
-            if factor.kernel and grid.count(axes) > 1
-        ]
-        if any(rows is None for _, rows in crossed):
-            return None
-        kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
-        partial = grid.splitting(a for f, axes in assignment.items() if f not in kept for a in axes)
-        computed = [tensor.spec(kept) for tensor in problem.results]
-        results = (
-            self.types.specs(computed) if self.types else [t.layout.spec for t in problem.results]
-        )
-        scatter = problem.rule.combine in ("sum", "owner")
-        before = [
-            routes.route(grid, tensor.layout.shape, tensor.layout.spec, spec)
-            for tensor, spec in zip(problem.operands, operands, strict=True)
-        ]
-        after = [
-            routes.reduction_route(grid, tensor.layout.shape, source, target, partial, scatter)
-            for tensor, source, target in zip(problem.results, computed, results, strict=True)
-        ]
-        kernels = [
-            self._kernel_use(factor, assignment[factor], rows or (), operands + computed)
-            for factor, rows in crossed
-        ]
-        traffic = sum(transfer.bytes for kernel in kernels for transfer in kernel.transfers)
-        for tensor, route in zip(problem.operands + problem.results, before + after, strict=True):
-            if route:
-                traffic += tensor.layout.nbytes * sum(step.share for step in route)
-        return Plan(
-            problem, assignment, operands, computed, results, before, after, kernels, traffic
-        )
-
-    def _kernel_use(
-        self, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
-    ) -> KernelUse:
-        """Turns a kernel's slices of each operand and result into bytes."""
-        problem, grid, kernel, transfers = self.problem, self.problem.grid, factor.kernel, []
-        assert kernel
-        axes, tensors = grid.splitting(axes), problem.operands + problem.results
-        for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
-            transfer = Transfer(kernel.collective, axes, 0, None, None)
-            if count:
-                dim = tensor.dims.index((factor,))
-                row = (
-                    tensor.layout.nbytes
-                    / grid.shards(spec)
-                    / grid.block(tensor.layout.shape, spec)[dim]
-                )
-                transfer = transfer._replace(bytes=count * row)
-                if kernel.region and index < len(problem.operands):
-                    transfer = transfer._replace(
-                        operand=index, part=(spec, dim, kernel.region(grid.count(axes)))
-                    )
-            transfers.append(transfer)
-        return KernelUse(kernel.name, axes, transfers)
+        return self.costing.plan(assignment, limit)

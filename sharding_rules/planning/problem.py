@@ -38,8 +38,7 @@ class Tensor(NamedTuple):
     def spec(self, assignment: Assignment) -> Spec:
         get = assignment.get
         return tuple(
-            get(dim[0], ()) if len(dim) == 1 else sum((get(factor, ()) for factor in dim), ())
-            for dim in self.dims
+            [get(d[0], ()) if len(d) == 1 else sum([get(f, ()) for f in d], ()) for d in self.dims]
         )
 
 
@@ -94,6 +93,7 @@ class Problem:
         hidden: The axes that an enclosing `vmap` uses.
         axes: The axes that the plan may use, in mesh order.
         offers: The assignment that suits each operand.
+        holders: For each factor, the operands that hold it, as bits.
         room: The assignments that the op can be computed under.
     """
 
@@ -115,6 +115,10 @@ class Problem:
         carried = {axis for layout in known for axis, _ in placed(layout.spec)}
         self.axes = tuple(axis for axis in grid.sizes if axis in carried - hidden)
         self.offers = [self.offer(tensor) for tensor in self.operands]
+        self.holders: dict[Factor, int] = {}
+        for index, tensor in enumerate(self.operands):
+            for factor in sum(tensor.dims, ()):
+                self.holders[factor] = self.holders.get(factor, 0) | 1 << index
         self.room = Room(grid)
         for tensor in self.results:
             self.room.add(tensor, skip=Kind.REDUCTION, empty_fits=True)

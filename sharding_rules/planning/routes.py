@@ -39,15 +39,11 @@ Route = tuple[Step, ...]
 
 
 def step(grid: Grid, kind: str, axes: Axes, before: Spec, after: Spec) -> Step:
-    others = 1 - 1 / grid.count(axes)
-    blocks = {
-        SLICE: 0,
-        PERMUTE: 1,
-        ALL_GATHER: others,
-        ALL_TO_ALL: others,
-        ALL_REDUCE: 2 * others,
-        REDUCE_SCATTER: grid.count(axes) - 1,
-    }[kind]
+    count = grid.count(axes)
+    if kind in (ALL_GATHER, ALL_TO_ALL, ALL_REDUCE):
+        blocks = (1 - 1 / count) * (2 if kind == ALL_REDUCE else 1)
+    else:
+        blocks = count - 1 if kind == REDUCE_SCATTER else kind == PERMUTE
     return Step(kind, axes, before, after, blocks / grid.shards(after))
 
 
@@ -58,11 +54,13 @@ def route(grid: Grid, shape: Shape, source: Spec, target: Spec) -> Route:
         return ()
     walk = _Walk(grid, shape, *(tuple(map(grid.splitting, spec)) for spec in (source, target)))
     gathered = False
-    while walk.spec != walk.goal:
+    while not all(map(is_prefix, walk.goal, walk.spec)):
         # A detour after a gather could put back the axis that was gathered.
         if not (walk.advance() or (not gathered and walk.detour())):
             walk.gather()
             gathered = True
+    while walk.spec != walk.goal:
+        walk.gather()
     return tuple(walk.steps)
 
 
@@ -110,8 +108,6 @@ class _Walk:
 
     def detour(self) -> bool:
         """Brings each dim to its final number of shards; one permute then orders the axes."""
-        if all(map(is_prefix, self.goal, self.spec)):
-            return False
         where = dict(placed(self.spec))
         ordered = tuple(
             goal + tuple(axis for axis in axes if axis not in self.home)

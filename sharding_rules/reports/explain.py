@@ -65,7 +65,9 @@ def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
 
     @functools.wraps(fn, ["__name__"], [])
     def on_arrays(traced: dict[int, Any]) -> Any:
-        args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(
+            structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         return [
             leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
         ]
@@ -107,7 +109,7 @@ def _row(site: jaxprs.Site) -> Row:
         op=site.op,
         source=site.source,
         backward=site.backward,
-        count=site.count,
+        count=site.runs,
         operands=site.operands,
         results=site.results,
         method=method,

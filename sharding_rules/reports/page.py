@@ -105,7 +105,8 @@ def _compiled(compiled: Compiled) -> str:
 def _kernel_picture(row: Row) -> str:
     """An op that reshards nothing has no picture; it names the axes that it talks along."""
     axes = sorted({axis for transfer in row.transfers for axis in transfer.axes})
-    return f"<small>stay in place{escape(', exchange over ' + ', '.join(axes)) if axes else ''}</small>"
+    exchange = f", exchange over {', '.join(axes)}" if axes else ""
+    return f"<small>stay in place{escape(exchange)}</small>"
 
 
 def _picture(move: Move) -> str:
@@ -118,7 +119,8 @@ def _picture(move: Move) -> str:
     return (
         f'<svg width="210" height="{_SIDE + 32}" role="img" aria-label="{caption}">'
         f'<text y="10">{caption}</text>{_grid(move, move.before, dims, 1)}'
-        f'<text x="{_SIDE + 22}" y="{18 + _SIDE // 2}">&#8594;</text>{_grid(move, move.after, dims, _SIDE + 56)}</svg>'
+        f'<text x="{_SIDE + 22}" y="{18 + _SIDE // 2}">&#8594;</text>'
+        f"{_grid(move, move.after, dims, _SIDE + 56)}</svg>"
     )
 
 

@@ -38,13 +38,17 @@ def headline(report: Summary) -> str:
         return "Nothing moves, and stock JAX would refuse nothing."
     refused = sum(row.refused_by_stock for row in report.rows)
     ops = "1 op" if len(report.rows) == 1 else f"{len(report.rows)} ops"
-    return f"Each device receives {format_bytes(report.total_bytes)} in {ops}; stock JAX would refuse {refused}."
+    return (
+        f"Each device receives {format_bytes(report.total_bytes)} in {ops}; stock JAX "
+        f"would refuse {refused}."
+    )
 
 
 def compiled_headline(compiled: Compiled) -> str:
     return (
         f"Compiled: each device receives {format_bytes(compiled.bytes)}, and its memory peaks at "
-        f"{format_bytes(compiled.peak_memory)} ({format_bytes(compiled.scratch_memory)} of scratch)."
+        f"{format_bytes(compiled.peak_memory)} "
+        f"({format_bytes(compiled.scratch_memory)} of scratch)."
     )
 
 

@@ -56,7 +56,7 @@ def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
 
 @rule("fft")
 def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
-    """Batch dims are parallel and transformed dims whole; of several, the first can be transposed."""
+    """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)
     dims = parallel_dims(operand, whole=range(first, operand.ndim))
     if len(fft_lengths) < 2:

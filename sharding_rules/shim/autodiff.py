@@ -1,6 +1,7 @@
 """Tangents and cotangents take their primal's sharding, where stock JAX would raise."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -103,8 +104,8 @@ def custom_jvp(
         (tangents, structure), likes = jax.tree.flatten(pair[1]), _types(primals)
         if len(tangents) != len(likes):
             return pair
-        return primals, structure.unflatten(
-            _match(t, a, Why.TANGENT) for t, a in zip(tangents, likes, strict=True)
+        return primals, jax.tree.unflatten(
+            structure, [_match(t, a, Why.TANGENT) for t, a in zip(tangents, likes, strict=True)]
         )
 
     return stock(matched, store, name, rule_name, tree, primal_type, *args)
@@ -113,7 +114,7 @@ def custom_jvp(
 def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
     """The thunk for the primal function's type follows the arguments' tree."""
     primal_type = next(
-        b for a, b in zip(args, args[1:], strict=False) if isinstance(a, jax.tree_util.PyTreeDef)
+        b for a, b in itertools.pairwise(args) if isinstance(a, jax.tree_util.PyTreeDef)
     )
 
     def matched(*arguments: Any) -> Any:
@@ -133,12 +134,14 @@ def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], 
         ):
             return cotangents
         try:
-            pairs = jax.tree.structure(tuple(cotangents), is_leaf=lambda x: x is None)
-            likes = pairs.flatten_up_to(tree.unflatten(primals))
+            return jax.tree.map(
+                lambda cotangent, like: _match(cotangent, like, Why.COTANGENT),
+                tuple(cotangents),
+                tree.unflatten(primals),
+                is_leaf=lambda x: x is None,
+            )
         except ValueError:  # stock JAX reports the structure
             return cotangents
-        leaves = zip(pairs.flatten_up_to(tuple(cotangents)), likes, strict=True)
-        return pairs.unflatten(_match(ct, like, Why.COTANGENT) for ct, like in leaves)
 
     return stock(matched, tree, primals, *args)
 
@@ -163,6 +166,17 @@ def transpose_conv(stock: Fn, cotangent: Any, lhs: Any, rhs: Any, **params: Any)
         no_mesh = NamedSharding(jax.sharding.AbstractMesh((), ()), PartitionSpec())
         lhs = ad.UndefinedPrimal(lhs.aval.update(sharding=no_mesh))
     return stock(cotangent, lhs, rhs, **params)
+
+
+def transpose_broadcast(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+    """Stock forgets to sum over a stretched dim if that carries an axis of size 1."""
+    if ad.is_undefined_primal(operand) and (mesh := avals.explicit_mesh([operand.aval])):
+        spec = avals.spec_of(operand.aval)
+        dims = zip(spec, operand.aval.shape, params["broadcast_dimensions"], strict=True)
+        kept = tuple(axes if size == params["shape"][dim] else () for axes, size, dim in dims)
+        if kept != spec:
+            operand = ad.UndefinedPrimal(avals.with_spec(operand.aval, mesh, kept))
+    return stock(cotangent, operand, **params)
 
 
 def transpose_window_sum(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:

@@ -54,6 +54,11 @@ def with_spec(aval: core.ShapedArray, mesh: AbstractMesh, spec: Spec) -> core.Sh
     return aval.update(sharding=NamedSharding(mesh, to_partition_spec(spec)))
 
 
+def of_equation(eqn: core.JaxprEqn) -> tuple[list[Any], list[Any]]:
+    """The types of an op's operands and results."""
+    return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
+
+
 def type_of(x: Any) -> core.ShapedArray | None:
     """The type of `x`, if it is an array on Explicit axes."""
     if not isinstance(x, jax.Array):

@@ -30,11 +30,10 @@ def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
     leader, leading_dim = max(sharded, key=lambda pair: pair[0].size)
     axes = avals.spec_of(leader)[leading_dim]
     for index, dim in enumerate(dims):
-        if isinstance(dim, int):
-            x = moves.onto_mesh(args[index], leader.sharding.mesh)
-            args[index] = moves.respec(
-                x, lambda a, spec, d=dim: with_dim(without(spec, axes), d % a.ndim, axes), Why.VMAP
-            )  # type: ignore[misc]
+        x = moves.onto_mesh(args[index], leader.sharding.mesh) if isinstance(dim, int) else None
+        if aval := avals.type_of(x):
+            spec = with_dim(without(avals.spec_of(aval), axes), dim % aval.ndim, axes)
+            args[index] = moves.to(x, spec, Why.VMAP)
     return stock(args, dims)
 
 

@@ -1,5 +1,6 @@
 """Sees each op as it is bound: reviews its plan, and keeps its type the same under transforms."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,12 +21,12 @@ Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, An
 
 def around(stock: Bind) -> Bind:
     """Wraps `Primitive.bind_with_trace`. An eager op comes here again from inside its own jit."""
-    handlers = {
-        pe.DynamicJaxprTrace: _staged,
-        pe.JaxprTrace: _staged,
-        ad.JVPTrace: _differentiated,
-        ad.LinearizeTrace: _differentiated,
-        batching.BatchTrace: _batched,
+    handlers: dict[type, Bind] = {
+        pe.DynamicJaxprTrace: stock,
+        pe.JaxprTrace: stock,
+        ad.JVPTrace: functools.partial(_differentiated, stock),
+        ad.LinearizeTrace: functools.partial(_differentiated, stock),
+        batching.BatchTrace: functools.partial(_batched, stock),
     }
 
     def bind_with_trace(
@@ -37,14 +38,19 @@ def around(stock: Bind) -> Bind:
         /,
     ) -> Any:
         handler = handlers.get(type(trace))
-        if handler is None or settings.current().mode == "off":
+        if handler is None or (now := settings.current()).mode == "off":
             return stock(primitive, trace, args, types, params)
         try:
-            return handler(stock, primitive, trace, args, types, params)
+            results = handler(primitive, trace, args, types, params)
         except ValueError:
             if (repaired := _with_unit_dims_whole(primitive, types, params)) is None:
                 raise
-        return handler(stock, primitive, trace, args, types, repaired)
+            results = handler(primitive, trace, args, types, params := repaired)
+        if handler is stock and (
+            primitive not in primitives.known() or policy.needs_review(types, now)
+        ):
+            _review_staged(primitive, types, params)
+        return results
 
     return bind_with_trace
 
@@ -85,29 +91,18 @@ def fit_unit_dims(sharding: NamedSharding, shape: Sequence[int]) -> NamedShardin
     return sharding if fitted == spec else sharding.update(spec=to_partition_spec(fitted))
 
 
-def _staged(
-    stock: Bind,
-    primitive: core.Primitive,
-    trace: Any,
-    args: Sequence[Any],
-    types: Sequence[Any],
-    params: dict[str, Any],
-) -> Any:
-    results = stock(primitive, trace, args, types, params)
+def _review_staged(primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]) -> None:
     if primitives.rule_for(primitive):
-        if policy.needs_review(types):
-            _review(primitive, types, params)
-    elif primitive.name == "jit":
-        if policy.needs_review(types) and settings.current().mode == "resolve":
-            _review_cached(params["jaxpr"])
+        _review(primitive, types, params)
+    elif primitive.name == "jit" and settings.current().mode == "resolve":
+        _review_cached(params["jaxpr"])
     elif inference.is_refused(primitive, types, params):
         policy.report_missing_rule(primitive)
         _review(primitive, types, params)
-    return results
 
 
 def _review_cached(jaxpr: Any) -> None:
-    """A function such as `jnp.sort` is traced once, but each line that calls it gets its warning."""
+    """A function such as `jnp.sort` is traced once, but each calling line gets its warning."""
     for eqn in jaxpr.eqns:
         if blame(policy.frames(eqn.source_info.traceback)).is_own:
             continue

@@ -23,9 +23,12 @@ def constrain(stock: Fn, x: Any, shardings: Any) -> Any:
         return stock(x, shardings)
     if not any(meshes := list(map(_explicit_mesh, given))):
         return stock(x, shardings)
-    return structure.unflatten(
-        _constrain_leaf(stock, leaf, sharding, mesh) if mesh else stock(leaf, sharding)
-        for leaf, sharding, mesh in zip(leaves, given, meshes, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            _constrain_leaf(stock, leaf, sharding, mesh) if mesh else stock(leaf, sharding)
+            for leaf, sharding, mesh in zip(leaves, given, meshes, strict=True)
+        ],
     )
 
 

@@ -66,8 +66,9 @@ def _settle(loop: Callable[[Fn, Any], Any], body: Fn, fitted: Fn, init: Any) -> 
         if any(
             avals.differ_in_sharding(core.typeof(x), t) for x, t in zip(leaves, types, strict=True)
         ):
-            init = structure.unflatten(
-                moves.match(x, t, Why.CARRY) for x, t in zip(leaves, types, strict=True)
+            init = jax.tree.unflatten(
+                structure,
+                [moves.match(x, t, Why.CARRY) for x, t in zip(leaves, types, strict=True)],
             )
         else:
             return loop(fitted, init)

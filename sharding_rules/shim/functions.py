@@ -98,7 +98,8 @@ def shardable(rule: str, *, whole: str | Iterable[str] = (), **sizes: int) -> Ca
         def sharded(*args: Any, **kwargs: Any) -> Any:
             if len(args) < count:
                 raise TypeError(
-                    f"The rule {rule!r} for {name} needs {count} positional arguments, but got {len(args)}."
+                    f"The rule {rule!r} for {name} needs {count} positional "
+                    f"arguments, but got {len(args)}."
                 )
             operands, rest = args[:count], (args[count:], tuple(kwargs.items()))
             if settings.current().mode == "off" or not inference.mesh_of(

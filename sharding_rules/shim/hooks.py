@@ -69,6 +69,7 @@ HOOKS = (
     Hook(
         "lax.windowed_reductions:_reduce_window_sum_transpose_rule", autodiff.transpose_window_sum
     ),
+    Hook("lax.lax:_broadcast_in_dim_transpose_rule", autodiff.transpose_broadcast),
     # vmap.
     Hook("api:_mapped_axis_spec", batching.mapped_axes),
     Hook("api:_check_ema_unmapped_args", batching.check_unmapped),
@@ -188,7 +189,8 @@ def _supported() -> str:
 
 def _unsupported(problem: str) -> Exception:
     return UnsupportedJaxError(
-        f"jax {jax.__version__} {problem}, so sharding_rules left it untouched. It supports {_supported()}."
+        f"jax {jax.__version__} {problem}, so sharding_rules left it untouched. It "
+        f"supports {_supported()}."
     )
 
 

@@ -85,7 +85,7 @@ def mesh_of(types: Sequence[Any], params: Params) -> AbstractMesh | None:
 
 
 def typed(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> Typed:
-    """The types of an op for which `mesh_of` gives a mesh. Raises what stock does, if not lifted."""
+    """The types of an op that has a `mesh_of`. A mistake raises what stock JAX does."""
     compute = _typed_once if primitives.rule_for(primitive) else _typed
     return compute(primitive, tuple(operands), tuple(params.items()))
 
@@ -178,6 +178,10 @@ def _planned(
     mesh = mesh_of(operands + results, params)
     if mesh is None or any(x.dtype == jax.dtypes.float0 for x in operands + results):
         return None
+    if not avals.requested(params) and is_refused(primitive, operands, params):
+        ours = typed(primitive, operands, params)
+        if ours.chosen and ours.chosen.results == list(map(avals.spec_of, results)):
+            return ours.chosen
     return plan_with(rule, primitive.name, operands, results, params, mesh, fixed=True)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import core
 from jax._src.interpreters import mlir
 from jax._src.interpreters import partial_eval as pe
@@ -40,7 +41,7 @@ class Site(NamedTuple):
     op: str
     source: SourceLine
     backward: bool
-    count: int
+    runs: int
     operands: list[str]
     results: list[str]
     plan: Plan | None
@@ -109,7 +110,7 @@ def _walk(
 
     def number(var: Any) -> Any:
         if isinstance(var, core.Literal):
-            return (var.aval, repr(var.val)) if not var.aval.shape else next(outer.numbers)
+            return (var.aval, repr(var.val)) if not np.ndim(var.val) else next(outer.numbers)
         return values[var] if var in values else values.setdefault(var, next(outer.numbers))
 
     for eqn, finer in zip(jaxpr.eqns, lowered.eqns, strict=True):
@@ -158,15 +159,13 @@ def _visit(
     return scope.known[key]
 
 
-def _types(eqn: core.JaxprEqn) -> tuple[list[Any], list[Any]]:
-    return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
-
-
 def _site(
     eqn: core.JaxprEqn, lowered: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope
 ) -> Site | None:
-    operands, results = _types(eqn)
-    plan = inference.planned(eqn.primitive, *_types(lowered), narrowing.unmarked(lowered.params))
+    operands, results = avals.of_equation(eqn)
+    plan = inference.planned(
+        eqn.primitive, *avals.of_equation(lowered), narrowing.unmarked(lowered.params)
+    )
     why = next((why for why in Why if scope.names.endswith(why.scope)), None)
     why = why or next((why for why in Why if why.scope in scope.names), None)
     refused = inference.is_refused(eqn.primitive, operands, eqn.params) or why is not None
@@ -185,7 +184,7 @@ def _site(
         op=eqn.primitive.name,
         source=blame(scope.stack),
         backward="transpose(" in scope.names,
-        count=scope.count,
+        runs=scope.count,
         operands=list(map(avals.short, operands)),
         results=list(map(avals.short, results)),
         plan=plan,
@@ -214,7 +213,7 @@ def _collective(eqn: core.JaxprEqn, operands: list[Any], results: list[Any]) -> 
 
 
 def _stock_fix(eqn: core.JaxprEqn) -> str | None:
-    operands, results = _types(eqn)
+    operands, results = avals.of_equation(eqn)
     if (plan := inference.planned(eqn.primitive, operands, results, eqn.params)) is None:
         return None
     if eqn.primitive.name == "reshard":

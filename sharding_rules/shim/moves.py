@@ -65,20 +65,20 @@ def match_tree(tree: Any, like: Iterable[Any], why: Why) -> Any:
     return (
         tree
         if all(a is b for a, b in zip(matched, leaves, strict=True))
-        else structure.unflatten(matched)
+        else jax.tree.unflatten(structure, matched)
     )
 
 
-def respec(x: Any, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -> Any:
-    """`x` with the sharding that `change` makes of its own. Other values pass through."""
-    if (aval := avals.type_of(x)) is None:
-        return x
-    spec = change(aval, avals.spec_of(aval))
-    return x if spec == avals.spec_of(aval) else move(x, spec, why)
-
-
 def to(x: Any, spec: Spec, why: Why) -> Any:
-    return respec(x, lambda *_: spec, why)
+    """`x` with the sharding `spec`, if it is on Explicit axes. Other values pass through."""
+    aval = avals.type_of(x)
+    return x if aval is None or spec == avals.spec_of(aval) else move(x, spec, why)
+
+
+def respec(x: Any, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -> Any:
+    """As `to`, with the sharding that `change` makes of the type of `x` and its spec."""
+    aval = avals.type_of(x)
+    return x if aval is None else to(x, change(aval, avals.spec_of(aval)), why)
 
 
 def drop_axes(x: Any, axes: Iterable[str], why: Why) -> Any:

@@ -7,7 +7,6 @@ sliced afterwards into a reduce-scatter. The types that users see do not change.
 """
 
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +49,7 @@ def _narrowed(jaxpr: core.Jaxpr, wishes: Wishes, inputs_too: bool) -> core.Jaxpr
     def want(atoms: Sequence[Any], specs: Wishes) -> None:
         for atom, spec in zip(atoms, specs, strict=True):
             if isinstance(atom, core.Var):
-                wanted[atom] = _shared(atom, wanted.get(atom, spec), spec)
+                wanted[atom] = _shared(atom.aval, wanted.get(atom, spec), spec)
 
     want(jaxpr.outvars, wishes)
     fresh: dict[core.Var, core.Var] = {}
@@ -93,7 +92,7 @@ def _narrowed_op(
         return _narrowed_call(eqn, wishes) or as_is
     if eqn.primitive.name == "iota" and any(wishes):
         return wishes, (), avals.unrequested(eqn.params)
-    operands, results = ([var.aval for var in side] for side in (eqn.invars, eqn.outvars))
+    operands, results = avals.of_equation(eqn)
     if not primitives.rule_for(eqn.primitive) or not (
         mesh := avals.explicit_mesh(operands + results)
     ):
@@ -152,17 +151,19 @@ def _sliced(plan: Plan) -> Wishes:
     return tuple(wishes)
 
 
-def _shared(var: core.Var, first: Spec | None, second: Spec | None) -> Spec | None:
-    """The finest sharding of `var` from which both can be sliced, if it is finer than its own."""
-    if first is None or second is None or var.aval.sharding.mesh.empty:
+def _shared(aval: Any, first: Spec | None, second: Spec | None) -> Spec | None:
+    """The finest sharding from which both can be sliced, if it is finer than that of `aval`."""
+    if first is None or second is None or aval.sharding.mesh.empty:
         return None
-    shared = tuple(tuple(os.path.commonprefix(pair)) for pair in zip(first, second, strict=True))
-    grid = avals.grid_of(var.aval.sharding.mesh)
-    own = tuple(map(grid.splitting, avals.spec_of(var.aval)))
+    shared = tuple(
+        max((a[:count] for count in range(len(a) + 1) if is_prefix(a[:count], b)), key=len)
+        for a, b in zip(first, second, strict=True)
+    )
+    own = tuple(map(avals.grid_of(aval.sharding.mesh).splitting, avals.spec_of(aval)))
     return shared if shared != own and all(map(is_prefix, own, shared)) else None
 
 
-def _retyped(variables: Sequence[core.Var], specs: Wishes) -> dict[core.Var, core.Var]:
+def _retyped(variables: Sequence[Any], specs: Wishes) -> dict[Any, core.Var]:
     return {
         var: core.Var(avals.with_spec(var.aval, var.aval.sharding.mesh, spec))
         for var, spec in zip(variables, specs, strict=True)

@@ -30,7 +30,7 @@ def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> Undo:
 
 def function_behind(value: Any) -> Any:
     """The plain function inside a property, or inside JAX's decorators."""
-    fn = inspect.unwrap(value.fget if isinstance(value, property) else value)
+    fn = inspect.unwrap(getattr(value, "fget", value))
     while isinstance(fn, functools.partial):
         fn = fn.args[0]
     return fn

@@ -1,5 +1,6 @@
 """What the mode makes of a plan: strict mode's errors, and the warnings."""
 
+import functools
 import os
 import warnings
 from collections.abc import Sequence
@@ -29,15 +30,18 @@ def hide_frames() -> None:
         source_info_util.register_exclusion(_PACKAGE + os.sep)
 
 
-def needs_review(operands: Sequence[Any]) -> bool:
+def needs_review(operands: Sequence[Any], now: settings.Settings | None = None) -> bool:
     """A quick test that spares most ops the planning."""
-    mode, limit = settings.current()
-    return mode == "strict" or any(_bytes(x) > limit for x in operands)
+    mode, limit = now or settings.current()
+    for aval in operands:
+        if type(aval) is core.ShapedArray and _bytes(aval) > limit:
+            return True
+    return mode == "strict"
 
 
+@functools.lru_cache(maxsize=4096)
 def _bytes(aval: Any) -> int:
-    size = aval.size if type(aval) is core.ShapedArray else None
-    return size * getattr(aval.dtype, "itemsize", 0) if isinstance(size, int) else 0
+    return aval.size * getattr(aval.dtype, "itemsize", 0) if isinstance(aval.size, int) else 0
 
 
 def review(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:
@@ -69,7 +73,8 @@ def review_move(reason: str, plan: Plan, aval: core.ShapedArray) -> None:
 
 def _forbidden(need: str, size: float, fix: str) -> Exception:
     return ShardingTypeError(
-        f"{need}, and strict mode forbids moving it ({format_bytes(size)} per device).\nReshard first: {fix}"
+        f"{need}, and strict mode forbids moving it ({format_bytes(size)} per "
+        f"device).\nReshard first: {fix}"
     )
 
 

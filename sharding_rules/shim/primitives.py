@@ -46,6 +46,12 @@ def _built_in() -> dict[core.Primitive, RuleFn]:
     return {p: rules.RULES[p.name] for p in (*of_jax(), roll_p) if p.name in rules.RULES}
 
 
+@functools.cache
+def known() -> frozenset[core.Primitive]:
+    """The primitives that have a built-in rule, or need none."""
+    return frozenset([*_built_in(), *filter(is_exempt, of_jax())])
+
+
 def rule_for(primitive: core.Primitive) -> RuleFn | None:
     return registry.user_rule(primitive) or _built_in().get(primitive)
 

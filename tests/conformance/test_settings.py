@@ -92,6 +92,12 @@ class MeshKindsTest(ConformanceTest):
         args = floats(8, 16, 2), floats(3, 2, 4)
         self.assertConforms(compute, args, [BOTH, P(None, None, "y")], specs, mesh=make_mesh(shape))
 
+    def test_a_stretched_dim_that_carries_an_axis_of_size_one(self):
+        def fn(x):
+            return jnp.broadcast_to(x, (8, 4))
+
+        self.assertConforms(fn, (floats(8, 1),), [BOTH], BOTH, mesh=make_mesh((8, 1)))
+
     def test_without_set_mesh(self):
         args = floats(8, 16, 2), floats(3, 2, 4)
         specs = P(XY), P(None, None, "y")

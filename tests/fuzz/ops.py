@@ -67,13 +67,16 @@ def conv(d, shape):
     taps = [d.one(3, 1, 2, 4, 5, n) for n in space]
     kernel = [groups * d.one(1, 2, 4, 3), shape[lhs[1]] // (1 if by_batch else groups), *taps]
     spacing = d.each(space, 1, 1, 2, 3)
+    # On one device, jax 0.10 computes a grouped conv with negative padding wrongly.
+    least = 0 if groups > 1 and jax.__version_info__ < (0, 11) else -2
     reach = [(t - 1) * s for t, s in zip(taps, spacing, strict=True)]
     return bound(
         lax.conv_general_dilated,
         tuple(kernel[rhs.index(i)] for i in range(rank)),
         window_strides=d.each(space, 1, 1, 2, 3),
         padding=[
-            d.one((r // 2, r - r // 2), (0, 0), (r, 0), (d.int(-2, 4), d.int(-2, 4))) for r in reach
+            d.one((r // 2, r - r // 2), (0, 0), (r, 0), (d.int(least, 4), d.int(least, 4)))
+            for r in reach
         ],
         lhs_dilation=d.each(space, 1, 1, 1, 2, 3),
         rhs_dilation=spacing,
@@ -347,8 +350,9 @@ def spectral(d, shape):
 
 
 ANY_RANK = (
-    pool, reshape, read, write, select, broadcast, where, binary, index, index_update, pad, pad_edges,
-    concatenate, split, rearrange, dot, reduce, ordered, take, scatter, windows, control, spectral,
+    pool, reshape, read, write, select, broadcast, where, binary, index, index_update, pad,
+    pad_edges, concatenate, split, rearrange, dot, reduce, ordered, take, scatter, windows, control,
+    spectral,
 )  # fmt: skip
 
 

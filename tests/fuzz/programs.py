@@ -160,5 +160,8 @@ def programs(draw):
     specs = [layout(d, x.shape, mesh) for x in args]
     assume(any(any(spec) for spec in specs))
     operands = [f"{x.dtype}{list(x.shape)} {spec}" for x, spec in zip(args, specs, strict=True)]
-    text = f"{' | '.join(names)} on {operands}{' with NaN' * special}, mesh {sizes} auto {mesh.auto_axes}"
+    text = (
+        f"{' | '.join(names)} on {operands}{' with NaN' * special}, mesh {sizes} auto "
+        f"{mesh.auto_axes}"
+    )
     return Program(text, fn, args, specs, mesh, eager=d.int(0, 15) == 7)

@@ -17,7 +17,7 @@ from tests.fuzz.programs import programs
 
 
 def specs(tree):
-    """Beside an Auto axis, JAX reads the type of jit's result from XLA, which shards nothing empty."""
+    """Beside an Auto axis, JAX takes jit's result types from XLA, which shards nothing empty."""
     types = [
         x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves(tree)
     ]

@@ -1,0 +1,105 @@
+"""From one assignment of axes to factors, to the plan that it implies and its bytes."""
+
+from collections.abc import Sequence
+
+from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Factor, Kind
+from sharding_rules.planning.layout import Axes, Spec, is_prefix
+from sharding_rules.planning.plan import KernelUse, Plan, Transfer
+from sharding_rules.planning.problem import Assignment, Problem
+from sharding_rules.planning.result_types import ResultTypes
+
+LEAST_MOVE = 0.5
+"""Any reshard but a slice brings a device at least this part of its new block."""
+
+
+class Costing:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.types = None if problem.fixed else ResultTypes(problem)
+
+    def plan(self, assignment: Assignment, limit: float) -> Plan | None:
+        """None if a kernel refuses `assignment`, or it is seen to cost more than `limit` bytes."""
+        problem, grid = self.problem, self.problem.grid
+        operands = [tensor.spec(assignment) for tensor in problem.operands]
+        traffic = 0.0
+        before: list[routes.Route] = []
+        for tensor, spec in zip(problem.operands, operands, strict=True):
+            shape, _, source = layout = tensor.layout
+            if spec == source:
+                before.append(())
+                continue
+            if traffic + LEAST_MOVE * layout.nbytes / grid.shards(spec) > limit:
+                if not all(map(is_prefix, map(grid.splitting, source), map(grid.splitting, spec))):
+                    return None
+            before.append(routes.route(grid, shape, source, spec))
+            traffic += layout.nbytes * sum([step.share for step in before[-1]])
+        if traffic > limit:
+            return None
+        crossed = [
+            (factor, factor.kernel.rows(grid.count(axes)))
+            for factor, axes in assignment.items()
+            if factor.kernel and grid.count(axes) > 1
+        ]
+        if any(rows is None for _, rows in crossed):
+            return None
+        computed, results, after = self._result_routes(assignment)
+        for tensor, route in zip(problem.results, after, strict=True):
+            traffic += tensor.layout.nbytes * sum([step.share for step in route])
+        if traffic > limit:
+            return None
+        kernels = [
+            self._kernel_use(factor, assignment[factor], rows or (), operands + computed)
+            for factor, rows in crossed
+        ]
+        traffic += sum(transfer.bytes for kernel in kernels for transfer in kernel.transfers)
+        return Plan(
+            problem, assignment, operands, computed, results, before, after, kernels, traffic
+        )
+
+    def _result_routes(
+        self, assignment: Assignment
+    ) -> tuple[list[Spec], list[Spec], list[routes.Route]]:
+        """Each result as it is computed, as it is typed, and the way between."""
+        problem, grid = self.problem, self.problem.grid
+        kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
+        partial = grid.splitting(
+            [a for f, axes in assignment.items() if f not in kept for a in axes]
+        )
+        computed = [tensor.spec(kept) for tensor in problem.results]
+        typed = (
+            self.types.specs(computed) if self.types else [t.layout.spec for t in problem.results]
+        )
+        scatter = problem.rule.combine in ("sum", "owner")
+        return (
+            computed,
+            typed,
+            [
+                routes.reduction_route(grid, tensor.layout.shape, source, target, partial, scatter)
+                for tensor, source, target in zip(problem.results, computed, typed, strict=True)
+            ],
+        )
+
+    def _kernel_use(
+        self, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
+    ) -> KernelUse:
+        """Turns a kernel's slices of each operand and result into bytes."""
+        problem, grid, kernel, transfers = self.problem, self.problem.grid, factor.kernel, []
+        assert kernel
+        axes, tensors = grid.splitting(axes), problem.operands + problem.results
+        for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
+            transfer = Transfer(kernel.collective, axes, 0, None, None)
+            if count:
+                dim = tensor.dims.index((factor,))
+                row = (
+                    tensor.layout.nbytes
+                    / grid.shards(spec)
+                    / grid.block(tensor.layout.shape, spec)[dim]
+                )
+                transfer = transfer._replace(bytes=count * row)
+                if kernel.region and index < len(problem.operands):
+                    transfer = transfer._replace(
+                        operand=index, part=(spec, dim, kernel.region(grid.count(axes)))
+                    )
+            transfers.append(transfer)
+        return KernelUse(kernel.name, axes, transfers)
