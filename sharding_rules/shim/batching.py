@@ -45,11 +45,11 @@ def check_unmapped(stock: Fn, axes: Axes | None, args: list[Any], dims: Sequence
     stock(axes, args, dims)
 
 
-def broadcast(stock: Fn, x: Any, size: Any, dim: int, mesh_axis: Any) -> Any:
+def broadcast(stock: Fn, x: Any, sz: Any, axis: int, mesh_axis: Any) -> Any:
     """An unmapped value gives up the axes that its new mapped dim takes."""
     if mesh_axis:
         x = moves.drop_axes(x, (mesh_axis,) if isinstance(mesh_axis, str) else mesh_axis, Why.VMAP)
-    return stock(x, size, dim, mesh_axis)
+    return stock(x, sz, axis, mesh_axis)
 
 
 def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedArray) -> Any:

@@ -13,7 +13,7 @@ from jax._src import core
 from jax._src.numpy import lax_numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding_rules.planning.layout import to_partition_spec, to_spec
+from sharding_rules.planning.layout import to_spec
 from sharding_rules.rules.elementwise import pointwise
 from sharding_rules.shim import avals, binding, inference, moves, policy, primitives
 from sharding_rules.shim.moves import Why
@@ -161,9 +161,7 @@ def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         spec = list(to_spec(sharding.spec.partitions, x.ndim + 1))
         del spec[axis]
-        x = (
-            jax.reshard(x, sharding.update(spec=to_partition_spec(tuple(spec))))
-            if tuple(spec) != avals.spec_of(core.typeof(x))
-            else x
+        x = moves.to(
+            moves.onto_mesh(x, sharding.mesh) if any(spec) else x, tuple(spec), Why.BROADCAST
         )
     return stock(x, *args, **kwargs)

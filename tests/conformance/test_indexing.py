@@ -53,6 +53,13 @@ class GatherTest(ConformanceTest):
         starts = np.array([[1, 30], [6, 2], [-1, 0], [3, 59]], np.int32)
         self.assertConforms(fn, (TABLE, starts), [BOTH, P()], P())
 
+    def test_one_hot_with_an_out_sharding_that_the_indices_lack(self):
+        def fn(ids):
+            spec = None if jax.sharding.get_abstract_mesh().empty else BOTH
+            return jax.nn.one_hot(ids, 8, out_sharding=spec)
+
+        self.assertConforms(fn, (ints(8, 8),), [P("y")], BOTH)
+
 
 class ScatterTest(ConformanceTest):
     @parameterized.product(
