@@ -1,5 +1,6 @@
 """From a function and its arguments to a report."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -40,7 +41,7 @@ def explain(
     with (
         hooks.enable(),
         settings.mode("resolve", warn_bytes=math.inf),
-        jaxprs.mesh_context((args, kwargs)),
+        _mesh_context((args, kwargs)),
     ):
         traced = _trace(fn, args, kwargs)
         report = from_sites(jaxprs.sites(traced))
@@ -53,6 +54,21 @@ def explain(
             )
         program = compiled_programs.read(traced.lower().compile(), report.rows, large_bytes)
         return Report(report.rows, program)
+
+
+def _mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
+    """Enters the mesh of the arguments, if the caller has set none."""
+    meshes = [
+        getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(arguments)
+    ]
+    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
+    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return (
+        jax.set_mesh(mesh)
+        if isinstance(mesh, jax.sharding.Mesh)
+        else jax.sharding.use_abstract_mesh(mesh)
+    )
 
 
 def _trace(fn: Any, args: Any, kwargs: Any) -> Any:

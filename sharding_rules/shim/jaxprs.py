@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax._src import core
 from jax._src.interpreters import mlir
@@ -236,18 +235,3 @@ def _stock_fix(eqn: core.JaxprEqn) -> str | None:
     if computed != plan.results:
         calls.append(policy.reshard_call("result", plan.results[0]))
     return "; ".join(calls) or None
-
-
-def mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
-    """Enters the mesh of the arguments, if the caller has set none."""
-    meshes = [
-        getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(arguments)
-    ]
-    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
-    if mesh is None or not jax.sharding.get_abstract_mesh().empty:
-        return contextlib.nullcontext()
-    return (
-        jax.set_mesh(mesh)
-        if isinstance(mesh, jax.sharding.Mesh)
-        else jax.sharding.use_abstract_mesh(mesh)
-    )
