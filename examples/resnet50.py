@@ -66,7 +66,7 @@ def classify(weights, image):
 
 def load_image(path, size):
     try:
-        photo = Image.open(path) if path else Image.fromarray(load_sample_image("flower.jpg"))
+        photo = Image.open(path) if path else Image.fromarray(load_sample_image("china.jpg"))
         photo = ImageOps.fit(ImageOps.exif_transpose(photo).convert("RGB"), (size, size))
     except OSError as error:
         sys.exit(f"Cannot read the photograph: {error}")
@@ -75,7 +75,7 @@ def load_image(path, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photo", nargs="?", help="by default, scikit-learn's sample of a flower")
+    parser.add_argument("photo", nargs="?", help="by default, scikit-learn's sample of a pagoda")
     parser.add_argument(
         "--size", type=int, default=512, help="the side in pixels, a multiple of 256"
     )

@@ -1,13 +1,14 @@
 """Convolutions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from jax import Array, lax
+from jax import lax
 from jax.core import ShapedArray
 
-from sharding_rules.kernels import blocks, halo
-from sharding_rules.kernels.shards import Shards
+from sharding_rules.kernels import halo
+from sharding_rules.kernels.conv import convolve
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, whole
 from sharding_rules.rules.table import Results, rule, shard_count
@@ -51,36 +52,12 @@ def conv(
         space.append(halo.factor(geometries[i], kind=Kind.REDUCTION if by_taps else Kind.KERNEL))
         taps.append(space[i] if by_taps else whole())
 
-    def local(shards: Shards, image: Array, kernel: Array) -> Array:
-        found = halo.windows(shards, space, geometries)
-        for i, window in found.items():
-            image = halo.fetch(
-                shards, space[i], image, lhs_order[2 + i], window.span, blocks.zero(image)
-            )
-        ends = list(halo.padding(padding, found))
-        # XLA takes an unpadded dim with this dilation and stride for one of its own rewrites
-        # of groups, and aborts. An extra output, cut off again, tells them apart.
-        for i in found:
-            if (
-                ends[i] == (0, 0)
-                and lhs_dilation[i] == kernel.shape[rhs_order[2 + i]] == window_strides[i] + 1
-            ):
-                ends[i] = (0, window_strides[i])
-        out = shards.bind(
-            image,
-            kernel,
-            padding=tuple(ends),
-            feature_group_count=feature_group_count // shards.count(groups) or 1,
-            batch_group_count=batch_group_count // shards.count(groups) or 1,
-        )
-        return lax.slice(out, (0,) * out.ndim, shards.shapes[0])
-
     out_features = grouped(outputs, feature_group_count * batch_group_count)
     image = [grouped(batch, batch_group_count), grouped(inputs, feature_group_count), *space]
     return Rule(
         operands=[_arranged(image, lhs_order), _arranged([out_features, inputs, *taps], rhs_order)],
         results=[_arranged([batch, out_features, *space], out_order)],
-        local=local,
+        local=partial(convolve, space, geometries, groups),
         leader=0,
         flops=2 * result.size * rhs.size / (rhs.shape[rhs_order[0]] or 1),
         native=groups.size == 1,  # XLA gathers the batch of a grouped conv

@@ -78,6 +78,18 @@ class ConvTest(ConformanceTest):
         fn = partial(conv, dims=NHWC, **params)
         self.assertConforms(fn, (floats(8, 16, 16, 3), floats(*taps, 3, 8)), in_specs, out_spec)
 
+    def test_groups_with_negative_padding_which_xla_gets_wrong_on_one_device(self):
+        def fn(x, w):
+            params = dict(stride=2, dims=("CNW", "OWI", "WNC"), feature_group_count=4)
+            if jax.sharding.get_abstract_mesh().empty:
+                return conv(
+                    jnp.pad(x[..., 1:], ((0, 0), (0, 0), (0, 1))), w, padding="VALID", **params
+                )
+            return conv(x, w, padding=[(-1, 1)], **params)
+
+        args = floats(4, 8, 24), floats(16, 16, 1)
+        self.assertConforms(fn, args, [P(None, "y"), P()], transforms=())
+
     def test_three_dims(self):
         fn, spec = partial(conv, dims=None), P(None, None, "x", None, "y")
         self.assertConforms(fn, (floats(1, 2, 4, 3, 8), floats(2, 2, 3, 2, 3)), [spec, P()], spec)

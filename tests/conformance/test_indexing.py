@@ -3,7 +3,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from jax import P, lax
 
 from sharding_rules.testing import ConformanceTest
@@ -53,6 +53,7 @@ class GatherTest(ConformanceTest):
         starts = np.array([[1, 30], [6, 2], [-1, 0], [3, 59]], np.int32)
         self.assertConforms(fn, (TABLE, starts), [BOTH, P()], P())
 
+    @absltest.skipIf(jax.__version_info__ < (0, 12), "one_hot has no out_sharding")
     def test_one_hot_with_an_out_sharding_that_the_indices_lack(self):
         def fn(ids):
             spec = None if jax.sharding.get_abstract_mesh().empty else BOTH

@@ -67,8 +67,8 @@ def conv(d, shape):
     taps = [d.one(3, 1, 2, 4, 5, n) for n in space]
     kernel = [groups * d.one(1, 2, 4, 3), shape[lhs[1]] // (1 if by_batch else groups), *taps]
     spacing = d.each(space, 1, 1, 2, 3)
-    # On one device, jax 0.10 computes a grouped conv with negative padding wrongly.
-    least = 0 if groups > 1 and jax.__version_info__ < (0, 11) else -2
+    # On one device, jax 0.10 gets negative padding wrong in a grouped or mapped conv.
+    least = 0 if jax.__version_info__ < (0, 11) else -2
     reach = [(t - 1) * s for t, s in zip(taps, spacing, strict=True)]
     return bound(
         lax.conv_general_dilated,
