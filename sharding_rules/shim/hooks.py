@@ -61,6 +61,7 @@ HOOKS = (
     Hook("api:_lift_linearized", autodiff.linearized),
     Hook("api:_vjp_check_ct_avals", autodiff.check_seeds),
     Hook("api:linear_transpose", autodiff.linear_transpose),
+    Hook("api:_linear_transpose", autodiff.linear_transpose, optional=True),
     Hook("custom_derivatives:_flatten_jvp", autodiff.custom_jvp),
     Hook("custom_derivatives:_flatten_fwd", autodiff.custom_vjp_forward),
     Hook("custom_derivatives:_flatten_bwd", autodiff.custom_vjp_backward),

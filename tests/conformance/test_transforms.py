@@ -51,6 +51,12 @@ class DerivativeTest(ConformanceTest):
     def test_types_close(self, fn, out_spec):
         self.assertConforms(fn, (X,), [BOTH], out_spec, transforms=("eager", "vmap"))
 
+    def test_custom_root_from_an_unsharded_guess(self):
+        def fn(x):
+            return lax.custom_root(lambda y: y - x, ones(), lambda f, y: y - f(y), lambda _, y: y)
+
+        self.assertConforms(fn, (X,), [BOTH], BOTH)
+
     def test_a_seed_of_the_wrong_shape_keeps_stocks_error(self):
         with jax.set_mesh(self.mesh), self.assertRaisesRegex(ValueError, "unexpected JAX type"):
             jax.vjp(jnp.sin, jax.device_put(X, BOTH))[1](jnp.ones((8, 4)))
