@@ -12,7 +12,9 @@ import sys
 import jax
 
 from benchmarks import output
+from benchmarks.models import MODELS
 from benchmarks.suites import SUITES
+from benchmarks.training import LAYOUTS
 
 
 def main():
@@ -22,6 +24,7 @@ def main():
         "--match", nargs="+", default=[""], help="only names that hold one of these"
     )
     parser.add_argument("--seconds", type=float, default=1, help="how long to time each comparison")
+    parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of models")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 64 if "scaling" in options.suite else 8)
@@ -34,10 +37,16 @@ def main():
         {},
         [f"# Benchmark results\n\n`python -m benchmarks` with {machine}. Sizes are per device."],
     )
+
+    def wanted(name):
+        left_out = tuple(f" {layout}" for layout in LAYOUTS if layout not in options.layout)
+        is_model = name.split()[0] in MODELS
+        return any(text in name for text in options.match) and not (
+            is_model and name.endswith(left_out)
+        )
+
     for suite in options.suite:
-        for name, figures in SUITES[suite](
-            lambda name: any(text in name for text in options.match), options.seconds
-        ):
+        for name, figures in SUITES[suite](wanted, options.seconds):
             results.setdefault(suite, {})[name] = figures
             print(f"{suite}: {name}", file=sys.stderr, flush=True)
         if suite in results:

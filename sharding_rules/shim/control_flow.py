@@ -33,7 +33,8 @@ def _wider(first: Any, second: Any) -> Any:
     return max(first, second, key=lambda aval: grid.shards(avals.spec_of(aval)))
 
 
-def _check(stock: Fn, *args: Any) -> None:
+def check_types(stock: Fn, *args: Any) -> None:
+    """Hooks a check whose last two arguments are the trees of types that must agree."""
     *_, first, second = args
     try:
         stock(*args)
@@ -46,9 +47,6 @@ def _check(stock: Fn, *args: Any) -> None:
         ]
         stock(*args[:-1], second.update(alike))
         raise _Unsettled(list(first), list(second)) from None
-
-
-check_carry = check_branches = _check
 
 
 def _settle(loop: Callable[[Fn, Any], Any], body: Fn, fitted: Fn, init: Any) -> Any:

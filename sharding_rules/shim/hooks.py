@@ -78,11 +78,11 @@ HOOKS = (
     Hook("core:_unmap_shaped_array", batching.unmapped_type),
     Hook("lax.convolution:_conv_general_dilated_batch_rule", batching.conv),
     # Control flow.
-    Hook("lax.control_flow.loops:_check_carry_type", control_flow.check_carry),
+    Hook("lax.control_flow.loops:_check_carry_type", control_flow.check_types),
     Hook("lax.control_flow.loops:scan", control_flow.scan),
     Hook("lax.control_flow.loops:while_loop", control_flow.while_loop),
     Hook("lax.control_flow.loops:map", control_flow.map_),
-    Hook("lax.control_flow.conditionals:_check_branch_outputs", control_flow.check_branches),
+    Hook("lax.control_flow.conditionals:_check_branch_outputs", control_flow.check_types),
     Hook("lax.control_flow.conditionals:cond", control_flow.cond),
     Hook("lax.control_flow.conditionals:_switch_internal", control_flow.switch),
     # Refusals above the primitives.

@@ -24,12 +24,17 @@ _is_a_guess = contextvars.ContextVar("is_a_guess", default=False)
 
 
 def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
-    """Arrays that are broadcast together get the sharding that their sum would have."""
+
     try:
         return stock(*types)
     except Exception:
         if not (mesh := avals.explicit_mesh(types)):
             raise
+    return joint_sharding(types, mesh)
+
+
+def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedSharding:
+    """The sharding that the sum of such arrays would have."""
     result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
     plan = inference.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
     policy.review("broadcast", plan, types)

@@ -31,11 +31,9 @@ def sample_sharding(
         return stock(name, shape, None, *params)
     except core.ShardingTypeError:
         types = [p if isinstance(p, core.ShapedArray) else core.typeof(p) for p in params]
-        return numpy_api.broadcast_shardings(_refuse, core.ShapedArray(tuple(shape), bool), *types)
-
-
-def _refuse(*_: Any) -> None:
-    raise core.ShardingTypeError("The parameters of a sampler are on different meshes.")
+        if not (mesh := avals.explicit_mesh(types)):
+            raise
+    return numpy_api.joint_sharding([core.ShapedArray(tuple(shape), bool), *types], mesh)
 
 
 def check_params(
