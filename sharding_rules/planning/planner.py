@@ -118,8 +118,9 @@ class _Search:
     def _improved(self, best: Plan) -> Plan:
         locked = set(sum(self.locked.values(), ()))
         axes = [a for a in self.problem.grid.splitting(self.problem.axes) if a not in locked]
-        score = self._score(best)
-        for axis in axes:
+        score, busy = self._score(best), set(sum(best.assignment.values(), ()))
+        # Idle axes go first: while they are being gathered, the others look useless too.
+        for axis in sorted(axes, key=busy.__contains__):
             for assignment in (
                 self._moves(best.assignment, axis) if self._may_gain(best, axis) else ()
             ):

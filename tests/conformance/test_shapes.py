@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from jax import P, lax
 
 from sharding_rules.testing import ConformanceTest
-from tests.helpers import XY, YX, floats
+from tests.helpers import XY, floats
 
 BOTH = P("x", "y")
 
@@ -55,7 +55,7 @@ class BroadcastTest(ConformanceTest):
             BOTH,
             P("x", None, "y"),
         ),
-        ("unstack", lambda x: jnp.unstack(x)[3], BOTH, P(YX)),
+        ("unstack", lambda x: jnp.unstack(x)[3], BOTH, P("y")),
         ("tile", lambda x: jnp.tile(x, (2, 1)), BOTH, BOTH),
         ("repeat", lambda x: jnp.repeat(x, 3, 1), BOTH, BOTH),
         ("view_as_bytes", lambda x: x.view(np.uint8), BOTH, BOTH),
