@@ -4,7 +4,8 @@ _BY_REASON = {
     "It calls a program, whose own ops are planned.": """
         call closed_call composite core_map cond custom_jvp_call custom_jvp_call_jaxpr custom_lin
         custom_linear_solve custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call remat2
-        remat_opt run_state scan while call_hi_primitive call_hi_primitive_linearized broadcast_to
+        program_order remat_opt run_state scan while call_hi_primitive call_hi_primitive_linearized
+        broadcast_to
     """,
     "It returns its operands with their types unchanged.": """
         create_linear dce_sink layout_constraint name optimization_barrier pin relayout stage
