@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh
 from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import routes
+from sharding_rules.planning.factors import Kind
 from sharding_rules.planning.layout import to_partition_spec
 from sharding_rules.planning.plan import Plan
 
@@ -32,13 +33,20 @@ def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
         return False  # XLA can abort on a collective of empty arrays
     # Where some axes are Auto, only XLA knows how the operands of a contraction really lie.
     if mesh.auto_axes and rule.flops:
-        return rule.native
+        return rule.native and _shards_only_plain_factors(plan)
     # XLA's maximum across devices drops NaNs. Where one operand of a contraction is to be
     # sliced, it may gather the other instead. And to slice a result, it would split the op
     # along a dim that the rule could not.
     reductions = {routes.ALL_REDUCE} if rule.combine == "sum" else set()
     slices = set() if rule.flops else {routes.SLICE}
     return rule.native and before <= slices and after <= reductions
+
+
+def _shards_only_plain_factors(plan: Plan) -> bool:
+    """Whether XLA will have no cause to try a halo of its own."""
+    problem = plan.problem
+    offers = (tensor.offer(problem.grid) for tensor in problem.operands + problem.results)
+    return not any(f.kernel or f.kind is Kind.WHOLE for offer in offers for f in offer)
 
 
 def execute(

@@ -1,7 +1,7 @@
 """Windowed reductions, and their derivatives, on blocks with halos."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from sharding_rules.kernels import blocks, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor, Kind
 from sharding_rules.planning.spans import Window
+
+Reducer = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 
 def identity(kind: str, like: Array) -> Array:
@@ -48,37 +50,58 @@ class Pooling:
         return shards.bind(block, padding=_padding(shards, found), window_dimensions=sizes)
 
     def reduce_general(self, shards: Shards, *args: Array) -> Sequence[Array]:
-        found, half = halo.windows(shards, self.dims, self.geometries), len(args) // 2
-        starts = args[half:]
+        def reducer(left: Sequence[Array], right: Sequence[Array]) -> Sequence[Array]:
+            return jax.core.eval_jaxpr(
+                shards.params["jaxpr"], shards.params["consts"], *left, *right
+            )
+
+        operands, starts = args[: len(args) // 2], args[len(args) // 2 :]
+        return self._reduce_real_rows(shards, operands, starts, reducer, starts)
+
+    def select_and_gather(self, kind: str, shards: Shards, tangent: Array, block: Array) -> Array:
+        def reducer(left: Sequence[Array], right: Sequence[Array]) -> Sequence[Array]:
+            keep = shards.params["select_prim"].bind(left[1], right[1])
+            return [lax.select(keep, *pair) for pair in zip(left, right, strict=True)]
+
+        starts = blocks.zero(tangent), identity(kind, block)
+        return self._reduce_real_rows(shards, (tangent, block), starts, reducer)[0]
+
+    def _reduce_real_rows(
+        self,
+        shards: Shards,
+        operands: Sequence[Array],
+        starts: Sequence[Array],
+        reducer: Reducer,
+        scalars: Sequence[Array] = (),
+    ) -> Sequence[Array]:
+        """The op, whose last arguments are `scalars`, or `reducer` if a halo holds padding.
+
+        XLA skips padding. That shows where a start is not the reducer's identity, as it is not
+        after a NaN.
+        """
+        found, params = halo.windows(shards, self.dims, self.geometries), shards.params
         operands = [
             halo.extend(shards, self.dims, found, block, start)
-            for block, start in zip(args[:half], starts, strict=True)
+            for block, start in zip(operands, starts, strict=True)
         ]
-        if not any(max(shards.params["padding"][dim]) > 0 for dim in found):
-            return shards.bind(*operands, *starts, padding=_padding(shards, found))
-        # XLA skips padding, which shows if the initial value is not the reducer's identity.
+        if not any(max(params["padding"][dim]) > 0 for dim in found):
+            return jax.tree.leaves(
+                shards.bind(*operands, *scalars, padding=_padding(shards, found))
+            )
         real: Any = True
         for dim, (span, _) in found.items():
             rows = span.start + shards.index(self.dims[dim]) * span.step + jnp.arange(span.length)
-            real &= blocks.along((rows >= 0) & (rows < span.size), dim, args[0].ndim)
+            real &= blocks.along((rows >= 0) & (rows < span.size), dim, operands[0].ndim)
         return lax.reduce_window(
             (jnp.broadcast_to(real, operands[0].shape), *operands),
             (jnp.asarray(True), *starts),
-            partial(_skip_padding, shards.params),
-            shards.params["window_dimensions"],
-            shards.params["window_strides"],
+            partial(_skip_padding, reducer),
+            params["window_dimensions"],
+            params["window_strides"],
             _padding(shards, found),
-            shards.params["base_dilation"],
-            shards.params["window_dilation"],
+            params["base_dilation"],
+            params["window_dilation"],
         )[1:]
-
-    def select_and_gather(self, kind: str, shards: Shards, tangent: Array, block: Array) -> Array:
-        found = halo.windows(shards, self.dims, self.geometries)
-        return shards.bind(
-            halo.extend(shards, self.dims, found, tangent, blocks.zero(tangent)),
-            halo.extend(shards, self.dims, found, block, identity(kind, block)),
-            padding=_padding(shards, found),
-        )
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
         found = halo.windows(shards, self.dims, self.geometries)
@@ -97,10 +120,10 @@ def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, in
 
 
 def _skip_padding(
-    params: Mapping[str, Any], left: Sequence[Array], right: Sequence[Array]
+    reducer: Reducer, left: Sequence[Array], right: Sequence[Array]
 ) -> tuple[Array, ...]:
-    """The op's reducer, on values that each come after a flag for whether they are real."""
-    joined = jax.core.eval_jaxpr(params["jaxpr"], params["consts"], *left[1:], *right[1:])
+    """`reducer`, on values that each come after a flag for whether they are real."""
+    joined = reducer(left[1:], right[1:])
     return left[0] | right[0], *(
         lax.select(left[0] & right[0], both, lax.select(left[0], a, b))
         for both, a, b in zip(joined, left[1:], right[1:], strict=True)

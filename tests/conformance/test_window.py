@@ -55,6 +55,23 @@ class WindowTest(ConformanceTest):
 
         self.assertConforms(fn, (X, floats(8, 32, 4, seed=1)), [SPACE, P()], SPACE)
 
+    def test_forward_mode_breaks_a_tie_as_the_gradient_does(self):
+        def fn(x):
+            return lax.reduce_window(x, *MAX, (2, 2), (1, 1), [(1, 0), (1, 0)])
+
+        x, tangent = np.round(floats(8, 16)), np.round(9 * floats(8, 16, seed=1))
+        expected = jnp.tensordot(jax.jacrev(fn)(x), tangent)
+        with jax.set_mesh(self.mesh):
+            _, actual = jax.jvp(fn, *jax.device_put(((x,), (tangent,)), SPACE))
+        np.testing.assert_array_equal(actual, expected)
+
+    def test_forward_mode_skips_the_padding_after_a_nan(self):
+        def fn(x, tangent):
+            return jax.jvp(partial(pool, monoid=MAX, size=3), (x,), (tangent,))[1]
+
+        x = np.where(np.arange(32)[:, None] == 31, np.float32(np.nan), X)
+        self.assertConforms(fn, (x, floats(8, 32, 4, seed=1)), [SPACE] * 2, SPACE, transforms=())
+
     @parameterized.parameters("SAME", "VALID")
     def test_variadic_reducer(self, padding):
         def fn(x):
