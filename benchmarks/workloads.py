@@ -146,7 +146,7 @@ def workloads(scale=1):
         "top_k": w(partial(lax.top_k, k=8), (grid,), 2 * 3 * 1024 * 8, (by_hand.top_k, P("x"))),
         "sort": w(jnp.sort, (grid,), 2 * 0.75 * tile, (by_hand.on_whole_rows(jnp.sort), both)),
         "fft by batch": w(jnp.fft.fft, (grid._replace(spec=P(XY)),), 0),
-        "fft": w(jnp.fft.fft, (grid,), 4 * 0.75 * tile, (by_hand.on_whole_rows(jnp.fft.fft), both)),
+        "fft": w(jnp.fft.fft, (grid,), 3 * 0.75 * tile, (by_hand.on_whole_rows(jnp.fft.fft), both)),
         "cholesky by batch": w(jnp.linalg.cholesky, (matrices,), 0),
         "solve by batch": w(jnp.linalg.solve, (matrices, Array((512, 64, 1), P(XY))), 0),
     }

@@ -128,7 +128,7 @@ def check_rule(
 
 def layouts(shape: Shape, mesh: Mesh) -> Iterator[PartitionSpec]:
     """Every way to shard an array of this shape on the Explicit axes of `mesh`."""
-    grid = Grid({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
+    grid = Grid.of(mesh)
     specs = dict.fromkeys(
         tuple(
             tuple(a for a, home in zip(order, homes, strict=True) if home == d)

@@ -5,13 +5,13 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl.testing import parameterized
+from absl.testing import absltest, parameterized
 from jax import P
 
 import sharding_rules
 from benchmarks.workloads import workloads
-from sharding_rules.testing import layouts
-from tests.helpers import MeshTest, collectives, floats
+from sharding_rules.testing import assert_same_values, layouts
+from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints
 
 KIB = 1024
 PINNED = {
@@ -29,7 +29,7 @@ PINNED = {
     "cumsum": {"all-gather": 12 * KIB},
     "top_k": {"all-gather": 192 * KIB},
     "sort": {"all-to-all": 3072 * KIB},
-    "fft": {"all-to-all": 6144 * KIB},
+    "fft": {"all-to-all": 4608 * KIB},
     "solve by batch": {},
 }
 
@@ -123,3 +123,93 @@ class NarrowingTest(MeshTest):
     def test_an_update_is_not_gathered_to_match_a_replicated_array(self):
         fn = lambda x: jnp.zeros((3, 64)).at[np.arange(64) % 3].add(x)  # noqa: E731
         self.assertEmpty(collectives(fn, self.f32((64, 64), None, "y")))
+
+
+class WideningTest(MeshTest):
+    def test_a_narrow_weight_is_gathered_before_it_is_converted(self):
+        def fn(x, w):
+            return x @ w.astype(np.float32)
+
+        x, w = floats(8, 16), ints(9, 16, 32).astype(np.int8)
+        args = self.put(x, XY), self.put(w, None, "y")
+        self.assertEqual(collectives(fn, *args), {"all-gather": w.size * 3 // 4})
+        assert_same_values(jax.jit(fn)(*args), x @ w.astype(np.float32))
+
+    def test_a_value_that_is_also_used_in_place_stays(self):
+        def fn(x):
+            wide = x.astype(np.float32)
+            return jnp.sort(wide), wide + 1
+
+        x = abstract(self.mesh, (64, 64), "x", "y", dtype=np.int8)
+        self.assertEqual(collectives(fn, x), collectives(jnp.sort, self.f32((64, 64), "x", "y")))
+
+
+def trunk_and_head(trunk, head, x):
+    """Only the head's weight is to carry y. Stock JAX refuses the select."""
+    x = jax.lax.select(np.arange(x.size).reshape(x.shape) % 7 > 0, x, jnp.zeros(x.shape))
+    for w in trunk:
+        x = jax.nn.relu(jax.checkpoint(jnp.matmul)(x, w))
+    return jnp.sin(x.mean(1) @ head).sum()
+
+
+def looped_trunk_and_head(trunk, head, x):
+    x, seen = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), x.max(1)), x, jnp.stack(trunk))
+    return jnp.sin((x.mean(1) + seen[-1]) @ head).sum() + x[jnp.argmax(x[:, 0, 0]), 0, 0]
+
+
+class SpreadingTest(MeshTest):
+    def setUp(self):
+        super().setUp()
+        self.values = [floats(8, 8, seed=i) / 3 for i in range(3)], floats(8, 4), floats(16, 64, 8)
+        self.args = jax.device_put(self.values, (P(), P("y"), P("x")))
+
+    def flops(self, fn, args):
+        return jax.jit(lambda *xs: fn(*xs)).lower(*args).compile().cost_analysis()["flops"]
+
+    def is_spread(self, fn, args):
+        return any("idle axis" in row.reason for row in sharding_rules.explain(fn, *args).rows)
+
+    def test_layers_before_a_sharded_head_are_divided_as_if_the_batch_were(self):
+        step = jax.value_and_grad(trunk_and_head, (0, 1))
+        by_batch = jax.device_put(self.values, (P(), P(), P(("x", "y"))))
+        self.assertLess(self.flops(step, self.args), 1.1 * self.flops(step, by_batch))
+        report = sharding_rules.explain(step, *self.args, compiled=True)
+        self.assertAlmostEqual(report.total_bytes / report.compiled.bytes, 1, delta=0.02)
+        with jax.set_mesh(None):
+            expected = step(*self.values)
+        assert_same_values(jax.jit(step)(*self.args), expected)
+
+    def test_a_loop_is_divided_and_keeps_its_values_and_types(self):
+        step = jax.value_and_grad(looped_trunk_and_head, (0, 1))
+        with jax.set_mesh(None):
+            expected = step(*self.values)
+        args = jax.device_put(self.values, (P(), P("y"), P("x")))
+        actual = jax.jit(step)(*args)
+        assert_same_values(actual, expected)
+        self.assertSpec(actual[1][1], P("y"))
+        self.assertTrue(self.is_spread(step, args))
+
+    def test_strict_mode_adds_no_traffic(self):
+        step = jax.grad(trunk_and_head, (0, 1))
+        with sharding_rules.mode("strict"):
+            strict = self.flops(step, self.args)
+        self.assertGreater(strict, 3 * self.flops(step, self.args))
+
+    def test_a_program_that_stock_accepts_is_left_alone(self):
+        def fn(trunk, head, x):
+            hidden = (x @ trunk[0] @ trunk[1]).mean(1)
+            return jnp.matmul(hidden, head, out_sharding=P("x")), hidden[:, 0]
+
+        with sharding_rules.mode("off"):
+            stock = self.flops(fn, self.args)
+        self.assertAlmostEqual(self.flops(fn, self.args) / stock, 1, delta=0.01)
+
+    @absltest.skipUnless(hasattr(jax._src.config, "no_collectives"), "needs jax 0.12")
+    def test_no_collectives_is_honoured(self):
+        def fn(trunk, head, x):
+            with jax._src.config.no_collectives({"y"}):
+                x = x @ trunk[0]
+            return trunk_and_head(trunk[1:], head, x)
+
+        spread = self.flops(jax.grad(trunk_and_head), self.args)
+        self.assertGreater(self.flops(jax.grad(fn), self.args), 3 * spread)

@@ -145,6 +145,22 @@ class ShardableTest(ConformanceTest):
 
         self.assertConforms(lambda x: heads(x, 2, scale=3.0), (X,), [BOTH], BOTH)
 
+    def test_further_arguments_that_are_equal_keep_their_types(self):
+        fn = shardable("n -> n")(lambda x, scale: x * scale)
+        x = jax.device_put(np.arange(8, dtype=np.int32), jax.NamedSharding(self.mesh, P("x")))
+        self.assertEqual([fn(x, scale).dtype for scale in (2, 2.0)], [np.int32, np.float32])
+
+    def test_a_foreign_function(self):
+        """LAPACK's LU, which jaxlib registers when it first lowers one."""
+        jax.jit(lax.linalg.lu).lower(np.eye(2, dtype=np.float32))
+
+        @shardable("b m n -> b m n", whole="m n")
+        def lu(x):
+            results = [x, *(jax.ShapeDtypeStruct(x.shape[:n], np.int32) for n in (2, 1))]
+            return jax.ffi.ffi_call("lapack_sgetrf_ffi", results)(x)[0]
+
+        self.assertConforms(lu, (floats(8, 4, 4),), [BOTH], BOTH, transforms=("eager",))
+
     def test_code_that_xla_cannot_see_into(self):
         @shardable("... n -> ... n", whole="n")
         def host_sort(x):

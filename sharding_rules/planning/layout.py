@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 Axes = tuple[str, ...]
 """The mesh axes on one dim, major first."""
@@ -21,6 +21,10 @@ class Grid:
         self._key = tuple(self.sizes.items())
         self._all_split = 1 not in self.sizes.values()
         self._counts: dict[Axes, int] = {}
+
+    @classmethod
+    def of(cls, mesh: Mesh | AbstractMesh) -> "Grid":
+        return cls({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
 
     def __hash__(self) -> int:
         return hash(self._key)

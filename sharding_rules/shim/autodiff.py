@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from sharding_rules import settings
 from sharding_rules.shim import avals, moves
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 
 def _match(x: Any, like: Any, why: Why) -> Any:

@@ -37,9 +37,7 @@ def _is_plain(aval: core.ShapedArray) -> bool:
     return hasattr(aval.dtype, "itemsize") and core.is_constant_shape(aval.shape)
 
 
-@functools.lru_cache(maxsize=64)
-def grid_of(mesh: AbstractMesh) -> Grid:
-    return Grid({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
+grid_of = functools.lru_cache(maxsize=64)(Grid.of)
 
 
 def spec_of(aval: core.ShapedArray) -> Spec:

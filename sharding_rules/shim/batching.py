@@ -1,7 +1,7 @@
 """`vmap` over arguments whose mapped dims are sharded differently."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,8 +11,7 @@ from jax._src.lax import convolution
 from sharding_rules.planning.layout import Axes, with_dim, without
 from sharding_rules.shim import avals, inference, moves
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 
 def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:

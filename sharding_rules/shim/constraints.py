@@ -1,6 +1,5 @@
 """`with_sharding_constraint` moves the data on Explicit axes, as it does on Auto axes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +10,7 @@ from sharding_rules import settings
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.shim import avals
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 
 def constrain(stock: Fn, x: Any, shardings: Any) -> Any:

@@ -13,8 +13,7 @@ from jax._src import core
 from sharding_rules.planning.layout import Axes, Spec, with_dim, without
 from sharding_rules.shim import avals, moves
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 
 class _Unsettled(Exception):

@@ -92,7 +92,11 @@ def shardable(rule: str, *, whole: str | Iterable[str] = (), **sizes: int) -> Ca
     def decorate(fn: Fn) -> Fn:
         name = getattr(fn, "__name__", type(fn).__name__)
         run = functools.partial(_run, fn, name, registry.from_notation(parsed, name))
-        jitted = jax.jit(run, static_argnums=(1, 2))  # an eager shard_map is slow
+
+        # An eager shard_map is slow. The key tells apart arguments that are equal, as 2 and 2.0.
+        @functools.partial(jax.jit, static_argnums=(1, 2))
+        def jitted(operands: Any, rest: Any, key: str) -> Any:
+            return run(operands, *rest)
 
         @functools.wraps(fn)
         def sharded(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +112,9 @@ def shardable(rule: str, *, whole: str | Iterable[str] = (), **sizes: int) -> Ca
                 return fn(*args, **kwargs)
             policy.hide_frames()
             static = all(isinstance(x, str | int | float) for x in jax.tree.leaves(rest))
-            return (jitted if static and _can_hash(rest) else run)(operands, *rest)
+            if static and _can_hash(rest):
+                return jitted(operands, rest, repr(rest))
+            return run(operands, *rest)
 
         return cast(Fn, sharded)
 

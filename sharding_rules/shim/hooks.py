@@ -18,7 +18,6 @@ from sharding_rules.shim import (
     control_flow,
     inference,
     lowering,
-    narrowing,
     numpy_api,
     patching,
     policy,
@@ -51,7 +50,8 @@ HOOKS = (
     Hook("core:Primitive.abstract_eval", inference.AbstractEval, patching.replace),
     Hook("core:Primitive.bind_with_trace", binding.around, patching.replace),
     Hook("interpreters.mlir:_uncached_lowering", lowering.lower),
-    Hook("interpreters.mlir:jaxpr_subcomp", narrowing.lower_jaxpr),
+    Hook("interpreters.mlir:jaxpr_subcomp", lowering.lower_jaxpr),
+    Hook("interpreters.mlir:lower_jaxpr_to_module", lowering.lower_module),
     Hook("shard_map:_shardy_shard_map_sharding", lowering.shard_map_sharding),
     # Derivatives.
     Hook("interpreters.ad:ValAccum.accum", autodiff.accumulate),

@@ -22,6 +22,8 @@ from sharding_rules.shim import avals, primitives
 
 Avals = tuple[core.ShapedArray, ...]
 Params = Mapping[str, Any]
+Items = tuple[tuple[str, Any], ...]
+"""Parameters as the key of a cache. Those of a primitive without a rule may not hash."""
 
 
 class Typed(NamedTuple):
@@ -90,7 +92,7 @@ def typed(primitive: core.Primitive, operands: Sequence[Any], params: Params) ->
     return compute(primitive, tuple(operands), tuple(params.items()))
 
 
-def _typed(primitive: core.Primitive, operands: Avals, items: tuple[tuple[str, Any], ...]) -> Typed:
+def _typed(primitive: core.Primitive, operands: Avals, items: Items) -> Typed:
     params, rule = dict(items), primitives.rule_for(primitive)
     mesh = mesh_of(operands, params)
     assert mesh is not None
@@ -172,7 +174,7 @@ def planned(
 
 
 def _planned(
-    primitive: core.Primitive, operands: Avals, results: Avals, items: tuple[tuple[str, Any], ...]
+    primitive: core.Primitive, operands: Avals, results: Avals, items: Items
 ) -> Plan | None:
     params, rule = dict(items), primitives.rule_for(primitive) or on_whole_operands
     mesh = mesh_of(operands + results, params)
@@ -192,15 +194,28 @@ def is_refused(primitive: core.Primitive, operands: Sequence[Any], params: Param
     """Whether stock JAX would refuse an op that we have typed."""
     if primitives.is_exempt(primitive) or not mesh_of(operands, params):
         return False
+    compute = _is_refused_once if primitives.rule_for(primitive) else _is_refused
+    return compute(primitive, tuple(operands), tuple(params.items()))
+
+
+def _is_refused(primitive: core.Primitive, operands: Avals, items: Items) -> bool:
     try:
-        _stock_rule(primitive)(*operands, **params)
+        _stock_rule(primitive)(*operands, **dict(items))
     except Exception as error:
         return _is_refusal(error, primitives.rule_for(primitive))
     return False
 
 
+_is_refused_once = util.cache(max_size=4096)(_is_refused)
+
+
+def forbidden_axes() -> frozenset[Any]:
+    """The axes of the enclosing `no_collectives`, which jax 0.12 has."""
+    return config.no_collectives.value if hasattr(config, "no_collectives") else frozenset()
+
+
 def _honour_no_collectives(primitive: core.Primitive, plan: Plan) -> None:
-    forbidden = config.no_collectives.value if hasattr(config, "no_collectives") else ()
+    forbidden = forbidden_axes()
     for transfer in plan.transfers if forbidden else ():
         if axes := [axis for axis in transfer.axes if axis in forbidden]:
             raise core.ForbiddenCollectiveError(  # type: ignore[attr-defined,unused-ignore]

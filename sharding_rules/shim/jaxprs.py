@@ -14,7 +14,7 @@ from jax._src.interpreters import partial_eval as pe
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
 from sharding_rules.planning.plan import Plan, Transfer
-from sharding_rules.shim import avals, inference, narrowing, patching, policy
+from sharding_rules.shim import avals, inference, lowering, patching, policy, rewriting, spreading
 from sharding_rules.shim.moves import Why
 from sharding_rules.source import SourceLine, blame
 
@@ -71,10 +71,10 @@ def sites(traced: Any) -> list[Site]:
 
 
 def _sites(jaxpr: Any) -> list[Site]:
-    jaxpr = _open(jaxpr)
+    jaxpr = rewriting.opened(jaxpr)
     live, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     found: list[Site] = []
-    _walk(live, narrowing.narrowed(live), (), _Scope(policy.call_stack()), found)
+    _walk(live, spreading.spread(live), (), _Scope(policy.call_stack()), found)
     return found
 
 
@@ -94,33 +94,32 @@ def recording() -> Iterator[list[Site]]:
         undo()
 
 
-def _open(jaxpr: Any) -> core.Jaxpr:
-    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
-
-
 def _walk(
     jaxpr: core.Jaxpr, lowered: core.Jaxpr, inputs: Sequence[int], outer: _Scope, found: list[Site]
 ) -> list[int]:
     """Appends the sites of `jaxpr` to `found`, and gives the numbers of its results.
 
-    Types are read from `jaxpr`, and plans from `lowered`, which is what `narrowing` makes of it.
+    Types are read from `jaxpr`, and plans from `lowered`, in which values have been retyped.
     """
-    values: dict[Any, Any] = dict(zip(jaxpr.invars, inputs, strict=False))
+    lowered, written = lowering.as_lowered(lowered), iter(jaxpr.eqns)
+    values: dict[Any, Any] = dict(zip(lowered.invars, inputs, strict=False))
 
     def number(var: Any) -> Any:
         if isinstance(var, core.Literal):
             return (var.aval, repr(var.val)) if not np.ndim(var.val) else next(outer.numbers)
         return values[var] if var in values else values.setdefault(var, next(outer.numbers))
 
-    for eqn, finer in zip(jaxpr.eqns, lowered.eqns, strict=True):
+    for finer in lowered.eqns:
+        is_added = Why.within(str(finer.source_info.name_stack)) is Why.SPREAD
+        eqn = finer if is_added else next(written)
         stack = policy.frames(eqn.source_info.traceback)
         scope = dataclasses.replace(
             outer, stack=[*stack, *outer.stack], names=f"{outer.names}/{eqn.source_info.name_stack}"
         )
         with eqn.ctx.manager:
-            results = _visit(eqn, finer, tuple(map(number, eqn.invars)), scope, found)
-        values.update(zip(eqn.outvars, results, strict=False))
-    return list(map(number, jaxpr.outvars))
+            results = _visit(eqn, finer, tuple(map(number, finer.invars)), scope, found)
+        values.update(zip(finer.outvars, results, strict=False))
+    return list(map(number, lowered.outvars))
 
 
 def _visit(
@@ -131,31 +130,25 @@ def _visit(
     found: list[Site],
 ) -> list[int]:
     name, params = eqn.primitive.name, eqn.params
-    if name in ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr"):
-        body, finer = (
-            _open(e.params.get("jaxpr") or e.params["call_jaxpr"]) for e in (eqn, lowered)
-        )
-        return _walk(body, narrowing.narrowed(finer), inputs, scope, found)
+    bodies = zip(_bodies(eqn), _bodies(lowered), strict=True)
+    if rewriting.call_of(eqn) and name not in ("scan", "remat2"):
+        return _walk(*next(bodies), inputs, scope, found)
     key = (eqn.primitive, tuple(sorted(params.items())), inputs)
     if eqn.effects or key not in scope.known:
         scope.known[key] = [next(scope.numbers) for _ in eqn.outvars]
         if site := _site(eqn, lowered, inputs, scope):
             found.append(site)
-        bodies = (
-            [params["jaxprs"].solve]
-            if name == "custom_linear_solve"
-            else core.jaxprs_in_params(params)
-        )
         count = scope.count * (params["length"] if name == "scan" else 1)
-        for body in map(_open, bodies):
-            _walk(
-                body,
-                narrowing.narrowed(body),
-                (),
-                dataclasses.replace(scope, count=count, known={}),
-                found,
-            )
+        for body, finer in bodies:
+            _walk(body, finer, (), dataclasses.replace(scope, count=count, known={}), found)
     return scope.known[key]
+
+
+def _bodies(eqn: core.JaxprEqn) -> Iterator[core.Jaxpr]:
+    """The programs that an op runs."""
+    if eqn.primitive.name == "custom_linear_solve":
+        return iter([rewriting.opened(eqn.params["jaxprs"].solve)])
+    return map(rewriting.opened, core.jaxprs_in_params(eqn.params))
 
 
 def _site(
@@ -163,11 +156,12 @@ def _site(
 ) -> Site | None:
     operands, results = avals.of_equation(eqn)
     plan = inference.planned(
-        eqn.primitive, *avals.of_equation(lowered), narrowing.unmarked(lowered.params)
+        eqn.primitive, *avals.of_equation(lowered), rewriting.unmarked(lowered.params)
     )
-    why = next((why for why in Why if scope.names.endswith(why.scope)), None)
-    why = why or next((why for why in Why if why.scope in scope.names), None)
-    refused = inference.is_refused(eqn.primitive, operands, eqn.params) or why is not None
+    why = Why.within(scope.names)
+    refused = (
+        why is not Why.SPREAD if why else inference.is_refused(eqn.primitive, operands, eqn.params)
+    )
     transfers = []
     for transfer in plan.transfers if plan else _collective(eqn, operands, results):
         key = transfer.operand is not None and (

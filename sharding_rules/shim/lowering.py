@@ -1,7 +1,7 @@
 """Carries out plans, when an op is lowered and its types are final."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,11 +11,35 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules.kernels import executor
 from sharding_rules.planning.plan import Plan
-from sharding_rules.shim import avals, inference, narrowing
+from sharding_rules.shim import (
+    avals,
+    inference,
+    narrowing,
+    primitives,
+    rewriting,
+    spreading,
+    widening,
+)
+from sharding_rules.shim.patching import Fn
+
+
+def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
+    body = rewriting.opened(jaxpr)
+    finer = spreading.spread(body)
+    return stock(name, jaxpr if finer is body else rewriting.closed_like(jaxpr, finer), **options)
+
+
+def lower_jaxpr(stock: Fn, ctx: Any, jaxpr: core.Jaxpr, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(ctx, as_lowered(jaxpr), *args, **kwargs)
+
+
+def as_lowered(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """A program or the body of an op, with the types that its plans are made for."""
+    return widening.moved_first(narrowing.narrowed(jaxpr))
 
 
 def lower(
-    stock: Callable[..., Any],
+    stock: Fn,
     primitive: core.Primitive,
     eqn_ctx: Any,
     effects: Any,
@@ -27,7 +51,7 @@ def lower(
     **params: Any,
 ) -> Any:
     """Lowers an op as its plan's `shard_map`, unless XLA's partitioner does as well."""
-    params, mesh = narrowing.unmarked(params), avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
+    params, mesh = rewriting.unmarked(params), avals.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     plan = mesh and inference.planned(primitive, ctx.avals_in, ctx.avals_out, params)
     if mesh and plan and (run := _program(primitive, plan, mesh, ctx, params)):
         with jax.sharding.use_abstract_mesh(mesh):
@@ -37,7 +61,7 @@ def lower(
 
 def _program(
     primitive: core.Primitive, plan: Plan, mesh: AbstractMesh, ctx: Any, params: Mapping[str, Any]
-) -> Callable[..., Any] | None:
+) -> Fn | None:
     """What to lower in the op's place, if anything."""
     operands, results = ctx.avals_in, ctx.avals_out
     if not any(result.size for result in results) and not ctx.tokens_in.effects():
@@ -45,7 +69,7 @@ def _program(
             return None
         # XLA can abort on a collective of empty arrays, and here nothing needs to be read.
         return lambda *_: [jax.lax.full(r.shape, 0, r.dtype, sharding=r.sharding) for r in results]
-    if primitive.name == "random_bits" and not avals.requested(params):
+    if primitives.draws_by_counter(primitive) and not avals.requested(params):
         if plan.problem.grid.shards(plan.results[0]) == plan.problem.grid.shards(plan.operands[0]):
             return None
         # `narrowing` wants a part of the bits. On Auto axes, XLA draws only that part.
@@ -67,7 +91,7 @@ def _program(
 
 
 def shard_map_sharding(
-    stock: Callable[..., Any], ctx: Any, mesh: Any, manual_axes: Any, spec: Any, aval: Any
+    stock: Fn, ctx: Any, mesh: Any, manual_axes: Any, spec: Any, aval: Any
 ) -> Any:
     """Where only some axes are manual, as under a sharded `vmap`, jax 0.10 gathers the rest."""
     if (own := avals.explicit_mesh([aval])) and not own.auto_axes:
@@ -84,10 +108,9 @@ def _moved_inside(value: Any) -> Any:
     """Retypes the reducer of a window, a scatter or a `reduce` for the present mesh."""
     if type(value) is tuple:
         return tuple(map(_moved_inside, value))
-    if not isinstance(value, core.Jaxpr):
-        closed = isinstance(getattr(value, "jaxpr", None), core.Jaxpr) and hasattr(value, "consts")
-        return value.replace(jaxpr=_moved_inside(value.jaxpr)) if closed else value
-    no_mesh = NamedSharding(AbstractMesh((), ()), jax.P())
+    if not rewriting.is_jaxpr(value):
+        return value
+    jaxpr, no_mesh = rewriting.opened(value), NamedSharding(AbstractMesh((), ()), jax.P())
     fresh = functools.cache(lambda var: core.Var(var.aval.update(sharding=no_mesh)))
 
     def retyped(atoms: Any) -> list[Any]:
@@ -103,7 +126,7 @@ def _moved_inside(value: Any) -> Any:
         eqn.replace(
             retyped(eqn.invars), retyped(eqn.outvars), params=_local_params(eqn.params), ctx=context
         )
-        for eqn in value.eqns
+        for eqn in jaxpr.eqns
     ]
-    variables = {name: retyped(getattr(value, name)) for name in ("constvars", "invars", "outvars")}
-    return value.replace(eqns=eqns, **variables)
+    variables = {name: retyped(getattr(jaxpr, name)) for name in ("constvars", "invars", "outvars")}
+    return rewriting.closed_like(value, jaxpr.replace(eqns=eqns, **variables))

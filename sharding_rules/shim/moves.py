@@ -9,7 +9,7 @@ from jax._src import core
 from jax.sharding import NamedSharding
 
 from sharding_rules.planning.layout import Spec, rehomed, to_partition_spec, without
-from sharding_rules.rules.elementwise import reshard
+from sharding_rules.rules import elementwise
 from sharding_rules.shim import avals, inference, policy
 
 
@@ -28,10 +28,17 @@ class Why(enum.Enum):
     RULE = "The rule of a shardable function needs it."
     BROADCAST = "Arrays that are broadcast together share one sharding."
     CONSTRAINT = "with_sharding_constraint asks for it."
+    SPREAD = "Work that an idle axis would repeat is divided along it."
 
     @property
     def scope(self) -> str:
         return f"reshard_for_{self.name.lower()}"
+
+    @classmethod
+    def within(cls, names: str) -> "Why | None":
+        """The reason that the innermost of these named scopes gives, if any does."""
+        why = max(cls, key=lambda why: names.rfind(why.scope))
+        return why if why.scope in names else None
 
 
 _UNREVIEWED = (Why.COTANGENT, Why.TANGENT, Why.RESULT, Why.CONSTRAINT, Why.OPERAND, Why.RULE)
@@ -43,8 +50,15 @@ def move(x: Any, spec: Spec, why: Why) -> Any:
     mesh = aval.sharding.mesh
     if why not in _UNREVIEWED and policy.needs_review([aval]):
         result = avals.with_spec(aval, mesh, spec)
-        plan = inference.plan_with(reshard, "reshard", [aval], [result], {}, mesh, fixed=True)
+        plan = inference.plan_with(
+            elementwise.reshard, "reshard", [aval], [result], {}, mesh, fixed=True
+        )
         policy.review_move(why.value, plan, aval)
+    return reshard(x, mesh, spec, why)
+
+
+def reshard(x: Any, mesh: Any, spec: Spec, why: Why) -> Any:
+    """As `move`, whatever the mode."""
     with jax.named_scope(why.scope):
         return jax.reshard(x, NamedSharding(mesh, to_partition_spec(spec)))
 

@@ -7,33 +7,18 @@ sliced afterwards into a reduce-scatter. The types that users see do not change.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax._src import config, core, sharding_impls, util
+from jax._src import config, core, util
 
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Spec, is_prefix
 from sharding_rules.planning.plan import Plan
-from sharding_rules.shim import avals, inference, primitives
+from sharding_rules.shim import avals, inference, primitives, rewriting
 
 Wishes = tuple[Spec | None, ...]
 """For each of some values, the finer sharding that would do; None if it must stay as it is."""
-
-
-_MARK = "narrowed_to"
-"""JAX caches an op's lowering by its operands' types and its parameters, not its results'."""
-
-
-def unmarked(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters of an op that this pass may have narrowed, as its primitive knows them."""
-    return {name: value for name, value in params.items() if name != _MARK}
-
-
-def lower_jaxpr(
-    stock: Callable[..., Any], ctx: Any, jaxpr: core.Jaxpr, /, *args: Any, **kwargs: Any
-) -> Any:
-    return stock(ctx, narrowed(jaxpr), *args, **kwargs)
 
 
 def narrowed(jaxpr: core.Jaxpr) -> core.Jaxpr:
@@ -53,93 +38,52 @@ def _narrowed(jaxpr: core.Jaxpr, wishes: Wishes, inputs_too: bool) -> core.Jaxpr
 
     want(jaxpr.outvars, wishes)
     fresh: dict[core.Var, core.Var] = {}
-    params = []
-    for eqn in reversed(jaxpr.eqns):
-        results, operands, changed = _narrowed_op(eqn, tuple(map(wanted.get, eqn.outvars)))
+    calls: dict[int, dict[str, Any]] = {}
+    for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        asked = tuple(map(wanted.get, eqn.outvars))
+        results: Wishes = (None,) * len(eqn.outvars)
+        operands: Wishes = (None,) * len(eqn.invars)
+        if (call := rewriting.call_of(eqn)) is None:
+            results, operands = _narrowed_op(eqn, asked) or (results, operands)
+        elif call.is_retypable and not call.is_loop and (body := _narrowed(call.body, asked, True)):
+            results = _changes(call.body.outvars, body.outvars)
+            operands = _changes(call.body.invars, body.invars)
+            calls[index] = call.params_with(body)
         want(eqn.invars, operands)
-        fresh |= _retyped(eqn.outvars, results)
-        if any(results) and eqn.primitive.name != "jit":
-            changed = {**(changed or {}), _MARK: results}
-        params.append(changed)
+        fresh |= rewriting.fresh_variables(eqn.outvars, results)
     if inputs_too:
-        fresh |= _retyped(jaxpr.invars, tuple(map(wanted.get, jaxpr.invars)))
-    if not fresh and not any(params):
-        return None
-
-    def renamed(atoms: Sequence[Any]) -> list[Any]:
-        return [fresh.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
-
-    eqns = [
-        eqn.replace(renamed(eqn.invars), renamed(eqn.outvars), params=changed)
-        for eqn, changed in zip(jaxpr.eqns, reversed(params), strict=True)
-    ]
-    return jaxpr.replace(
-        invars=renamed(jaxpr.invars),
-        outvars=renamed(jaxpr.outvars),
-        eqns=eqns,
-        debug_info=jaxpr.debug_info,
-    )
+        fresh |= rewriting.fresh_variables(jaxpr.invars, tuple(map(wanted.get, jaxpr.invars)))
+    return rewriting.renamed(jaxpr, fresh, calls) if fresh or calls else None
 
 
-def _narrowed_op(
-    eqn: core.JaxprEqn, wishes: Wishes
-) -> tuple[Wishes, Wishes, dict[str, Any] | None]:
-    """The wishes that an op grants, its own wishes, and its parameters if they change."""
-    as_is = (None,) * len(eqn.outvars), (None,) * len(eqn.invars), None
-    if eqn.effects:
-        return as_is
-    if eqn.primitive.name == "jit":
-        return _narrowed_call(eqn, wishes) or as_is
-    if eqn.primitive.name == "iota" and any(wishes):
-        return wishes, (), avals.unrequested(eqn.params)
+def _narrowed_op(eqn: core.JaxprEqn, wishes: Wishes) -> tuple[Wishes, Wishes] | None:
+    """The wishes that an op grants, and its own wishes; None if there are none of either."""
     operands, results = avals.of_equation(eqn)
-    if not primitives.rule_for(eqn.primitive) or not (
-        mesh := avals.explicit_mesh(operands + results)
-    ):
-        return as_is
-    if not any(operand.shape for operand in operands) and eqn.primitive.name == "broadcast_in_dim":
-        return as_is  # XLA never writes out a constant in order to slice it
-    params = unmarked(eqn.params)
+    if eqn.primitive.name == "iota":
+        return wishes, (None,) * len(operands)
+    if eqn.primitive.name == "broadcast_in_dim" and not any(x.shape for x in operands):
+        return None  # XLA never writes out a constant in order to slice it
+    if eqn.effects or (plan := rewriting.plan_of(eqn)) is None:
+        return None
     with eqn.ctx.manager:
-        if (plan := inference.planned(eqn.primitive, operands, results, params)) is None:
-            return as_is
         if plan.problem.rule.combine == "compiler":
-            drawn = eqn.primitive.name == "random_bits" and config.threefry_partitionable.value
-            return (
-                (wishes, as_is[1], avals.unrequested(eqn.params))
-                if drawn and any(wishes)
-                else as_is
+            drawn = (
+                primitives.draws_by_counter(eqn.primitive) and config.threefry_partitionable.value
             )
+            return (wishes, (None,) * len(operands)) if drawn else None
         if any(wishes):
             finer = [
-                r if w is None else avals.with_spec(r, mesh, w)
+                r if w is None else avals.with_spec(r, r.sharding.mesh, w)
                 for r, w in zip(results, wishes, strict=True)
             ]
-            params = params if eqn.primitive.name == "reshard" else avals.unrequested(params)
-            partial = inference.planned(eqn.primitive, operands, finer, params)
+            partial = inference.planned(eqn.primitive, operands, finer, rewriting.unstated(eqn))
             if partial and partial.traffic <= plan.traffic:
-                return wishes, _sliced(partial), params
-    return as_is[0], _sliced(plan), None
+                return wishes, _sliced(partial)
+    return (None,) * len(results), _sliced(plan)
 
 
-def _narrowed_call(
-    eqn: core.JaxprEqn, wishes: Wishes
-) -> tuple[Wishes, Wishes, dict[str, Any]] | None:
-    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
-    if not all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings):
-        return None
-    closed = eqn.params["jaxpr"]
-    body = closed if isinstance(closed, core.Jaxpr) else closed.jaxpr
-    if (finer := _narrowed(body, wishes, True)) is None:
-        return None
-
-    def changes(old: Sequence[Any], new: Sequence[Any]) -> Wishes:
-        return tuple(
-            None if a is b else avals.spec_of(b.aval) for a, b in zip(old, new, strict=True)
-        )
-
-    params = {**eqn.params, "jaxpr": finer if closed is body else closed.replace(jaxpr=finer)}
-    return changes(body.outvars, finer.outvars), changes(body.invars, finer.invars), params
+def _changes(old: Sequence[Any], new: Sequence[Any]) -> Wishes:
+    return tuple(None if a is b else avals.spec_of(b.aval) for a, b in zip(old, new, strict=True))
 
 
 def _sliced(plan: Plan) -> Wishes:
@@ -161,11 +105,3 @@ def _shared(aval: Any, first: Spec | None, second: Spec | None) -> Spec | None:
     )
     own = tuple(map(avals.grid_of(aval.sharding.mesh).splitting, avals.spec_of(aval)))
     return shared if shared != own and all(map(is_prefix, own, shared)) else None
-
-
-def _retyped(variables: Sequence[Any], specs: Wishes) -> dict[Any, core.Var]:
-    return {
-        var: core.Var(avals.with_spec(var.aval, var.aval.sharding.mesh, spec))
-        for var, spec in zip(variables, specs, strict=True)
-        if spec is not None and not isinstance(var, core.DropVar)
-    }

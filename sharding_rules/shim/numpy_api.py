@@ -2,7 +2,7 @@
 
 import contextvars
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,14 +17,12 @@ from sharding_rules.planning.layout import to_spec
 from sharding_rules.rules.elementwise import pointwise
 from sharding_rules.shim import avals, binding, inference, moves, policy, primitives
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 _is_a_guess = contextvars.ContextVar("is_a_guess", default=False)
 
 
 def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
-
     try:
         return stock(*types)
     except Exception:

@@ -9,6 +9,7 @@ from typing import Any
 
 from sharding_rules import settings
 
+Fn = Callable[..., Any]
 Undo = Callable[[], None]
 
 

@@ -56,5 +56,10 @@ def rule_for(primitive: core.Primitive) -> RuleFn | None:
     return registry.user_rule(primitive) or _built_in().get(primitive)
 
 
+def draws_by_counter(primitive: core.Primitive) -> bool:
+    """Whether XLA can draw a part of the op's random numbers without the rest."""
+    return primitive.name == "random_bits"
+
+
 def is_exempt(primitive: core.Primitive) -> bool:
     return primitive.name in rules.EXEMPT and primitive in of_jax()

@@ -26,7 +26,7 @@ def _cached(jaxpr: Any) -> None:
     for eqn in jaxpr.eqns:
         if blame(policy.frames(eqn.source_info.traceback)).is_own:
             continue
-        types = [var.aval for var in eqn.invars]
+        types, _ = avals.of_equation(eqn)
         if eqn.primitive.name == "jit":
             _cached(eqn.params["jaxpr"])
         elif primitives.rule_for(eqn.primitive) and policy.needs_review(types):

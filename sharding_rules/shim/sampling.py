@@ -1,6 +1,6 @@
 """Refusals that `jax.random` raises before any primitive is bound."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax._src import core
@@ -8,8 +8,7 @@ from jax.sharding import NamedSharding
 
 from sharding_rules.shim import avals, binding, moves, numpy_api
 from sharding_rules.shim.moves import Why
-
-Fn = Callable[..., Any]
+from sharding_rules.shim.patching import Fn
 
 
 def sampler_sharding(stock: Fn, out_sharding: Any, name: str, shape: Sequence[int] | None) -> Any:

@@ -34,6 +34,8 @@ def run_batch(batch, first, last, tally, verbose):
                 print(f"FAILED {program}\n    {line[5:]}", flush=True)
             elif line != "sharded":
                 tally[line] += 1
+                if line.startswith("apart: "):
+                    print(f"{program.split()[0]} {line}", flush=True)
         if program is None:
             sys.exit(f"The worker did not start:\n{done.stderr}")
         if done.returncode and line.startswith("try "):

@@ -88,10 +88,10 @@ def conv(d, shape):
 
 def pool(d, shape):
     def pooled(x, kind, **params):
-        if kind == "general":  # an initial value that is not the identity
-            return lax.reduce_window(
-                x, np.array(1, x.dtype), lambda a, b: jnp.maximum(a, b), **params
-            )
+        # An initial value that is not the identity. The reducer adds, since the derivative of a
+        # maximum splits ties in whatever order XLA takes a window.
+        if kind == "general":
+            return lax.reduce_window(x, np.array(1, x.dtype), lambda a, b: a + b, **params)
         ends = (-np.inf, np.inf) if jnp.issubdtype(x.dtype, jnp.floating) else (-(2**31), 2**31 - 1)
         start, op = {"sum": (0, lax.add), "max": (ends[0], lax.max), "min": (ends[1], lax.min)}[
             kind

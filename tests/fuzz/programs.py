@@ -40,6 +40,11 @@ def values(d, shape, dtype, special=False):
     )
 
 
+def widened(dtype):
+    """The dtype in a run in double precision."""
+    return {"float32": np.float64, "complex64": np.complex128}.get(dtype.name, dtype)
+
+
 def shape_of(fn, *args):
     """The result's type on one device, or None if JAX rejects the program there."""
     try:
@@ -60,10 +65,8 @@ def grad(d, fn, args):
     def loss(*xs):
         leaves = [y for y in jax.tree.leaves(fn(*xs)) if inexact([y])]
         weights = [(np.arange(y.size) % 3 - 1).reshape(y.shape).astype(y.dtype) for y in leaves]
-        return sum(
-            (y * (y + w)).real.astype(np.float32).sum()
-            for y, w in zip(leaves, weights, strict=True)
-        )
+        terms = ((y * (y + w)).real for y, w in zip(leaves, weights, strict=True))
+        return sum(term.astype(jnp.promote_types(term.dtype, np.float32)).sum() for term in terms)
 
     return jax.grad(loss, inexact(args)), args
 
@@ -92,8 +95,13 @@ def scan(d, fn, args):
             y = fn(x, *rest)
             return jax.tree.map(jnp.add, total, y), y
 
-        start = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), like)
+        start = jax.tree.map(lambda y, dtype: jnp.zeros(y.shape, dtype), like, dtypes(xs))
         return lax.scan(step, start, xs)
+
+    def dtypes(xs):
+        return jax.tree.map(
+            lambda y: widened(y.dtype) if xs.dtype != args[0].dtype else y.dtype, like
+        )
 
     like = shape_of(fn, *args)
     return scanned, [stacked(args[0], d.one(2, 4), 0), *args[1:]]

@@ -1,9 +1,11 @@
 """Checks one batch of programs, and says what it is about to try in case XLA aborts."""
 
 import collections
+import contextlib
 import os
 import sys
 import traceback
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,8 +14,9 @@ from jax.sharding import NamedSharding
 
 import sharding_rules
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
+from sharding_rules.shim import spreading
 from sharding_rules.testing import assert_same_values
-from tests.fuzz.programs import programs
+from tests.fuzz.programs import programs, widened
 
 
 def specs(tree):
@@ -64,16 +67,68 @@ def check(program):
     compared = slice(1 if "jvp" in program.text else None)
     assert not stock or stock[compared] == typed[compared], f"{typed}, but stock gives {stock}"
     for name, run in [("jit", jitted), ("eager", fn)][: 1 + program.eager]:
+        actual = None
         try:
             with jax.set_mesh(program.mesh):
                 actual = run(*args)
             assert_same_values(actual, expected, name)
         except (AssertionError, jax.errors.JaxRuntimeError):
-            if program.mesh.auto_axes and not agree(lambda: on_auto_axes_alone(program), expected):
-                return "XLA is wrong on the Auto axis, also in stock"
+            if cause := other_cause(program, actual, expected):
+                return cause
             raise
         assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
     return "right, and stock accepts it" if stock else "right, and stock refuses it"
+
+
+def other_cause(program, actual, expected):
+    """Why the results differ, if that can be shown not to be the plugin's doing."""
+    if program.mesh.auto_axes and not agree(lambda: on_auto_axes_alone(program), expected):
+        return "apart: XLA is wrong on the Auto axis, also in stock"
+    if actual is None:
+        return None
+    if "conv_general_dilated" in program.text and "with NaN" in program.text:
+        masked = [where_both_are_numbers(*pair) for pair in leaves(actual, expected)]
+        if agree(lambda: [got for got, _ in masked], [want for _, want in masked]):
+            return "apart: a NaN meets a conv's padding"
+    if are_close(actual, expected, 1e-3):
+        with jax.enable_x64(True):
+            if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
+                return "apart: rounding where terms cancel, and gone in float64"
+    if "select_and_gather_add" in str(jax.make_jaxpr(program.fn)(*program.args)):
+        sharded, whole = both_ways(program, without_ties)
+        if agree(lambda: sharded, whole):
+            return "apart: the forward derivative of a pooling, only at ties or NaNs"
+    return None
+
+
+def without_ties(x):
+    """`x` in a strict order, and so without NaNs."""
+    if x.dtype != np.float32:
+        return x
+    noise = np.random.default_rng(x.size).random(x.shape, np.float32) / 2
+    return np.where(np.isfinite(x), x, 0) + noise
+
+
+def leaves(*trees):
+    return zip(*(map(np.asarray, jax.tree.leaves(tree)) for tree in trees), strict=True)
+
+
+def where_both_are_numbers(got, want):
+    lost = np.isnan(got) | np.isnan(want)
+    return np.where(lost, 0, got), np.where(lost, 0, want)
+
+
+def are_close(actual, expected, tolerance):
+    pairs = (pair for pair in leaves(actual, expected) if pair[0].dtype != jax.dtypes.float0)
+    return all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs)
+
+
+def both_ways(program, change):
+    """The results for changed arguments, on the mesh and on one device."""
+    args = list(map(change, program.args))
+    expected = jax.jit(program.fn)(*args)
+    with jax.set_mesh(program.mesh):
+        return jax.jit(program.fn)(*place(args, program.specs, program.mesh)), expected
 
 
 def agree(run, expected):
@@ -82,6 +137,16 @@ def agree(run, expected):
     except (AssertionError, jax.errors.JaxRuntimeError):
         return False
     return True
+
+
+@contextlib.contextmanager
+def spreading_at_any_cost():
+    """Few programs this small are worth spreading, but every one must survive it."""
+    with (
+        mock.patch.multiple(spreading, LEAST_SAVING=0, _may_move=lambda *_: True),
+        mock.patch.object(spreading._Cost, "is_worth", lambda *_: True),
+    ):
+        yield
 
 
 def main(batch, first, last):
@@ -110,7 +175,8 @@ def main(batch, first, last):
         if len(seen) > first:
             print(f"try {program.text}", flush=True)
             try:
-                print(check(program), flush=True)
+                with spreading_at_any_cost() if len(seen) % 3 == 0 else contextlib.nullcontext():
+                    print(check(program), flush=True)
             except Exception as error:
                 traceback.print_exc()
                 print(

@@ -1,0 +1,152 @@
+"""What the passes that retype a jaxpr have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax._src import core, sharding_impls
+
+from sharding_rules.planning.layout import Spec
+from sharding_rules.planning.plan import Plan
+from sharding_rules.shim import avals, inference, primitives
+
+_MARK = "retyped_to"
+"""JAX caches an op's lowering by its operands' types and its parameters, not its results'."""
+
+_CALLS = (
+    "jit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "eval_jaxpr",
+    "remat2",
+    "scan",
+)
+
+
+def opened(jaxpr: Any) -> core.Jaxpr:
+    """`jaxpr` without its constants' values, which jax 0.10 keeps in a class around it."""
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | getattr(core, "ClosedJaxpr", core.Jaxpr))
+
+
+def closed_like(original: Any, jaxpr: core.Jaxpr) -> Any:
+    """The inverse of `opened`."""
+    return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
+
+
+class Call(NamedTuple):
+    """An op that runs one body, whose inputs and outputs line up with its own."""
+
+    eqn: core.JaxprEqn
+    param: str
+
+    @property
+    def body(self) -> core.Jaxpr:
+        return opened(self.eqn.params[self.param])
+
+    @property
+    def is_loop(self) -> bool:
+        return self.eqn.primitive.name == "scan"
+
+    @property
+    def runs(self) -> Any:
+        return self.eqn.params["length"] if self.is_loop else 1
+
+    @property
+    def carries(self) -> range:
+        """The inputs that the first outputs come back to."""
+        params = self.eqn.params
+        if not self.is_loop:
+            return range(0)
+        if "ft_in" in params:
+            consts, carries, _ = map(len, params["ft_in"].unpack())
+        else:
+            consts, carries = params["num_consts"], params["num_carry"]
+        return range(consts, consts + carries)
+
+    @property
+    def is_retypable(self) -> bool:
+        """Whether nothing but the body decides the types of its operands and results."""
+        params = self.eqn.params
+        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+        stated = not all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
+        return not stated and not self.eqn.effects and isinstance(self.runs, int)
+
+    def params_with(self, body: core.Jaxpr) -> dict[str, Any]:
+        return {**self.eqn.params, self.param: closed_like(self.eqn.params[self.param], body)}
+
+
+def call_of(eqn: core.JaxprEqn) -> Call | None:
+    if eqn.primitive.name not in _CALLS or not primitives.is_exempt(eqn.primitive):
+        return None
+    return Call(eqn, "jaxpr" if "jaxpr" in eqn.params else "call_jaxpr")
+
+
+def plan_of(eqn: core.JaxprEqn) -> Plan | None:
+    """How an op that has a rule is carried out, whether or not it has been retyped."""
+    operands, results = avals.of_equation(eqn)
+    if not primitives.rule_for(eqn.primitive) or not avals.explicit_mesh(operands + results):
+        return None
+    with eqn.ctx.manager:
+        return inference.planned(eqn.primitive, operands, results, unmarked(eqn.params))
+
+
+def free_plan_of(eqn: core.JaxprEqn) -> Plan | None:
+    """The plan of an op that can take and give any shardings, at a cost that is known."""
+    plan = None if eqn.effects else plan_of(eqn)
+    if plan is None or plan.problem.rule.combine == "compiler":
+        return None
+    # Beside an Auto axis, only XLA knows how the arrays really lie.
+    return None if any(x.sharding.mesh.auto_axes for x in avals.of_equation(eqn)[1]) else plan
+
+
+def fresh_variables(variables: Sequence[Any], specs: Sequence[Spec | None]) -> dict[Any, core.Var]:
+    """A new variable for each of `variables` that has a spec."""
+    return {
+        var: core.Var(avals.with_spec(var.aval, var.aval.sharding.mesh, spec))
+        for var, spec in zip(variables, specs, strict=True)
+        if spec is not None and not isinstance(var, core.DropVar)
+    }
+
+
+def renamed(
+    jaxpr: core.Jaxpr,
+    fresh: Mapping[core.Var, core.Var],
+    calls: Mapping[int, dict[str, Any]] | None = None,
+) -> core.Jaxpr:
+    """`jaxpr` on `fresh` variables, with new parameters for the `calls` at some indices."""
+
+    def new(atoms: Sequence[Any]) -> list[Any]:
+        return [fresh.get(atom, atom) if isinstance(atom, core.Var) else atom for atom in atoms]
+
+    eqns = [
+        eqn.replace(new(eqn.invars), new(eqn.outvars), params=calls[index])
+        if calls and index in calls
+        else retyped(eqn, new(eqn.invars), new(eqn.outvars))
+        for index, eqn in enumerate(jaxpr.eqns)
+    ]
+    return jaxpr.replace(
+        invars=new(jaxpr.invars), outvars=new(jaxpr.outvars), eqns=eqns, debug_info=jaxpr.debug_info
+    )
+
+
+def unstated(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """The parameters of an op whose results are to have other shardings than they state."""
+    params = unmarked(eqn.params)
+    return params if eqn.primitive.name == "reshard" else avals.unrequested(params)
+
+
+def retyped(eqn: core.JaxprEqn, operands: Sequence[Any], results: Sequence[Any]) -> core.JaxprEqn:
+    """A single op on other variables, which may be sharded otherwise than its own."""
+    if all(new.aval is old.aval for new, old in zip(results, eqn.outvars, strict=True)):
+        return eqn.replace(list(operands), list(results))
+    mark = tuple(avals.spec_of(var.aval) for var in results)
+    return eqn.replace(list(operands), list(results), params={**unstated(eqn), _MARK: mark})
+
+
+def unmarked(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of an op that may have been retyped, as its primitive knows them."""
+    return {name: value for name, value in params.items() if name != _MARK}
