@@ -36,9 +36,14 @@ def _local(index, length):
     return jnp.clip(index, 0, length - 1), (index >= 0) & (index < length)
 
 
+def _from_owner(x, owned):
+    """Adds up integers, as a sum of floats would lose the sign of a zero and tiny numbers."""
+    return lax.psum(jnp.where(owned, x.view(jnp.int32), 0), "y").view(x.dtype)
+
+
 def read_token(cache, position):
     index, owned = _local(position, cache.shape[1])
-    return lax.psum(jnp.where(owned, lax.dynamic_slice_in_dim(cache, index, 1, 1), 0), "y")
+    return _from_owner(lax.dynamic_slice_in_dim(cache, index, 1, 1), owned)
 
 
 def write_token(cache, token, position):
@@ -49,7 +54,7 @@ def write_token(cache, token, position):
 
 def embed(table, ids):
     index, owned = _local(ids, len(table))
-    return lax.psum(jnp.where(owned[..., None], table[index], 0), "y")
+    return _from_owner(table[index], owned[..., None])
 
 
 def stencil(u):

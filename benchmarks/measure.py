@@ -11,6 +11,7 @@ import sharding_rules
 from sharding_rules.reports import hlo
 
 VARIANTS = ("plugin", "stock", "auto", "by hand")
+TURN_SECONDS = 0.05
 
 
 def mesh_for(variant, shape=(2, 4)):
@@ -42,16 +43,21 @@ def compile_variant(variant, jitted, args, mesh):
 
 
 def race(calls, seconds, rounds=3):
-    """The median time of each call. They take turns, so that noise falls on all alike."""
+    """The median time of each call. They take turns, so that noise falls on all alike.
+
+    A short call runs many times in its turn, since the first pays for freeing the memory of
+    the one before.
+    """
     times = {name: [] for name in calls}
     for call in calls.values():
         jax.block_until_ready(call())
     end = time.perf_counter() + seconds
     while rounds > 0 or time.perf_counter() < end:
         for name, call in calls.items():
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            times[name].append(time.perf_counter() - start)
+            turn = time.perf_counter()
+            while (start := time.perf_counter()) < turn + TURN_SECONDS:
+                jax.block_until_ready(call())
+                times[name].append(time.perf_counter() - start)
         calls, rounds = dict(reversed(calls.items())), rounds - 1
     return {name: statistics.median(found) for name, found in times.items()}
 

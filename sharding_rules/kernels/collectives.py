@@ -31,6 +31,16 @@ def all_gather(x: Array, axes: Axes, dim: int) -> Array:
     return bits.on_key_data(gather, x)
 
 
+def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
+    def exchange(block: Array) -> Array:
+        # On a CPU, XLA cuts the block into parts, and fails if it can trace them back to arrays
+        # of different layouts, as through a pad or a concatenate (jax 0.10 and 0.11).
+        block = lax.optimization_barrier(block) if _on_cpu() else block
+        return lax.all_to_all(block, axes, split, concat, tiled=True)
+
+    return bits.on_key_data(exchange, x)
+
+
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
     if not _must_lead(dim):
         return lax.psum_scatter(block, axes, scatter_dimension=dim, tiled=True)
@@ -40,8 +50,12 @@ def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
 
 def _must_lead(dim: int) -> bool:
     """On a CPU, XLA lays out a gathered dim first, and an fft that inherits this fails."""
+    return dim > 0 and _on_cpu()
+
+
+def _on_cpu() -> bool:
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return dim > 0 and device is not None and device.device_kind == "cpu"
+    return device is not None and device.device_kind == "cpu"
 
 
 def follow(x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum") -> Array:
@@ -61,9 +75,7 @@ def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
         case routes.ALL_GATHER:
             return all_gather(x, axes, source)
         case routes.ALL_TO_ALL:
-            return bits.on_key_data(
-                lambda v: lax.all_to_all(v, axes, target, source, tiled=True), x
-            )
+            return all_to_all(x, axes, target, source)
         case routes.PERMUTE:
             before, after = (_block_indices(grid, axes, spec) for spec in (step.before, step.after))
             receiver = {index: n for n, index in enumerate(after)}

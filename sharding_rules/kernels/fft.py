@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor
 
@@ -17,11 +18,9 @@ def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
     def across(x: Array) -> Array:
         size = x.shape[dim + 1]
         padding = [(0, -size % shards.count(factor) * (d == dim + 1)) for d in range(x.ndim)]
-        x = jnp.moveaxis(
-            lax.all_to_all(jnp.pad(x, padding), axes, dim + 1, dim, tiled=True), dim, -1
-        )
+        x = jnp.moveaxis(collectives.all_to_all(jnp.pad(x, padding), axes, dim + 1, dim), dim, -1)
         x = lax.fft(x, lax.FftType.IFFT if is_inverse else lax.FftType.FFT, (length,))
-        x = lax.all_to_all(jnp.moveaxis(x, -1, dim), axes, dim, dim + 1, tiled=True)
+        x = collectives.all_to_all(jnp.moveaxis(x, -1, dim), axes, dim, dim + 1)
         return lax.slice_in_dim(x, 0, size, axis=dim + 1)
 
     if is_inverse:

@@ -1,5 +1,6 @@
 """Halo exchange: each device gets the rows that a `Span` names, wherever they lie."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -95,7 +96,21 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
                 sender = shards.index(factor) + offset
                 part = blocks.select((sender >= 0) & (sender < count), part, fill)
         parts.append(part)
+    lengths = [part.shape[dim] for part in parts]
+    if dim == block.ndim - 1 and span.length / 2 < max(lengths) < span.block:
+        return _with_edges(parts, lengths.index(max(lengths)), fill)
     return lax.concatenate(parts, dim)
+
+
+def _with_edges(parts: Sequence[Array], main: int, fill: Array) -> Array:
+    """`parts` joined along the last dim. There XLA's CPU backend copies a slice to join it."""
+    starts = list(itertools.accumulate((part.shape[-1] for part in parts), initial=0))
+    ends = starts[main], starts[-1] - starts[main + 1], 0
+    joined = lax.pad(parts[main], fill, [(0, 0, 0)] * (parts[main].ndim - 1) + [ends])
+    for index, part in enumerate(parts):
+        if index != main:
+            joined = lax.dynamic_update_slice_in_dim(joined, part, starts[index], -1)
+    return joined
 
 
 def paint(

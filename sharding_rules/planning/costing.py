@@ -4,13 +4,10 @@ from collections.abc import Sequence
 
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Factor, Kind
-from sharding_rules.planning.layout import Axes, Spec, is_prefix
+from sharding_rules.planning.layout import Axes, Spec
 from sharding_rules.planning.plan import KernelUse, Plan, Transfer
-from sharding_rules.planning.problem import Assignment, Problem
+from sharding_rules.planning.problem import Assignment, Problem, Tensor
 from sharding_rules.planning.result_types import ResultTypes
-
-LEAST_MOVE = 0.5
-"""Any reshard but a slice brings a device at least this part of its new block."""
 
 
 class Costing:
@@ -22,31 +19,26 @@ class Costing:
         """None if a kernel refuses `assignment`, or it is seen to cost more than `limit` bytes."""
         problem, grid = self.problem, self.problem.grid
         operands = [tensor.spec(assignment) for tensor in problem.operands]
-        traffic = 0.0
-        before: list[routes.Route] = []
-        for tensor, spec in zip(problem.operands, operands, strict=True):
-            shape, _, source = layout = tensor.layout
-            if spec == source:
-                before.append(())
-                continue
-            if traffic + LEAST_MOVE * layout.nbytes / grid.shards(spec) > limit:
-                if not all(map(is_prefix, map(grid.splitting, source), map(grid.splitting, spec))):
-                    return None
-            before.append(routes.route(grid, shape, source, spec))
-            traffic += layout.nbytes * sum([step.share for step in before[-1]])
-        if traffic > limit:
+        bounds = [
+            tensor.layout.nbytes * routes.least_share(grid, tensor.layout.spec, spec)
+            for tensor, spec in zip(problem.operands, operands, strict=True)
+        ]
+        if sum(bounds) > limit:
             return None
+        computed, results, after = self._result_routes(assignment)
+        traffic = sum(map(_bytes, problem.results, after))
+        before: list[routes.Route] = []
+        for index, (tensor, spec) in enumerate(zip(problem.operands, operands, strict=True)):
+            if traffic + sum(bounds[index:]) > limit:  # routes are the slow part
+                return None
+            before.append(routes.route(grid, tensor.layout.shape, tensor.layout.spec, spec))
+            traffic += _bytes(tensor, before[-1])
         crossed = [
             (factor, factor.kernel.rows(grid.count(axes)))
             for factor, axes in assignment.items()
             if factor.kernel and grid.count(axes) > 1
         ]
-        if any(rows is None for _, rows in crossed):
-            return None
-        computed, results, after = self._result_routes(assignment)
-        for tensor, route in zip(problem.results, after, strict=True):
-            traffic += tensor.layout.nbytes * sum([step.share for step in route])
-        if traffic > limit:
+        if traffic > limit or any(rows is None for _, rows in crossed):
             return None
         kernels = [
             self._kernel_use(factor, assignment[factor], rows or (), operands + computed)
@@ -63,9 +55,7 @@ class Costing:
         """Each result as it is computed, as it is typed, and the way between."""
         problem, grid = self.problem, self.problem.grid
         kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
-        partial = grid.splitting(
-            [a for f, axes in assignment.items() if f not in kept for a in axes]
-        )
+        partial = grid.splitting(sum([axes for f, axes in assignment.items() if f not in kept], ()))
         computed = [tensor.spec(kept) for tensor in problem.results]
         typed = (
             self.types.specs(computed) if self.types else [t.layout.spec for t in problem.results]
@@ -103,3 +93,7 @@ class Costing:
                     )
             transfers.append(transfer)
         return KernelUse(kernel.name, axes, transfers)
+
+
+def _bytes(tensor: Tensor, route: routes.Route) -> float:
+    return tensor.layout.nbytes * sum([step.share for step in route])

@@ -1,5 +1,6 @@
 """Meshes and sharded arrays, reduced to what a plan depends on."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -14,36 +15,34 @@ Shape = tuple[int, ...]
 
 
 class Grid:
-    """The sizes of a mesh's Explicit axes, in mesh order."""
+    """The sizes of a mesh's Explicit axes, in mesh order.
+
+    Attributes:
+        count: The number of shards that some axes make.
+        splitting: Some axes without those of size 1, which show in types but split nothing.
+        shards: The number of shards that a spec makes.
+    """
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.sizes = dict(sizes)
-        self._key = tuple(self.sizes.items())
-        self._all_split = 1 not in self.sizes.values()
-        self._counts: dict[Axes, int] = {}
+        self.sizes = own = dict(sizes)
+        self._key = tuple(own.items())
+        # A plan asks these hundreds of times, and a hit in such a cache runs no Python.
+        self.count = count = functools.cache(lambda axes: math.prod(own[a] for a in axes))
+        self.splitting = functools.cache(lambda axes: tuple(a for a in axes if own[a] > 1))
+        self.shards = functools.lru_cache(4096)(lambda spec: count(sum(spec, ())))
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh) -> "Grid":
         return cls({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, int]]]:
+        return Grid, (self.sizes,)
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self._key == other._key
-
-    def count(self, axes: Axes) -> int:
-        """The number of shards that `axes` make."""
-        if (count := self._counts.get(axes)) is None:
-            count = self._counts[axes] = math.prod(self.sizes[axis] for axis in axes)
-        return count
-
-    def splitting(self, axes: Iterable[str]) -> Axes:
-        """`axes` without those of size 1, which show in types but split nothing."""
-        return tuple(axes) if self._all_split else tuple(a for a in axes if self.sizes[a] > 1)
-
-    def shards(self, spec: Spec) -> int:
-        return self.count(sum(spec, ()))
 
     def block(self, shape: Shape, spec: Spec) -> Shape:
         """The shape that one device holds."""

@@ -89,6 +89,20 @@ class Plan:
         ]
         return [transfer for group in found for transfer in group if transfer.bytes]
 
+    def bytes_along(self, axis: str) -> float:
+        """What one device receives in the collectives that run over `axis`."""
+        tensors, taken = (
+            self.problem.operands + self.problem.results,
+            self.operand_routes + self.result_routes,
+        )
+        moves = [
+            step.share * tensor.layout.nbytes
+            for tensor, route in zip(tensors, taken, strict=True)
+            for step in route
+            if axis in step.axes
+        ]
+        return sum(moves + [t.bytes for k in self.kernels if axis in k.axes for t in k.transfers])
+
     @property
     def moved_operands(self) -> list[int]:
         """The operands that are resharded by more than a local slice."""

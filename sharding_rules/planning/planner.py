@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.costing import LEAST_MOVE, Costing
+from sharding_rules.planning.costing import Costing
 from sharding_rules.planning.factors import Kind, Rule
 from sharding_rules.planning.layout import Grid, Layout
 from sharding_rules.planning.plan import Plan
@@ -17,6 +17,9 @@ from sharding_rules.planning.problem import Assignment, Problem
 FLOPS_PER_BYTE = 8
 """The arithmetic that weighs as much as a received byte. It is far below any accelerator's
 ratio, because a device that repeats another's work also repeats its memory."""
+
+LEAST_MOVE = 0.5
+"""Any reshard but a slice brings a device at least this part of its new block."""
 
 STAY_BONUS = 2
 """A kernel or contraction on unmoved operands is kept unless a move is this much cheaper."""
@@ -105,9 +108,8 @@ class _Search:
 
     def _score(self, candidate: Plan) -> tuple[float, int]:
         """Bytes and arithmetic first; then, the more devices share the op, the better."""
-        return round(candidate.traffic + self._work(candidate.assignment), 3), -self._devices(
-            candidate.assignment
-        )
+        cost = candidate.traffic + self._work(candidate.assignment)
+        return round(cost, 3), -self._devices(candidate.assignment)
 
     def _devices(self, assignment: Assignment) -> int:
         return self.problem.grid.count(sum(assignment.values(), ()))
@@ -125,13 +127,13 @@ class _Search:
                 self._moves(best.assignment, axis) if self._may_gain(best, axis) else ()
             ):
                 other = self._cost(assignment, score[0] - self._work(assignment) + 1)
-                if other and self._score(other) < score:
-                    best, score = other, self._score(other)
+                if other and (better := self._score(other)) < score:
+                    best, score = other, better
         return best
 
     def _may_gain(self, best: Plan, axis: str) -> bool:
         """Whether `axis` is idle, or costs more than to reshard an operand that rests on it."""
-        if all(axis not in held for held in best.assignment.values()):
+        if axis not in sum(best.assignment.values(), ()):
             return True
         at_rest = (
             tensor.layout.nbytes / self.problem.grid.shards(spec)
@@ -140,8 +142,7 @@ class _Search:
             )
             if not route and axis in sum(spec, ())
         )
-        cost = sum(transfer.bytes for transfer in best.transfers if axis in transfer.axes)
-        return cost > LEAST_MOVE * max(at_rest, default=0)
+        return best.bytes_along(axis) > LEAST_MOVE * max(at_rest, default=0)
 
     def _moves(self, assignment: Assignment, axis: str) -> list[Assignment]:
         """`assignment` with `axis` on each factor that is worth a try, outermost first, or on none.
@@ -170,7 +171,7 @@ class _Search:
 
     def _cost(self, assignment: Assignment, limit: float = math.inf) -> Plan | None:
         """The plan under `assignment`, unless it has been tried already."""
-        if (key := frozenset(assignment.items())) in self.seen:
+        if limit < 0 or (key := frozenset(assignment.items())) in self.seen:
             return None
         self.seen.add(key)
         return self.costing.plan(assignment, limit)

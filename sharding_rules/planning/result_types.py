@@ -16,21 +16,27 @@ class ResultTypes:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        loose = problem.grid.splitting(a for a in problem.axes if not _is_reduced(problem, a))
-        self._staying = [
+        loose = problem.grid.splitting(
+            tuple(a for a in problem.axes if not _is_reduced(problem, a))
+        )
+        staying = [
             [axis for axis in loose if tensor.layout.size > _largest_shard(problem, axis)]
             for tensor in problem.results
         ]
-        forwarded = _forwarded(problem, inherit=any(self._staying))
+        forwarded = _forwarded(problem, inherit=any(staying))
         self._settled = [tensor.spec(forwarded) for tensor in problem.results]
+        self._waiting = [
+            [axis for axis in axes if axis not in sum(spec, ())]
+            for axes, spec in zip(staying, self._settled, strict=True)
+        ]
 
     def specs(self, computed: list[Spec]) -> list[Spec]:
         """The results' specs, if the op leaves them sharded as in `computed`."""
         grid, specs = self._problem.grid, []
         for index, tensor in enumerate(self._problem.results):
             shape, spec = tensor.layout.shape, self._settled[index]
-            waiting = [axis for axis in self._staying[index] if axis not in sum(spec, ())]
-            for axis, dim in placed(computed[index]):
+            waiting = list(self._waiting[index])
+            for axis, dim in placed(computed[index]) if waiting else ():
                 if axis in waiting and shape[dim] % grid.count((*spec[dim], axis)) == 0:
                     spec = with_dim(spec, dim, (*spec[dim], axis))
                     waiting.remove(axis)

@@ -47,19 +47,31 @@ def step(grid: Grid, kind: str, axes: Axes, before: Spec, after: Spec) -> Step:
     return Step(kind, axes, before, after, blocks / grid.shards(after))
 
 
+def least_share(grid: Grid, source: Spec, target: Spec) -> float:
+    """A quick bound on a route's shares: the part of its new block that some device lacks."""
+    blocks = overlaps = 1
+    for old, new in zip(source, target, strict=True):
+        old, new = grid.splitting(old), grid.splitting(new)
+        long = old if len(old) > len(new) else new
+        if old[: len(new)] != new[: len(old)]:
+            return 1 / grid.shards(target)
+        blocks, overlaps = blocks * grid.count(new), overlaps * grid.count(long)
+    return 1 / blocks - 1 / overlaps
+
+
 @functools.lru_cache(maxsize=16384)
 def route(grid: Grid, shape: Shape, source: Spec, target: Spec) -> Route:
     """The steps from `source` to `target`. Axes of size 1 take no part."""
     if source == target or 0 in shape:
         return ()
-    walk = _Walk(grid, shape, *(tuple(map(grid.splitting, spec)) for spec in (source, target)))
-    gathered = False
-    while not all(map(is_prefix, walk.goal, walk.spec)):
+    start, goal = tuple(map(grid.splitting, source)), tuple(map(grid.splitting, target))
+    walk, gathered = _Walk(grid, shape, start, goal), False
+    while not all(map(is_prefix, goal, walk.spec)):
         # A detour after a gather could put back the axis that was gathered.
         if not (walk.advance() or (not gathered and walk.detour())):
             walk.gather()
             gathered = True
-    while walk.spec != walk.goal:
+    while walk.spec != goal:
         walk.gather()
     return tuple(walk.steps)
 
@@ -70,8 +82,8 @@ def reduction_route(
 ) -> Route:
     """As `route`, for an array that is still to be reduced over the axes `partial`."""
     steps, spec, left = [], source, list(partial)
-    for dim, wanted in enumerate(target if scatter else ()):
-        axes = tuple(axis for axis in wanted if axis in left)
+    for dim, wanted in enumerate(target if scatter and partial else ()):
+        axes = tuple([axis for axis in wanted if axis in left])
         if axes and shape[dim] % grid.count(spec[dim] + axes) == 0:
             before, spec = spec, with_dim(spec, dim, spec[dim] + axes)
             steps.append(step(grid, REDUCE_SCATTER, axes, before, spec))
@@ -86,16 +98,16 @@ class _Walk:
 
     def __init__(self, grid: Grid, shape: Shape, spec: Spec, goal: Spec) -> None:
         self.grid, self.shape, self.spec, self.goal = grid, shape, spec, goal
-        self.home = dict(placed(goal))
+        self.where, self.home = dict(placed(spec)), dict(placed(goal))
         self.steps: list[Step] = []
 
     def advance(self) -> bool:
         """Puts axes in their final place, if any can get there in one step."""
-        where = dict(placed(self.spec))
+        where = self.where
         wanted = [
             (dim, goal[len(axes) :])
             for dim, (axes, goal) in enumerate(zip(self.spec, self.goal, strict=True))
-            if axes != goal and is_prefix(axes, goal)
+            if len(axes) < len(goal) and is_prefix(axes, goal)
         ]
         for dim, rest in wanted:
             if rest[0] not in where:
@@ -108,49 +120,55 @@ class _Walk:
 
     def detour(self) -> bool:
         """Brings each dim to its final number of shards; one permute then orders the axes."""
-        where = dict(placed(self.spec))
-        ordered = tuple(
-            goal + tuple(axis for axis in axes if axis not in self.home)
-            for axes, goal in zip(self.spec, self.goal, strict=True)
-        )
-        same_counts = list(map(self.grid.count, ordered)) == list(map(self.grid.count, self.spec))
-        if same_counts and self.home.keys() <= where.keys():
-            return self._permute(ordered)
+        where, count = self.where, self.grid.count
+        if self.home.keys() <= where.keys():
+            ordered = [
+                goal + tuple([axis for axis in axes if axis not in self.home])
+                for axes, goal in zip(self.spec, self.goal, strict=True)
+            ]
+            if list(map(count, ordered)) == list(map(count, self.spec)):
+                return self._permute(tuple(ordered))
         movable = [
             (axis, where.get(axis), dim)
             for axis, dim in self.home.items()
-            if where.get(axis) != dim
-            and self.shape[dim] % self.grid.count((*self.spec[dim], axis)) == 0
+            if where.get(axis) != dim and self.shape[dim] % count((*self.spec[dim], axis)) == 0
         ]
-        for axis, source, dim in sorted(movable, key=lambda move: move[1] is not None):
-            if source is None or self.spec[source][-1] == axis:
+        for axis, source, dim in movable:
+            if source is None:
+                return self._shift((axis,), None, dim)
+        for axis, source, dim in movable:
+            if self.spec[where[axis]][-1] == axis:
                 return self._shift((axis,), source, dim)
         for axis, source, _ in movable:
             assert source is not None
-            last = (*(other for other in self.spec[source] if other != axis), axis)
+            last = (*[other for other in self.spec[source] if other != axis], axis)
             return self._permute(with_dim(self.spec, source, last))
         return False
 
     def gather(self) -> None:
         """Gathers minor axes that are in the way, those that the goal lacks first."""
-        blocked = [d for d, axes in enumerate(self.spec) if not is_prefix(axes, self.goal[d])]
-        dim = min(blocked, key=lambda d: self.spec[d][-1] in self.home)
+        blocked = [d for d, axes in enumerate(self.spec) if axes != self.goal[d][: len(axes)]]
+        dim = ([d for d in blocked if self.spec[d][-1] not in self.home] or blocked)[0]
         axes, start = self.spec[dim], len(self.spec[dim]) - 1
-        while start and not any(axis in self.home for axis in axes[start - 1 :]):
+        while start and self.home.keys().isdisjoint(axes[start - 1 :]):
             start -= 1
         self._shift(axes[start:], dim, None)
 
     def _shift(self, axes: Axes, source: int | None, target: int | None) -> bool:
-        after = self.spec
+        after = list(self.spec)
         if source is not None:
-            after = with_dim(after, source, after[source][: -len(axes)])
+            after[source] = after[source][: -len(axes)]
+            for axis in axes:
+                del self.where[axis]
         if target is not None:
-            after = with_dim(after, target, after[target] + axes)
+            after[target] += axes
+            self.where.update(dict.fromkeys(axes, target))
         kind = SLICE if source is None else ALL_GATHER if target is None else ALL_TO_ALL
-        return self._take(kind, axes, after)
+        return self._take(kind, axes, tuple(after))
 
     def _permute(self, after: Spec) -> bool:
-        changed = (old for old, new in zip(self.spec, after, strict=True) if old != new)
+        changed = [old for old, new in zip(self.spec, after, strict=True) if old != new]
+        self.where = dict(placed(after))
         return self._take(PERMUTE, sum(changed, ()), after)
 
     def _take(self, kind: str, axes: Axes, after: Spec) -> bool:

@@ -197,7 +197,7 @@ def _collective(eqn: core.JaxprEqn, operands: list[Any], results: list[Any]) -> 
         Grid(operands[0].sharding.mesh.shape),
     )
     axes = grid.splitting(
-        a for a in (names if isinstance(names, tuple) else (names,)) if a in grid.sizes
+        tuple(a for a in (names if isinstance(names, tuple) else (names,)) if a in grid.sizes)
     )
     size = routes.step(grid, kind, axes, (), ()).share * sum(
         avals.layout_of(r).nbytes for r in results

@@ -12,7 +12,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax._src import core, util
 from jax.sharding import AbstractMesh
 
@@ -150,9 +149,8 @@ class _Dims:
 
     def of(self, atom: Any) -> list[Hashable]:
         """The class of each dim."""
-        if not isinstance(atom, core.Var) or not avals.explicit_mesh([atom.aval]):
-            return []
-        return [self._root((atom, dim)) for dim in range(np.ndim(atom.aval))]
+        rank = atom.aval.ndim if avals.explicit_mesh([atom.aval]) else 0
+        return [self._root((atom, dim)) for dim in range(rank) if isinstance(atom, core.Var)]
 
     def _root(self, node: Hashable) -> Hashable:
         while (parent := self._parents.get(node, node)) != node:

@@ -110,6 +110,21 @@ class MeshKindsTest(ConformanceTest):
             assert_same_values(actual, fn(*args))
             self.assertSpec(actual[0], P(XY))
 
+    def test_an_all_to_all_of_arrays_joined_from_different_layouts(self):
+        def fn(a, b):
+            return jnp.sort(jnp.concatenate([a.T, b]))
+
+        args, specs = (floats(8, 4), floats(4, 8)), [P("x"), P(None, "x")]
+        self.assertConforms(fn, args, specs, P(None, "x"))
+
+    def test_a_mixed_mesh_whose_conv_xla_would_split_by_halos(self):
+        def fn(x, w):
+            return lax.conv_general_dilated(x, w, (1,), [(0, 1)], rhs_dilation=(3,))
+
+        gradient = jax.grad(lambda x, w: jnp.square(fn(x, w)).sum(), (0, 1))
+        args, specs = (floats(24, 1, 16), floats(3, 1, 2)), [P(None, None, "x"), P()]
+        self.assertConforms(gradient, args, specs, mesh=make_mesh(auto=("y",)), transforms=["grad"])
+
     def test_empty_operands(self):
         def fn(x, empty):
             return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T
