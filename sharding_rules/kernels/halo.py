@@ -83,8 +83,8 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
         return filled(0)
     if not span.is_aligned:
         return paint(shards, factor, filled(span.length), block, dim, span)
-    parts, count = [], span.shards
-    for offset, low, high in spans.pieces(span):
+    pieces, parts, count = spans.pieces(span), [], span.shards
+    for offset, low, high in pieces:
         part = lax.slice_in_dim(block, low, high, axis=dim)
         if not span.wrap and abs(offset) >= count:
             part = filled(high - low)
@@ -96,19 +96,24 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
                 sender = shards.index(factor) + offset
                 part = blocks.select((sender >= 0) & (sender < count), part, fill)
         parts.append(part)
-    lengths = [part.shape[dim] for part in parts]
-    if dim == block.ndim - 1 and span.length / 2 < max(lengths) < span.block:
-        return _with_edges(parts, lengths.index(max(lengths)), fill)
+    for index, (offset, low, high) in enumerate(pieces if dim == block.ndim - 1 else ()):
+        is_own = offset % count == 0 if span.wrap else offset == 0
+        if is_own and span.length / 2 < high - low < span.block:
+            return _shifted(block, low, parts, index, fill)
     return lax.concatenate(parts, dim)
 
 
-def _with_edges(parts: Sequence[Array], main: int, fill: Array) -> Array:
-    """`parts` joined along the last dim. There XLA's CPU backend copies a slice to join it."""
+def _shifted(block: Array, low: int, parts: Sequence[Array], own: int, fill: Array) -> Array:
+    """`parts` joined along the last dim, where the part `own` is `block` from `low` on.
+
+    On a CPU, XLA fuses this into the next op, but would copy both the slice and the join.
+    """
     starts = list(itertools.accumulate((part.shape[-1] for part in parts), initial=0))
-    ends = starts[main], starts[-1] - starts[main + 1], 0
-    joined = lax.pad(parts[main], fill, [(0, 0, 0)] * (parts[main].ndim - 1) + [ends])
+    shift = starts[own] - low
+    ends = shift, starts[-1] - block.shape[-1] - shift, 0
+    joined = lax.pad(block, fill, [*[(0, 0, 0)] * (block.ndim - 1), ends])
     for index, part in enumerate(parts):
-        if index != main:
+        if index != own:
             joined = lax.dynamic_update_slice_in_dim(joined, part, starts[index], -1)
     return joined
 

@@ -14,8 +14,9 @@ from jax._src.interpreters import partial_eval as pe
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
 from sharding_rules.planning.plan import Plan, Transfer
-from sharding_rules.shim import avals, inference, lowering, patching, policy, rewriting, spreading
+from sharding_rules.shim import avals, inference, lowering, patching, policy
 from sharding_rules.shim.moves import Why
+from sharding_rules.shim.passes import rewriting, spreading
 from sharding_rules.source import SourceLine, blame
 
 _COLLECTIVES = {

@@ -11,15 +11,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules.kernels import executor
 from sharding_rules.planning.plan import Plan
-from sharding_rules.shim import (
-    avals,
-    inference,
-    narrowing,
-    primitives,
-    rewriting,
-    spreading,
-    widening,
-)
+from sharding_rules.shim import avals, inference, primitives
+from sharding_rules.shim.passes import narrowing, rewriting, spreading, widening
 from sharding_rules.shim.patching import Fn
 
 

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 import sharding_rules
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
-from sharding_rules.shim import spreading
+from sharding_rules.shim.passes import spreading
 from sharding_rules.testing import assert_same_values
 from tests.fuzz.programs import programs, widened
 

@@ -1,9 +1,8 @@
 """A value whose users all want the same part of it is computed only in part.
 
-A dropout mask is typed as replicated, but each device uses only its own shard. Just before
-a jaxpr is lowered, this pass gives such values the sharding that their users slice them to,
-and so on backwards, wherever that moves no more bytes. It also turns an all-reduce that is
-sliced afterwards into a reduce-scatter. The types that users see do not change.
+A dropout mask is typed as replicated, but each device uses only its own shard. This pass
+gives such values the sharding that their users slice them to, and so on backwards, wherever
+that moves no more bytes. It also turns an all-reduce that is sliced into a reduce-scatter.
 """
 
 import itertools
@@ -15,7 +14,8 @@ from jax._src import config, core, util
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Spec, is_prefix
 from sharding_rules.planning.plan import Plan
-from sharding_rules.shim import avals, inference, primitives, rewriting
+from sharding_rules.shim import avals, inference, primitives
+from sharding_rules.shim.passes import rewriting
 
 Wishes = tuple[Spec | None, ...]
 """For each of some values, the finer sharding that would do; None if it must stay as it is."""
@@ -43,9 +43,9 @@ def _narrowed(jaxpr: core.Jaxpr, wishes: Wishes, inputs_too: bool) -> core.Jaxpr
         asked = tuple(map(wanted.get, eqn.outvars))
         results: Wishes = (None,) * len(eqn.outvars)
         operands: Wishes = (None,) * len(eqn.invars)
-        if (call := rewriting.call_of(eqn)) is None:
+        if (call := rewriting.free_call_of(eqn)) is None:
             results, operands = _narrowed_op(eqn, asked) or (results, operands)
-        elif call.is_retypable and not call.is_loop and (body := _narrowed(call.body, asked, True)):
+        elif not call.is_loop and (body := _narrowed(call.body, asked, True)):
             results = _changes(call.body.outvars, body.outvars)
             operands = _changes(call.body.invars, body.invars)
             calls[index] = call.params_with(body)

@@ -1,6 +1,7 @@
 """What the passes that retype a jaxpr have in common."""
 
-from collections.abc import Mapping, Sequence
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax._src import core, sharding_impls
@@ -8,6 +9,8 @@ from jax._src import core, sharding_impls
 from sharding_rules.planning.layout import Spec
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim import avals, inference, primitives
+
+View = Callable[[core.Jaxpr], core.Jaxpr]
 
 _MARK = "retyped_to"
 """JAX caches an op's lowering by its operands' types and its parameters, not its results'."""
@@ -67,14 +70,6 @@ class Call(NamedTuple):
             consts, carries = params["num_consts"], params["num_carry"]
         return range(consts, consts + carries)
 
-    @property
-    def is_retypable(self) -> bool:
-        """Whether nothing but the body decides the types of its operands and results."""
-        params = self.eqn.params
-        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-        stated = not all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
-        return not stated and not self.eqn.effects and isinstance(self.runs, int)
-
     def params_with(self, body: core.Jaxpr) -> dict[str, Any]:
         return {**self.eqn.params, self.param: closed_like(self.eqn.params[self.param], body)}
 
@@ -83,6 +78,25 @@ def call_of(eqn: core.JaxprEqn) -> Call | None:
     if eqn.primitive.name not in _CALLS or not primitives.is_exempt(eqn.primitive):
         return None
     return Call(eqn, "jaxpr" if "jaxpr" in eqn.params else "call_jaxpr")
+
+
+def free_call_of(eqn: core.JaxprEqn) -> Call | None:
+    """A call in which nothing but the body decides the types of the operands and results."""
+    if (call := call_of(eqn)) is None or eqn.effects or not isinstance(call.runs, int):
+        return None
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return call if all(isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings) else None
+
+
+def equations(jaxpr: core.Jaxpr, view: View | None = None) -> Iterator[tuple[core.JaxprEqn, int]]:
+    """Each equation, also inside the free calls, with how often it runs."""
+    bodies: collections.Counter[core.Jaxpr] = collections.Counter()
+    for eqn in (view(jaxpr) if view else jaxpr).eqns:
+        yield eqn, 1
+        if call := free_call_of(eqn):
+            bodies[call.body] += call.runs
+    for body, calls in bodies.items():
+        yield from ((eqn, calls * runs) for eqn, runs in equations(body, view))
 
 
 def plan_of(eqn: core.JaxprEqn) -> Plan | None:

@@ -1,8 +1,8 @@
 """A value that is converted to a wider dtype and then moved is moved first.
 
 `jnp.fft.fft` makes a real signal complex before the all-to-all, and mixed precision makes a
-bf16 weight f32 before the gather. Just before a jaxpr is lowered, this pass gives the converted
-value the sharding that its users move it to, so that the narrower bytes travel.
+bf16 weight f32 before the gather. This pass gives the converted value the sharding that its
+users move it to, so that the narrower bytes travel.
 """
 
 import collections
@@ -10,7 +10,8 @@ import collections
 from jax._src import core, util
 
 from sharding_rules.planning.layout import Spec
-from sharding_rules.shim import avals, rewriting
+from sharding_rules.shim import avals
+from sharding_rules.shim.passes import rewriting
 
 
 def moved_first(jaxpr: core.Jaxpr) -> core.Jaxpr:
