@@ -15,16 +15,24 @@ BATCH = 100
 FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_experimental_ynn_fusion_type="
 
 
+def work(*args, verbose=False):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.fuzz.worker", *map(str, args)],
+        stdout=subprocess.PIPE,
+        stderr=None if verbose else subprocess.PIPE,
+        text=True,
+        env={**os.environ, "XLA_FLAGS": f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"},
+    )
+
+
 def run_batch(batch, first, last, tally, verbose):
-    flags = f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+    def count(verdict):
+        tally[verdict] += 1
+        if verdict.startswith("apart: "):
+            print(f"{batch}:{first - 1} {verdict}", flush=True)
+
     while first < last:
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.fuzz.worker", *map(str, (batch, first, last))],
-            stdout=subprocess.PIPE,
-            stderr=None if verbose else subprocess.PIPE,
-            text=True,
-            env={**os.environ, "XLA_FLAGS": flags},
-        )
+        done = work(batch, first, last, verbose=verbose)
         program, line = None, ""
         for line in done.stdout.splitlines():
             if line.startswith("try "):
@@ -33,13 +41,13 @@ def run_batch(batch, first, last, tally, verbose):
                 tally["failed"] += 1
                 print(f"FAILED {program}\n    {line[5:]}", flush=True)
             elif line != "sharded":
-                tally[line] += 1
-                if line.startswith("apart: "):
-                    print(f"{program.split()[0]} {line}", flush=True)
+                count(line)
         if program is None:
             sys.exit(f"The worker did not start:\n{done.stderr}")
         if done.returncode and line.startswith("try "):
             tally["skip: fails on one device"] += 1
+        elif done.returncode and work(batch, first - 1, first, "auto").returncode:
+            count("apart: XLA aborts on the Auto axis, also in stock")
         elif done.returncode:
             tally["aborted"] += 1
             cause = [

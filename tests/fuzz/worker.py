@@ -149,7 +149,13 @@ def spreading_at_any_cost():
         yield
 
 
-def main(batch, first, last):
+def control(program):
+    """Runs without the plugin what may have made a program abort."""
+    if program.mesh.auto_axes:
+        jax.block_until_ready(on_auto_axes_alone(program))
+
+
+def main(batch, first, last, check):
     jax.config.update("jax_num_cpu_devices", 8)
     sharding_rules.enable()
     np.seterr(all="ignore")
@@ -187,4 +193,4 @@ def main(batch, first, last):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:4]), control if "auto" in sys.argv else check)
