@@ -135,6 +135,16 @@ class WideningTest(MeshTest):
         self.assertEqual(collectives(fn, *args), {"all-gather": w.size * 3 // 4})
         assert_same_values(jax.jit(fn)(*args), x @ w.astype(np.float32))
 
+    @parameterized.parameters(jnp.bfloat16, jnp.float8_e4m3fn)
+    def test_narrow_floats_travel_as_they_are(self, dtype):
+        def fn(x):
+            return jnp.roll(x, 1, 1), jax.reshard(x, P(XY)), jax.reshard(x, P(None, "y"))
+
+        narrow, wide = (abstract(self.mesh, (64, 64), "x", "y", dtype=d) for d in (dtype, "f4"))
+        ratio = 4 // np.dtype(dtype).itemsize
+        scaled = {kind: ratio * size for kind, size in collectives(fn, narrow).items()}
+        self.assertEqual(scaled, collectives(fn, wide))
+
     def test_a_value_that_is_also_used_in_place_stays(self):
         def fn(x):
             wide = x.astype(np.float32)
@@ -167,7 +177,9 @@ class SpreadingTest(MeshTest):
         return jax.jit(lambda *xs: fn(*xs)).lower(*args).compile().cost_analysis()["flops"]
 
     def is_spread(self, fn, args):
-        return any("idle axis" in row.reason for row in sharding_rules.explain(fn, *args).rows)
+        return any(
+            "runs as f32[16@(x,y)," in row.reason for row in sharding_rules.explain(fn, *args).rows
+        )
 
     def test_layers_before_a_sharded_head_are_divided_as_if_the_batch_were(self):
         step = jax.value_and_grad(trunk_and_head, (0, 1))

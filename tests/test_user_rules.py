@@ -137,6 +137,12 @@ class ShardableTest(ConformanceTest):
         fn = shardable("m k, k n -> m n")(jnp.matmul)
         self.assertConforms(fn, (X, floats(16, 4)), [BOTH, P("y")], P("x"))
 
+    def test_the_gradient_of_a_narrow_result_that_is_summed_and_moved(self):
+        fn = shardable("m k, k n -> m n")(jnp.matmul)
+        args = [np.round(x).astype(jnp.bfloat16) for x in (floats(64, 8), floats(8, 64))]
+        for specs in ([BOTH, P("y", "x")], [P(None, "y"), P("x")], [P("y"), P("x", "y")]):
+            self.assertConforms(fn, args, specs, transforms=["grad"])
+
     def test_compound_dims_several_results_and_further_arguments(self):
         @shardable("b (h d) -> b h, b h", whole="d", d=2)
         def heads(x, width, *, scale):

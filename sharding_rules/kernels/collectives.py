@@ -19,7 +19,7 @@ def permute(x: Array, grid: Grid, axes: Axes, pairs: Iterable[tuple[int, int]]) 
     ordered = tuple(axis for axis in grid.sizes if axis in axes)  # as ppermute wants them
     number = {index: n for n, (index,) in enumerate(_block_indices(grid, ordered, (axes,)))}
     perm = [(number[sender], number[receiver]) for sender, receiver in pairs]
-    return bits.on_key_data(partial(lax.ppermute, axis_name=ordered, perm=perm), x)
+    return _carried(partial(lax.ppermute, axis_name=ordered, perm=perm), x)
 
 
 def all_gather(x: Array, axes: Axes, dim: int) -> Array:
@@ -28,7 +28,7 @@ def all_gather(x: Array, axes: Axes, dim: int) -> Array:
             return lax.all_gather(block, axes, axis=dim, tiled=True)
         return lax.collapse(jnp.moveaxis(lax.all_gather(block, axes), 0, dim), dim, dim + 2)
 
-    return bits.on_key_data(gather, x)
+    return _carried(gather, x)
 
 
 def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
@@ -38,7 +38,17 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
         block = lax.optimization_barrier(block) if _on_cpu() else block
         return lax.all_to_all(block, axes, split, concat, tiled=True)
 
-    return bits.on_key_data(exchange, x)
+    return _carried(exchange, x)
+
+
+def _carried(collective: bits.ArrayFn, x: Array) -> Array:
+    """`collective(x)`, for one that only moves data. On a CPU, XLA would send bf16 as f32."""
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
+    if not is_narrow or not _on_cpu():
+        return bits.on_key_data(collective, x)
+    move = jax.custom_jvp(lambda block: bits.on_bits(collective, block))
+    move.defjvps(lambda tangent, *_: collective(tangent))  # `shardable` is differentiated
+    return move(x)
 
 
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:

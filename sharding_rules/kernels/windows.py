@@ -109,8 +109,9 @@ class Pooling:
         scattered = shards.bind(source, extended, padding=_padding(shards, found))
         if not found:
             return scattered
-        # Only numbers have a transpose.
-        dtype = jnp.int32 if block.dtype == bool else block.dtype
+        # Bools have no transpose, and nor have narrow floats, which may travel as their bits.
+        is_narrow = jnp.issubdtype(block.dtype, jnp.floating) and block.dtype.itemsize < 4
+        dtype = jnp.int32 if block.dtype == bool else jnp.float32 if is_narrow else block.dtype
         folded = halo.fold(shards, self.dims, found, block.astype(dtype), scattered.astype(dtype))
         return folded.astype(block.dtype)
 

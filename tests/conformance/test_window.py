@@ -43,6 +43,10 @@ class WindowTest(ConformanceTest):
             partial(pool, monoid=MAX, size=3), (np.round(X),), [P(None, XY)], P(None, XY)
         )
 
+    def test_the_gradient_in_bf16(self):
+        gradient = jax.grad(lambda x: pool(x, (np.array(-np.inf, x.dtype), lax.max), 3).sum())
+        self.assertConforms(gradient, (X.astype(jnp.bfloat16),), [SPACE], SPACE, transforms=())
+
     def test_two_sharded_dims(self):
         def fn(x):
             return lax.reduce_window(x, *MAX, (3, 3), (1, 2), "SAME")
