@@ -74,6 +74,22 @@ class ExplainTest(MeshTest):
         (row,) = explain(lambda x: lax.select(jnp.eye(64, dtype=bool), x, x), self.x).rows
         self.assertEqual((row.bytes, row.stock_fix), (0, "jax.reshard(operand0, P('x', 'y'))"))
 
+    def test_an_op_that_stock_refuses_is_listed_though_it_is_not_used(self):
+        (row,) = explain(lambda x: (jnp.sort(x), x + 1)[1], self.x).rows
+        self.assertEqual((row.op, row.bytes, row.refused_by_stock), ("sort", 0, True))
+        self.assertEqual(row.reason, "Its result is not used, so it does not run.")
+
+    def test_an_op_that_runs_with_other_types_says_so(self):
+        rows = {row.op: row for row in explain(jnp.fft.fft, self.x).rows}
+        self.assertIn(
+            "it runs as f32[64@x,64@y] -> c64[64@(x,y),64]", rows["convert_element_type"].reason
+        )
+
+    def test_more_bytes_than_a_line_predicts_are_marked(self):
+        gathered = jax.sharding.auto_axes(lambda x: jnp.cumsum(x, 1), out_sharding=P("x", "y"))
+        compiled = explain(lambda x: gathered(jnp.cumsum(x, 1)), self.x, compiled=True).compiled
+        self.assertEqual([entry.expected for entry in compiled.collectives], [False, True])
+
     def test_a_hooks_reshard_gives_its_reason(self):
         rows = explain(lambda x: lax.map(jnp.sin, x), self.x).rows
         self.assertEqual(

@@ -1,7 +1,9 @@
 """Sets what XLA made of a program beside what the plans predict."""
 
+import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 
@@ -9,18 +11,13 @@ from sharding_rules.reports import hlo
 from sharding_rules.reports.rows import Compiled, Instruction, Row
 from sharding_rules.source import SourceLine, blame
 
+_SLACK = 1.1
 _ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose", "device_put")}
 
 
 def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) -> Compiled:
     module = hlo.Module(program.as_text() or "")
-    predicted = {(row.source, transfer.collective) for row in rows for transfer in row.transfers}
-    collectives, copies = [], []
-    for op, kind, size in module.collectives():
-        source = _source(module, op)
-        collectives.append(
-            Instruction(kind, source, _plain(op.result), round(size), (source, kind) in predicted)
-        )
+    collectives, copies = list(_collectives(module, rows)), []
     for op in module.ops.values():
         if op.opcode in _ASKED_BY and (size := hlo.size_of(op.result)) >= large_bytes:
             types = [module.ops[op.operands[0]].result, op.result]
@@ -39,6 +36,26 @@ def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) ->
         peak_memory=held + memory.temp_size_in_bytes,
         scratch_memory=memory.temp_size_in_bytes,
     )
+
+
+def _collectives(module: hlo.Module, rows: Sequence[Row]) -> Iterator[Instruction]:
+    """One is expected if its line predicts its kind, and its bytes are accounted for.
+
+    XLA merges the collectives of several lines, so the total of a kind can account for them too.
+    """
+    found = [(_source(module, op), kind, op, size) for op, kind, size in module.collectives()]
+    spare: dict[Any, float] = collections.defaultdict(float)
+    for row in rows:
+        for transfer in row.transfers:
+            for key in (transfer.collective, (row.source, transfer.collective)):
+                spare[key] += _SLACK * row.count * transfer.bytes
+    predicted = set(spare)
+    for _, kind, _, size in found:
+        spare[kind] -= size
+    for source, kind, op, size in sorted(found, key=lambda entry: entry[-1]):
+        spare[source, kind] -= size
+        expected = (source, kind) in predicted and max(spare[kind], spare[source, kind]) >= 0
+        yield Instruction(kind, source, _plain(op.result), round(size), expected)
 
 
 def _plain(result: str) -> str:

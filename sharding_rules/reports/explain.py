@@ -13,7 +13,7 @@ from sharding_rules import settings
 from sharding_rules.planning import routes
 from sharding_rules.reports import compiled as compiled_programs
 from sharding_rules.reports.report import Report
-from sharding_rules.reports.rows import Move, Row
+from sharding_rules.reports.rows import Move, Row, signature
 from sharding_rules.shim import hooks, jaxprs
 
 
@@ -99,12 +99,17 @@ def _row(site: jaxprs.Site) -> Row:
     plan, moves = site.plan, []
     if plan is None:
         method, reason = site.transfers[0].collective, "It is written in a shard_map."
+    elif not site.is_used:
+        method, reason = "none", "Its result is not used, so it does not run."
     else:
         method, reason = plan.method, site.why or plan.reason
         if site.op == "reshard" and not site.why:
             reason = "The program asks for it."
         if len(site.transfers) < len(plan.transfers):
             reason += " An earlier op has fetched some of it."
+        if site.retyped:
+            types = signature(*site.retyped)
+            reason = f"For the sake of the ops around it, it runs as {types}. {reason}"
         problem = plan.problem
         for role, tensors, taken in (
             ("operand", problem.operands, plan.operand_routes),

@@ -63,8 +63,7 @@ class Row:
 
     @property
     def signature(self) -> str:
-        operands = [operand for operand in self.operands if not operand.endswith("[]")]
-        return f"{', '.join(operands or self.operands)} -> {', '.join(self.results)}"
+        return signature(self.operands, self.results)
 
     def to_dict(self) -> dict[str, Any]:
         plain = (
@@ -141,6 +140,12 @@ class Compiled:
             *((c, "predicted" if c.expected else "NOT PREDICTED") for c in self.collectives),
             *((c, "asked for" if c.expected else "added by XLA") for c in self.copies),
         ]
+
+
+def signature(operands: Sequence[str], results: Sequence[str]) -> str:
+    """An op's types, without its scalar operands."""
+    arrays = [operand for operand in operands if not operand.endswith("[]")]
+    return f"{', '.join(arrays or operands)} -> {', '.join(results)}"
 
 
 def _place(source: SourceLine) -> dict[str, Any]:

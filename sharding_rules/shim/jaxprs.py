@@ -36,6 +36,8 @@ class Site(NamedTuple):
         transfers: Those of one run, less what an earlier op has already fetched.
         why: The reason for a reshard that a hook added.
         stock_fix: What says the same in stock JAX, if stock would refuse.
+        retyped: The types of the operands and results that it runs with, if they are others.
+        is_used: False if nothing needs its results, so that it never runs.
     """
 
     op: str
@@ -49,6 +51,8 @@ class Site(NamedTuple):
     refused: bool
     why: str | None
     stock_fix: str | None
+    retyped: tuple[list[str], list[str]] | None
+    is_used: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +72,14 @@ class _Scope:
 
 def sites(traced: Any) -> list[Site]:
     """The sites of what `jax.jit(fn).trace(...)` returns."""
-    return _sites(traced.lojax.jaxpr)
+    jaxpr = rewriting.opened(traced.lojax.jaxpr)
+    live, everything = _sites(jaxpr), list[Site]()
+    _walk(jaxpr, jaxpr, (), _Scope(policy.call_stack()), everything)
+    # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
+    refusals = {(s.op, s.source, s.backward, *s.operands): s for s in everything if s.refused}
+    for site in live:
+        refusals.pop((site.op, site.source, site.backward, *site.operands), None)
+    return live + [s._replace(transfers=[], retyped=None, is_used=False) for s in refusals.values()]
 
 
 def _sites(jaxpr: Any) -> list[Site]:
@@ -174,18 +185,22 @@ def _site(
             scope.known[key] = True
     if not transfers and not (refused and plan):
         return None
+    written, run = (
+        tuple(list(map(avals.short, side)) for side in avals.of_equation(e)) for e in (eqn, lowered)
+    )
     return Site(
         op=eqn.primitive.name,
         source=blame(scope.stack),
         backward="transpose(" in scope.names,
         runs=scope.count,
-        operands=list(map(avals.short, operands)),
-        results=list(map(avals.short, results)),
+        operands=written[0],
+        results=written[1],
         plan=plan,
         transfers=transfers,
         refused=refused,
         why=why.value if why else None,
         stock_fix=_stock_fix(eqn) if refused else None,
+        retyped=None if run == written else (run[0], run[1]),
     )
 
 
