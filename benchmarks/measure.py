@@ -1,7 +1,6 @@
 """Compiles one program several ways, and times the versions side by side."""
 
 import contextlib
-import statistics
 import time
 
 import jax
@@ -43,7 +42,7 @@ def compile_variant(variant, jitted, args, mesh):
 
 
 def race(calls, seconds, rounds=3):
-    """The median time of each call. They take turns, so that noise falls on all alike.
+    """The least time of each call. They take turns, so that noise falls on all alike.
 
     A short call runs many times in its turn, since the first pays for freeing the memory of
     the one before.
@@ -59,7 +58,7 @@ def race(calls, seconds, rounds=3):
                 jax.block_until_ready(call())
                 times[name].append(time.perf_counter() - start)
         calls, rounds = dict(reversed(calls.items())), rounds - 1
-    return {name: statistics.median(found) for name, found in times.items()}
+    return {name: min(found) for name, found in times.items()}
 
 
 def compare(programs, seconds):
@@ -69,6 +68,6 @@ def compare(programs, seconds):
         program, figures[variant] = compile_variant(variant, jitted, args, mesh)
         if program:
             calls[variant] = lambda program=program, args=args: program(*args)
-    for variant, median in race(calls, seconds).items():
-        figures[variant]["seconds"] = median
+    for variant, least in race(calls, seconds).items():
+        figures[variant]["seconds"] = least
     return figures

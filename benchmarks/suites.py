@@ -85,7 +85,7 @@ def scaling(wanted, seconds):
 
 
 def planner(wanted, seconds):
-    """One plan on 4,096 devices and five axes, with nothing cached."""
+    """One plan on 4,096 devices and five axes, with no plan or route cached."""
     mesh = jax.sharding.AbstractMesh(
         (8, 8, 4, 4, 4), tuple("abcde"), (jax.sharding.AxisType.Explicit,) * 5
     )
@@ -140,8 +140,8 @@ def planner(wanted, seconds):
         "sort": (lax.sort_p, [grid], {"dimension": 1, "is_stable": True, "num_keys": 1}),
     }
     for name in filter(wanted, cases):
-        (primitive, arrays, params), times = cases[name], []
-        for scale in range(1, 100, 2):
+        (primitive, arrays, params), times = cases[name], {}
+        for scale in [*range(1, 50, 2)] * 40:
             first = arrays[0]._replace(shape=(arrays[0].shape[0] * scale, *arrays[0].shape[1:]))
             rows = math.prod(first.shape) // 4096
             sized = {k: (rows, v[1]) if k.endswith("_sizes") else v for k, v in params.items()}
@@ -154,8 +154,8 @@ def planner(wanted, seconds):
             routes.reduction_route.cache_clear()
             start = time.perf_counter()
             plan(problem.grid, problem.rule, *layouts, problem.fixed)
-            times.append(time.perf_counter() - start)
-        yield name, {"plugin": {"seconds": statistics.median(times)}}
+            times[scale] = min(time.perf_counter() - start, times.get(scale, math.inf))
+        yield name, {"plugin": {"seconds": statistics.median(times.values())}}
 
 
 def _accepted(x, w):

@@ -9,6 +9,8 @@ from absl.testing import absltest, parameterized
 from jax import P
 
 import sharding_rules
+from benchmarks import training
+from benchmarks.models import MODELS
 from benchmarks.workloads import workloads
 from sharding_rules.testing import assert_same_values, layouts
 from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints
@@ -68,6 +70,16 @@ class WorkloadTest(MeshTest):
     def test_an_fft_over_every_dim_gathers_nothing(self, fn):
         report = sharding_rules.explain(fn, self.f32((256, 256), "x", "y"), compiled=True)
         self.assertEqual(report.by_collective, {"all-to-all": report.compiled.bytes})
+
+
+class ContractionTest(MeshTest):
+    def test_a_query_goes_to_its_cache_and_the_result_keeps_the_querys_axes(self):
+        def fn(query, cache):
+            return jnp.einsum("bd,btd->bt", query, cache)
+
+        args = self.f32((16, 64), "y"), self.f32((16, 32, 64), XY)
+        self.assertSpec(jax.eval_shape(fn, *args), P("y"))
+        self.assertLess(sum(collectives(fn, *args).values()), 2 * KIB)
 
 
 class ReshardTest(MeshTest):
@@ -200,6 +212,11 @@ class SpreadingTest(MeshTest):
         assert_same_values(actual, expected)
         self.assertSpec(actual[1][1], P("y"))
         self.assertTrue(self.is_spread(step, args))
+
+    def test_a_solver_whose_target_alone_carries_an_axis(self):
+        step, args = training.prepare(MODELS["pde"](), "tensor", self.mesh)
+        rows = sharding_rules.explain(step, *args).rows
+        self.assertTrue(any("runs as f32[16@x," in row.reason for row in rows if row.count > 1))
 
     def test_strict_mode_adds_no_traffic(self):
         step = jax.grad(trunk_and_head, (0, 1))

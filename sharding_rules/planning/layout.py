@@ -74,6 +74,11 @@ def is_prefix(short: Axes, long: Axes) -> bool:
     return long[: len(short)] == short
 
 
+def agree(first: Axes, second: Axes) -> bool:
+    """Whether one is a prefix of the other."""
+    return first[: len(second)] == second[: len(first)]
+
+
 def with_dim(spec: Spec, dim: int, axes: Axes) -> Spec:
     return (*spec[:dim], axes, *spec[dim + 1 :])
 

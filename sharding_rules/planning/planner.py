@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from sharding_rules.planning import routes
 from sharding_rules.planning.costing import Costing
 from sharding_rules.planning.factors import Kind, Rule
-from sharding_rules.planning.layout import Grid, Layout
+from sharding_rules.planning.layout import Grid, Layout, agree
 from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.problem import Assignment, Problem
 
@@ -88,14 +88,19 @@ class _Search:
             yield seed
 
     def _locked(self) -> Assignment:
-        """The axes on the parallel dims of a contraction's lhs, if the result's type agrees."""
+        """The axes on the parallel dims of a contraction's lhs, if the result's type agrees.
+
+        Cost decides a batch dim that the rhs has sharded otherwise: the rhs may be a whole cache.
+        """
         problem = self.problem
         if not problem.rule.flops or problem.rule.leader is None:
             return {}
         offer = {
             factor: axes
             for factor, axes in problem.offers[problem.rule.leader].items()
-            if factor.kind is Kind.PARALLEL and all(w.get(factor) == axes for w in self.wishes)
+            if factor.kind is Kind.PARALLEL
+            and all(wish.get(factor) == axes for wish in self.wishes)
+            and all(agree(axes, other.get(factor, ())) for other in problem.offers)
         }
         return problem.room.merged({}, [offer])
 

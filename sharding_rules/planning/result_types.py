@@ -7,7 +7,7 @@ shard of the input, or nothing divides.
 """
 
 from sharding_rules.planning.factors import Factor, Kind
-from sharding_rules.planning.layout import Axes, Spec, is_prefix, placed, rehomed, with_dim
+from sharding_rules.planning.layout import Axes, Spec, agree, placed, rehomed, with_dim
 from sharding_rules.planning.problem import Assignment, Problem, Room
 
 
@@ -63,7 +63,7 @@ def _forwarded(problem: Problem, inherit: bool) -> Assignment:
 
 def _agree(claim: tuple[Factor, Axes], other: tuple[Factor, Axes]) -> bool:
     if claim[0] is other[0]:
-        return is_prefix(claim[1], other[1]) or is_prefix(other[1], claim[1])
+        return agree(claim[1], other[1])
     return set(claim[1]).isdisjoint(other[1])
 
 

@@ -7,7 +7,16 @@ end. Only dims too small for the axes that pass through them force an early gath
 import functools
 from typing import NamedTuple
 
-from sharding_rules.planning.layout import Axes, Grid, Shape, Spec, is_prefix, placed, with_dim
+from sharding_rules.planning.layout import (
+    Axes,
+    Grid,
+    Shape,
+    Spec,
+    agree,
+    is_prefix,
+    placed,
+    with_dim,
+)
 
 SLICE = "slice"
 ALL_GATHER = "all-gather"
@@ -53,7 +62,7 @@ def least_share(grid: Grid, source: Spec, target: Spec) -> float:
     for old, new in zip(source, target, strict=True):
         old, new = grid.splitting(old), grid.splitting(new)
         long = old if len(old) > len(new) else new
-        if old[: len(new)] != new[: len(old)]:
+        if not agree(old, new):
             return 1 / grid.shards(target)
         blocks, overlaps = blocks * grid.count(new), overlaps * grid.count(long)
     return 1 / blocks - 1 / overlaps

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import settings
 from sharding_rules.planning import routes
-from sharding_rules.planning.layout import Axes, Spec, with_dim
+from sharding_rules.planning.layout import Axes, Spec, is_prefix, with_dim
 from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.planner import FLOPS_PER_BYTE
 from sharding_rules.shim import avals, inference
@@ -136,7 +136,10 @@ def _options(jaxpr: core.Jaxpr, ops: list[_Op], axis: str) -> Iterator[core.Jaxp
 
 
 class _Choice(NamedTuple):
-    """To put `axis` on a class of dims, in the values that have the axes `held` there."""
+    """To put `axis` on a class of dims, just after the axes `held`.
+
+    A value that lacks those is left to `narrowing`, which adds them in the right order.
+    """
 
     dims: Dims
     dim: Hashable
@@ -148,7 +151,8 @@ class _Choice(NamedTuple):
         """The sharding of a value under this choice; None if it stays as it is."""
         if self.dim not in (classes := self.dims.of(atom)) or atom.aval.sharding.mesh != self.mesh:
             return None
-        dim, own, axes = classes.index(self.dim), avals.spec_of(atom.aval), (*self.held, self.axis)
+        dim, own = classes.index(self.dim), avals.spec_of(atom.aval)
+        axes = (*self.held, self.axis, *own[dim][len(self.held) :])
         fits = atom.aval.shape[dim] % avals.grid_of(self.mesh).count(axes) == 0
-        is_free = own[dim] == self.held and self.axis not in sum(own, ())
+        is_free = is_prefix(self.held, own[dim]) and self.axis not in sum(own, ())
         return with_dim(own, dim, axes) if fits and is_free else None
