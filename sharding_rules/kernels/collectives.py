@@ -35,7 +35,7 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
     def exchange(block: Array) -> Array:
         # On a CPU, XLA cuts the block into parts, and fails if it can trace them back to arrays
         # of different layouts, as through a pad or a concatenate (jax 0.10 and 0.11).
-        block = lax.optimization_barrier(block) if _on_cpu() else block
+        block = lax.optimization_barrier(block) if on_cpu() else block
         return lax.all_to_all(block, axes, split, concat, tiled=True)
 
     return _carried(exchange, x)
@@ -44,7 +44,7 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
 def _carried(collective: bits.ArrayFn, x: Array) -> Array:
     """`collective(x)`, for one that only moves data. On a CPU, XLA would send bf16 as f32."""
     is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
-    if not is_narrow or not _on_cpu():
+    if not is_narrow or not on_cpu():
         return bits.on_key_data(collective, x)
     move = jax.custom_jvp(lambda block: bits.on_bits(collective, block))
     move.defjvps(lambda tangent, *_: collective(tangent))  # `shardable` is differentiated
@@ -60,10 +60,10 @@ def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
 
 def _must_lead(dim: int) -> bool:
     """On a CPU, XLA lays out a gathered dim first, and an fft that inherits this fails."""
-    return dim > 0 and _on_cpu()
+    return dim > 0 and on_cpu()
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device is not None and device.device_kind == "cpu"
 

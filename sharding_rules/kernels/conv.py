@@ -1,7 +1,9 @@
 """A convolution of blocks with halos."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
+import jax
 from jax import Array, lax
 
 from sharding_rules.kernels import blocks, halo
@@ -35,8 +37,20 @@ def convolve(
         name: params[name] // shards.count(groups) or 1
         for name in ("feature_group_count", "batch_group_count")
     }
-    out = shards.bind(image, kernel, padding=tuple(ends), **counts)
+    bind = partial(shards.bind, padding=tuple(ends), **counts)
+    if counts["batch_group_count"] > 1 and jax.sharding.get_abstract_mesh().auto_axes:
+        # XLA can put the groups' results in the wrong places if it splits them on an Auto axis.
+        lhs, rhs, result = params["dimension_numbers"]
+        out = _unsplit(bind(_unsplit(image, lhs[0]), _unsplit(kernel, rhs[0])), result[1])
+    else:
+        out = bind(image, kernel)
     return lax.slice(out, (0,) * out.ndim, shards.shapes[0])
+
+
+def _unsplit(x: Array, dim: int) -> Array:
+    """`x` with no Auto axis on `dim`."""
+    entries = (None if d == dim else jax.P.UNCONSTRAINED for d in range(x.ndim))
+    return lax.with_sharding_constraint(x, jax.P(*entries))
 
 
 def _cropped(

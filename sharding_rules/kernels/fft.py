@@ -1,5 +1,9 @@
-"""An fft over several dims, of which the first stays sharded."""
+"""An fft of a block, and one over several dims of which the first stays sharded."""
 
+import math
+from collections.abc import Sequence
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,10 +12,25 @@ from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor
 
 
+def transform(shards: Shards, block: Array) -> Array:
+    """The op itself, on a block whose transformed dims are whole."""
+    return _fft(block, shards.params["fft_type"], shards.params["fft_lengths"])
+
+
+def _fft(x: Array, kind: lax.FftType, lengths: Sequence[int]) -> Array:
+    batch, signal = x.shape[: -len(lengths)], x.shape[-len(lengths) :]
+    if len(batch) < 2 or not (collectives.on_cpu() and jax.sharding.get_abstract_mesh().auto_axes):
+        return lax.fft(x, kind, lengths)
+    # If XLA gathers an Auto axis from any dim but the first, the fft inherits a layout that it
+    # cannot run (jax 0.10).
+    out = lax.fft(x.reshape(math.prod(batch), *signal), kind, lengths)
+    return out.reshape(*batch, *out.shape[1:])
+
+
 def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
     """Transforms the later dims in place, and `dim` between two all-to-alls."""
     if not (axes := shards.axes(factor)):
-        return shards.bind(block)
+        return transform(shards, block)
     kind, (length, *others) = shards.params["fft_type"], shards.params["fft_lengths"]
     is_inverse = kind in (lax.FftType.IFFT, lax.FftType.IRFFT)
 
@@ -19,10 +38,10 @@ def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
         size = x.shape[dim + 1]
         padding = [(0, -size % shards.count(factor) * (d == dim + 1)) for d in range(x.ndim)]
         x = jnp.moveaxis(collectives.all_to_all(jnp.pad(x, padding), axes, dim + 1, dim), dim, -1)
-        x = lax.fft(x, lax.FftType.IFFT if is_inverse else lax.FftType.FFT, (length,))
+        x = _fft(x, lax.FftType.IFFT if is_inverse else lax.FftType.FFT, (length,))
         x = collectives.all_to_all(jnp.moveaxis(x, -1, dim), axes, dim, dim + 1)
         return lax.slice_in_dim(x, 0, size, axis=dim + 1)
 
     if is_inverse:
-        return lax.fft(across(block), kind, tuple(others))
-    return across(lax.fft(block, kind, tuple(others)))
+        return _fft(across(block), kind, tuple(others))
+    return across(_fft(block, kind, tuple(others)))

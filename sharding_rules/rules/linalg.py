@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from sharding_rules.kernels.fft import slabs
+from sharding_rules.kernels.fft import slabs, transform
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import (
     Factor,
@@ -60,7 +60,7 @@ def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], *
     first = operand.ndim - len(fft_lengths)
     dims = parallel_dims(operand, whole=range(first, operand.ndim))
     if len(fft_lengths) < 2:
-        return Rule([dims], [dims])
+        return Rule([dims], [dims], transform)
     spectrum = operand if jnp.issubdtype(operand.dtype, jnp.complexfloating) else results[0]
 
     def rows(count: int) -> list[float]:

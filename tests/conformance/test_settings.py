@@ -125,6 +125,21 @@ class MeshKindsTest(ConformanceTest):
         args, specs = (floats(24, 1, 16), floats(3, 1, 2)), [P(None, None, "x"), P()]
         self.assertConforms(gradient, args, specs, mesh=make_mesh(auto=("y",)), transforms=["grad"])
 
+    def test_an_fft_with_an_auto_axis_on_a_later_batch_dim(self):
+        mesh = make_mesh(auto=("x",))
+        self.assertConforms(jnp.fft.fft, (floats(8, 12, 24),), [P(None, "x", "y")], mesh=mesh)
+
+    def test_batch_groups_on_an_auto_axis(self):
+        def fn(x, w):
+            numbers = lax.ConvDimensionNumbers((0, 1, 2, 3), (1, 3, 2, 0), (0, 3, 1, 2))
+            padding = [(1, 2), (0, 0)]
+            return lax.conv_general_dilated(
+                x, w, (1, 2), padding, dimension_numbers=numbers, batch_group_count=2
+            ).reshape(12, 8)
+
+        args, specs = (floats(2, 6, 12, 8), floats(1, 2, 4, 6)), [P("y", "x"), P(None, "y", "x")]
+        self.assertConforms(fn, args, specs, mesh=make_mesh((2, 2), auto=("y",)), transforms=())
+
     def test_empty_operands(self):
         def fn(x, empty):
             return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T

@@ -40,11 +40,6 @@ def values(d, shape, dtype, special=False):
     )
 
 
-def widened(dtype):
-    """The dtype in a run in double precision."""
-    return {"float32": np.float64, "complex64": np.complex128}.get(dtype.name, dtype)
-
-
 def shape_of(fn, *args):
     """The result's type on one device, or None if JAX rejects the program there."""
     try:
@@ -95,15 +90,18 @@ def scan(d, fn, args):
             y = fn(x, *rest)
             return jax.tree.map(jnp.add, total, y), y
 
-        start = jax.tree.map(lambda y, dtype: jnp.zeros(y.shape, dtype), like, dtypes(xs))
+        start = jax.tree.map(lambda y: jnp.zeros(y.shape, y.dtype), like(xs, rest))
         return lax.scan(step, start, xs)
 
-    def dtypes(xs):
-        return jax.tree.map(
-            lambda y: widened(y.dtype) if xs.dtype != args[0].dtype else y.dtype, like
-        )
+    def like(xs, rest):
+        """The result's type on one device, for arguments of these dtypes."""
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            types = (
+                jax.ShapeDtypeStruct(x.shape, y.dtype)
+                for x, y in zip(args, (xs, *rest), strict=True)
+            )
+            return jax.eval_shape(fn, *types)
 
-    like = shape_of(fn, *args)
     return scanned, [stacked(args[0], d.one(2, 4), 0), *args[1:]]
 
 

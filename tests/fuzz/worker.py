@@ -8,6 +8,7 @@ import traceback
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from jax.sharding import NamedSharding
@@ -16,7 +17,7 @@ import sharding_rules
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.shim.passes import spreading
 from sharding_rules.testing import assert_same_values
-from tests.fuzz.programs import programs, widened
+from tests.fuzz.programs import programs
 
 
 def specs(tree):
@@ -94,11 +95,28 @@ def other_cause(program, actual, expected):
         with jax.enable_x64(True):
             if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
                 return "apart: rounding where terms cancel, and gone in float64"
+    if program.args[0].dtype == jnp.bfloat16:
+        finer = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in program.args]
+        exact = jax.jit(program.fn)(*finer)
+        if error(actual, exact) <= error(expected, exact):
+            return "apart: rounding in bf16, which is worse on one device"
+    with jax.disable_jit(), sharding_rules.mode("off"):
+        if agree(lambda: actual, program.fn(*program.args)):
+            return "apart: XLA is wrong on one device, and agrees when run op by op"
     if "select_and_gather_add" in str(jax.make_jaxpr(program.fn)(*program.args)):
         sharded, whole = both_ways(program, without_ties)
         if agree(lambda: sharded, whole):
             return "apart: the forward derivative of a pooling, only at ties or NaNs"
     return None
+
+
+def widened(dtype):
+    """The dtype in a run in double precision."""
+    return {"float32": np.float64, "complex64": np.complex128}.get(dtype.name, dtype)
+
+
+def error(actual, exact):
+    return max(np.abs(a.astype(np.float32) - b).max(initial=0) for a, b in leaves(actual, exact))
 
 
 def without_ties(x):
