@@ -1,8 +1,9 @@
 """Reads and writes of one device's block at positions that may lie outside it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +23,12 @@ def select(mask: Any, chosen: Array, other: Array) -> Array:
 
 def zero(like: Array) -> Array:
     return lax.full_like(like, 0, shape=())
+
+
+def unsplit(block: Array, dims: Container[int]) -> Array:
+    """`block` with no Auto axis on `dims`."""
+    entries = (None if dim in dims else jax.P.UNCONSTRAINED for dim in range(block.ndim))
+    return lax.with_sharding_constraint(block, jax.P(*entries))
 
 
 def clamp(index: Array, high: Any) -> Array:

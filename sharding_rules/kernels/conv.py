@@ -41,16 +41,11 @@ def convolve(
     if counts["batch_group_count"] > 1 and jax.sharding.get_abstract_mesh().auto_axes:
         # XLA can put the groups' results in the wrong places if it splits them on an Auto axis.
         lhs, rhs, result = params["dimension_numbers"]
-        out = _unsplit(bind(_unsplit(image, lhs[0]), _unsplit(kernel, rhs[0])), result[1])
+        out = bind(blocks.unsplit(image, lhs[:1]), blocks.unsplit(kernel, rhs[:1]))
+        out = blocks.unsplit(out, result[1:2])
     else:
         out = bind(image, kernel)
     return lax.slice(out, (0,) * out.ndim, shards.shapes[0])
-
-
-def _unsplit(x: Array, dim: int) -> Array:
-    """`x` with no Auto axis on `dim`."""
-    entries = (None if d == dim else jax.P.UNCONSTRAINED for d in range(x.ndim))
-    return lax.with_sharding_constraint(x, jax.P(*entries))
 
 
 def _cropped(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -52,6 +53,7 @@ def gather(
 ) -> Array:
     (shape,) = shards.shapes
     crossed, fills = shards.crossed(dims), mode is Mode.FILL_OR_DROP
+    block = _fit_for_auto_axes(block, numbers)
     if not numbers.index_map or not math.prod(shape):
         return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
     numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, shape)
@@ -87,6 +89,7 @@ def scatter(
             block = blocks.select(shards.index(factor) == 0, block, blocks.zero(block))
     if not updates.size:
         return block
+    block = _fit_for_auto_axes(block, numbers)
     if not numbers.index_map or (not shards.crossed(dims) and math.prod(indices.shape[:-1]) > 1):
         return shards.bind(block, indices, updates)
     numbers, indices, in_bounds, owned = _localise(
@@ -107,6 +110,17 @@ def scatter(
         for x in (block, updated)
     )
     return lax.scatter(updated, indices, blocks.select(wanted.reshape(()), new, old), places)
+
+
+def _fit_for_auto_axes(block: Array, numbers: Numbers) -> Array:
+    """Here XLA aborts if Auto axes split both an indexed dim and another.
+
+    That takes two such axes, or one that is cut in two because it does not divide the dim.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    sizes = [mesh.shape[axis] for axis in mesh.auto_axes if mesh.shape[axis] > 1]
+    dims = [d for d in numbers.index_map if len(sizes) > 1 or block.shape[d] % math.prod(sizes)]
+    return blocks.unsplit(block, dims) if dims and block.ndim > 1 else block
 
 
 def _spread(flags: Array, numbers: Numbers, shape: Sequence[int]) -> Array:

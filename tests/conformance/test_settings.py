@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax import P, lax
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from sharding_rules.testing import ConformanceTest, assert_same_values
-from tests.helpers import XY, floats, make_mesh
+from tests.helpers import XY, floats, ints, make_mesh
 
 BOTH = P("x", "y")
 
@@ -139,6 +139,14 @@ class MeshKindsTest(ConformanceTest):
 
         args, specs = (floats(2, 6, 12, 8), floats(1, 2, 4, 6)), [P("y", "x"), P(None, "y", "x")]
         self.assertConforms(fn, args, specs, mesh=make_mesh((2, 2), auto=("y",)), transforms=())
+
+    def test_indexing_with_auto_axes_on_the_indexed_dim_and_another(self):
+        def fn(table, ids):
+            return table[ids], table.at[ids].max(table[:8] + 1)
+
+        kinds = AxisType.Auto, AxisType.Auto, AxisType.Explicit
+        mesh, args = jax.make_mesh((2, 2, 2), tuple("abc"), kinds), (floats(16, 8), ints(16, 8))
+        self.assertConforms(fn, args, [P("a", "b"), P("c")], mesh=mesh, transforms=["grad"])
 
     def test_empty_operands(self):
         def fn(x, empty):

@@ -91,6 +91,10 @@ def other_cause(program, actual, expected):
         masked = [where_both_are_numbers(*pair) for pair in leaves(actual, expected)]
         if agree(lambda: [got for got, _ in masked], [want for _, want in masked]):
             return "apart: a NaN meets a conv's padding"
+    if "fft" in program.text and "with NaN" in program.text:
+        sharded, whole = both_ways(program, without_ties)
+        if agree(lambda: sharded, whole):
+            return "apart: an fft of infinities, and gone without them"
     if are_close(actual, expected, 1e-3):
         with jax.enable_x64(True):
             if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
