@@ -38,10 +38,11 @@ def convolve(
         for name in ("feature_group_count", "batch_group_count")
     }
     bind = partial(shards.bind, padding=tuple(ends), **counts)
-    if counts["batch_group_count"] > 1 and jax.sharding.get_abstract_mesh().auto_axes:
+    if max(counts.values()) > 1 and jax.sharding.get_abstract_mesh().auto_axes:
         # XLA can put the groups' results in the wrong places if it splits them on an Auto axis.
         lhs, rhs, result = params["dimension_numbers"]
-        out = bind(blocks.unsplit(image, lhs[:1]), blocks.unsplit(kernel, rhs[:1]))
+        grouped = lhs[:1] if counts["batch_group_count"] > 1 else lhs[1:2]
+        out = bind(blocks.unsplit(image, grouped), blocks.unsplit(kernel, rhs[:1]))
         out = blocks.unsplit(out, result[1:2])
     else:
         out = bind(image, kernel)

@@ -148,6 +148,14 @@ class MeshKindsTest(ConformanceTest):
         mesh, args = jax.make_mesh((2, 2, 2), tuple("abc"), kinds), (floats(16, 8), ints(16, 8))
         self.assertConforms(fn, args, [P("a", "b"), P("c")], mesh=mesh, transforms=["grad"])
 
+    def test_feature_groups_whose_kernel_alone_is_on_an_auto_axis(self):
+        def fn(x, w):
+            numbers = ("NWC", "WIO", "NWC")
+            return lax.conv_general_dilated(x, w, (3,), [(2, 2)], None, None, numbers, 4)
+
+        args, specs = (floats(4, 2, 8), floats(3, 2, 8)), [P(None, "y"), P(None, None, "x")]
+        self.assertConforms(fn, args, specs, mesh=make_mesh((2, 2), auto=("x",)), transforms=())
+
     def test_empty_operands(self):
         def fn(x, empty):
             return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T
