@@ -157,6 +157,11 @@ class WideningTest(MeshTest):
         scaled = {kind: ratio * size for kind, size in collectives(fn, narrow).items()}
         self.assertEqual(scaled, collectives(fn, wide))
 
+    def test_an_op_keeps_its_result_beside_one_that_now_has_the_same_operands(self):
+        real, by_rows = self.f32((64, 64), "x", "y"), abstract(self.mesh, (64, 64), XY, dtype="c8")
+        both = collectives(lambda a, b: (jnp.fft.fft(a), jnp.fft.fft(b)), real, by_rows)
+        self.assertEqual(both, collectives(jnp.fft.fft, real))
+
     def test_a_value_that_is_also_used_in_place_stays(self):
         def fn(x):
             wide = x.astype(np.float32)

@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 from jax import lax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.fuzz import ops
@@ -27,6 +27,10 @@ class Program(NamedTuple):
     specs: list
     mesh: Mesh
     eager: bool
+
+
+def place(args, specs, mesh):
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
 
 
 def values(d, shape, dtype, special=False):

@@ -8,16 +8,14 @@ import traceback
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
-from jax.sharding import NamedSharding
 
 import sharding_rules
-from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.shim.passes import spreading
 from sharding_rules.testing import assert_same_values
-from tests.fuzz.programs import programs
+from tests.fuzz.causes import on_auto_axes_alone, other_cause
+from tests.fuzz.programs import place, programs
 
 
 def specs(tree):
@@ -32,19 +30,6 @@ def specs(tree):
 def traced_specs(jitted, args):
     """The types behind `eval_shape`, whose own results show none if some axes are Auto."""
     return specs(jitted.trace(*args).jaxpr.out_avals)
-
-
-def on_auto_axes_alone(program):
-    """The program in stock JAX, with only its Auto axes sharding anything."""
-    mesh = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
-    specs = [without(to_spec(spec, 0), program.mesh.explicit_axes) for spec in program.specs]
-    args = place(program.args, map(to_partition_spec, specs), mesh)
-    with sharding_rules.mode("off"), jax.set_mesh(mesh):
-        return jax.jit(program.fn)(*args)
-
-
-def place(args, specs, mesh):
-    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
 
 
 def check(program):
@@ -79,86 +64,6 @@ def check(program):
             raise
         assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
     return "right, and stock accepts it" if stock else "right, and stock refuses it"
-
-
-def other_cause(program, actual, expected):
-    """Why the results differ, if that can be shown not to be the plugin's doing."""
-    if program.mesh.auto_axes and not agree(lambda: on_auto_axes_alone(program), expected):
-        return "apart: XLA is wrong on the Auto axis, also in stock"
-    if actual is None:
-        return None
-    if "conv_general_dilated" in program.text and "with NaN" in program.text:
-        masked = [where_both_are_numbers(*pair) for pair in leaves(actual, expected)]
-        if agree(lambda: [got for got, _ in masked], [want for _, want in masked]):
-            return "apart: a NaN meets a conv's padding"
-    if "fft" in program.text and "with NaN" in program.text:
-        sharded, whole = both_ways(program, without_ties)
-        if agree(lambda: sharded, whole):
-            return "apart: an fft of infinities, and gone without them"
-    if are_close(actual, expected, 1e-3):
-        with jax.enable_x64(True):
-            if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
-                return "apart: rounding where terms cancel, and gone in float64"
-    if program.args[0].dtype == jnp.bfloat16:
-        finer = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in program.args]
-        exact = jax.jit(program.fn)(*finer)
-        if error(actual, exact) <= error(expected, exact):
-            return "apart: rounding in bf16, which is worse on one device"
-    with jax.disable_jit(), sharding_rules.mode("off"):
-        if agree(lambda: actual, program.fn(*program.args)):
-            return "apart: XLA is wrong on one device, and agrees when run op by op"
-    if "select_and_gather_add" in str(jax.make_jaxpr(program.fn)(*program.args)):
-        sharded, whole = both_ways(program, without_ties)
-        if agree(lambda: sharded, whole):
-            return "apart: the forward derivative of a pooling, only at ties or NaNs"
-    return None
-
-
-def widened(dtype):
-    """The dtype in a run in double precision."""
-    return {"float32": np.float64, "complex64": np.complex128}.get(dtype.name, dtype)
-
-
-def error(actual, exact):
-    return max(np.abs(a.astype(np.float32) - b).max(initial=0) for a, b in leaves(actual, exact))
-
-
-def without_ties(x):
-    """`x` in a strict order, and so without NaNs."""
-    if x.dtype != np.float32:
-        return x
-    noise = np.random.default_rng(x.size).random(x.shape, np.float32) / 2
-    return np.where(np.isfinite(x), x, 0) + noise
-
-
-def leaves(*trees):
-    return zip(*(map(np.asarray, jax.tree.leaves(tree)) for tree in trees), strict=True)
-
-
-def where_both_are_numbers(got, want):
-    lost = np.isnan(got) | np.isnan(want)
-    return np.where(lost, 0, got), np.where(lost, 0, want)
-
-
-def are_close(actual, expected, tolerance):
-    pairs = (pair for pair in leaves(actual, expected) if pair[0].dtype != jax.dtypes.float0)
-    return all(np.allclose(*pair, tolerance, tolerance, equal_nan=True) for pair in pairs)
-
-
-def both_ways(program, change):
-    """The results for changed arguments, on the mesh and on one device."""
-    args = list(map(change, program.args))
-    expected = jax.jit(program.fn)(*args)
-    with jax.set_mesh(program.mesh):
-        return jax.jit(program.fn)(*place(args, program.specs, program.mesh)), expected
-
-
-def agree(run, expected):
-    try:
-        assert_same_values(run(), expected)
-    except (AssertionError, jax.errors.JaxRuntimeError):
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -155,10 +155,14 @@ def unstated(eqn: core.JaxprEqn) -> dict[str, Any]:
 
 def retyped(eqn: core.JaxprEqn, operands: Sequence[Any], results: Sequence[Any]) -> core.JaxprEqn:
     """A single op on other variables, which may be sharded otherwise than its own."""
-    if all(new.aval is old.aval for new, old in zip(results, eqn.outvars, strict=True)):
-        return eqn.replace(list(operands), list(results))
-    mark = tuple(avals.spec_of(var.aval) for var in results)
-    return eqn.replace(list(operands), list(results), params={**unstated(eqn), _MARK: mark})
+    same_operands, same_results = (
+        all(new.aval is old.aval for new, old in zip(*sides, strict=True))
+        for sides in ((operands, eqn.invars), (results, eqn.outvars))
+    )
+    params = eqn.params if same_results else unstated(eqn)
+    if not (same_operands and same_results):
+        params = {**params, _MARK: tuple(avals.spec_of(var.aval) for var in results)}
+    return eqn.replace(list(operands), list(results), params=params)
 
 
 def unmarked(params: Mapping[str, Any]) -> dict[str, Any]:
