@@ -114,8 +114,9 @@ class CoverageTest(absltest.TestCase):
             "shim": ("reports", "testing"),
         }
         for path in (ROOT / "sharding_rules").rglob("*.py"):
-            banned = [f"sharding_rules.{name}." for name in forbidden.get(path.parent.name, ())]
-            banned += [] if path.parent.name == "shim" else ["jax._src."]
+            part = path.relative_to(ROOT / "sharding_rules").parts[0]
+            banned = [f"sharding_rules.{name}." for name in forbidden.get(part, ())]
+            banned += [] if part == "shim" else ["jax._src."]
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
