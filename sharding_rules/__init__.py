@@ -1,9 +1,13 @@
 """Sharding rules for every JAX primitive on Explicit mesh axes.
 
-Importing this package changes nothing in JAX; `import sharding_rules.install` turns it on.
+Importing this package patches nothing in JAX; `import sharding_rules.install` turns it on.
 Checks for rules and traffic budgets are in `sharding_rules.testing`.
 """
 
+from sharding_rules import rules  # noqa: F401  It fills the registry.
+from sharding_rules.compiler.infer import infer
+from sharding_rules.compiler.shardable import shardable
+from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
     GatherWarning,
     MissingRuleWarning,
@@ -12,13 +16,11 @@ from sharding_rules.errors import (
 )
 from sharding_rules.planning.factors import Factor, Kind, Rule, RuleError, parallel_dims
 from sharding_rules.planning.plan import Plan
-from sharding_rules.registry import register
+from sharding_rules.registry import Entry, lookup, register
 from sharding_rules.reports.explain import explain
 from sharding_rules.reports.report import Report
 from sharding_rules.settings import mode
-from sharding_rules.shim.functions import infer, shardable
-from sharding_rules.shim.hooks import disable, enable, is_enabled
-from sharding_rules.shim.policy import ShardingTypeError
+from sharding_rules.shim.switch import disable, enable, is_enabled
 
 __all__ = [  # noqa: RUF022
     # Switching.
@@ -26,7 +28,7 @@ __all__ = [  # noqa: RUF022
     # Seeing what moves.
     "explain", "Report", "infer", "Plan",
     # Rules of your own.
-    "register", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
+    "register", "lookup", "Entry", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
     # Errors and warnings.
     "ShardingTypeError", "RuleError", "UnsupportedJaxError",
     "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",

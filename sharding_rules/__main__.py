@@ -9,8 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from sharding_rules import UnsupportedJaxError, enable
-from sharding_rules.reports import catalogue, explain
-from sharding_rules.shim import jaxprs
+from sharding_rules.reports import catalogue, explain, sites
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,9 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif options.markdown:
         print(catalogue.markdown(), end="")
     else:
-        entries = catalogue.entries()
         with contextlib.suppress(BrokenPipeError):
-            print("\n".join(f"{name:27} {rule}" for name, rule in entries.items()), flush=True)
+            print(catalogue.text(), flush=True)
 
 
 def _run(script: str, args: Sequence[str], report: bool) -> None:
@@ -47,7 +45,7 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     with contextlib.ExitStack() as stack:
-        sites = stack.enter_context(jaxprs.recording()) if report else []
+        found = stack.enter_context(sites.recording()) if report else []
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:
@@ -58,7 +56,7 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
             sys.exit(1)
         finally:
             if report:
-                print(explain.from_sites(sites))
+                print(explain.from_sites(found))
 
 
 if __name__ == "__main__":

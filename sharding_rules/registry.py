@@ -1,42 +1,173 @@
-"""From primitives to rules: the user's own first, then the built-in ones."""
+"""The one table from primitives to their rules, or to their reasons to have none."""
 
+import dataclasses
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from sharding_rules import settings
 from sharding_rules.planning import notation
-from sharding_rules.planning.factors import Rule, RuleError, check
-from sharding_rules.rules.table import RuleFn
+from sharding_rules.planning.checks import check_fit
+from sharding_rules.planning.factors import Rule, RuleError
+from sharding_rules.shim import private
 
-_registered: dict[Primitive, list["Registration"]] = {}
+RuleFn = Callable[..., Rule]
+"""From the operands' types and the primitive's parameters to a `Rule`. A function with a
+parameter named `results` gets the results' shapes and dtypes there."""
+
+Results = Sequence[ShapedArray]
+
+
+class Facts(NamedTuple):
+    """What the compiler must know of a primitive, beyond how its dims relate.
+
+    Attributes:
+        control: How it runs the programs among its parameters, if it does.
+        collective: The collective that it is, inside a `shard_map`.
+        only_moves: Its result is its operand, and its purpose is the sharding that it states.
+        by_position: XLA can make any part of its result without the rest.
+        converts: It changes the dtype alone.
+        accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
+        broadcasts: It only repeats its operand, which XLA does without writing it out.
+    """
+
+    control: Literal["call", "remat", "scan", "while", "cond", "solve"] | None = None
+    collective: str | None = None
+    only_moves: bool = False
+    by_position: bool = False
+    converts: bool = False
+    accumulates: bool = False
+    broadcasts: bool = False
+
+
+class BuiltIn(NamedTuple):
+    """Some of JAX's own primitives. They go by name, since many are private and versions differ."""
+
+    names: Sequence[str]
+    facts: Facts
+
+
+def built_in(names: str, **facts: Any) -> BuiltIn:
+    """JAX's primitives with these names, which are separated by white space."""
+    return BuiltIn(names.split(), Facts(**facts))
+
+
+class NoRule(NamedTuple):
+    """Registered in place of a rule, it says why a primitive needs none."""
+
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """What the registry holds for a primitive.
+
+    Attributes:
+        name: The primitive's name.
+        rule: The function from its operands' types and its parameters to a `Rule`, or None.
+        reason: Why it has no rule; None if it has one.
+        origin: "built-in", or "user" if it comes from a call of `register` outside the package.
+        facts: What else the compiler knows of it.
+    """
+
+    name: str
+    rule: RuleFn | None
+    reason: str | None
+    origin: Literal["built-in", "user"]
+    facts: Facts
+
+    @property
+    def summary(self) -> str:
+        """The first line of the rule's docstring, or the reason to have none."""
+        if self.rule is None:
+            return f"No rule. {self.reason}"
+        return (inspect.getdoc(definition(self.rule)) or "A rule without a docstring.").split("\n")[
+            0
+        ]
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, {self.origin}: {self.summary}>"
+
+
+_table: dict[str | Primitive, tuple[Entry, ...]] = {}
+"""The entries of each key, of which the last is in force. Only built-in keys are names."""
+
 _lock = threading.Lock()
+
+
+def lookup(primitive: Primitive) -> Entry | None:
+    """The entry in force for `primitive`, such as `jax.lax.sort_p`; None if it has none."""
+    _require_primitive("lookup", primitive)
+    if entries := _table.get(primitive):
+        return entries[-1]
+    entries = _table.get(primitive.name)
+    return entries[-1] if entries and _is_jaxs(primitive) else None
+
+
+def entries() -> list[Entry]:
+    """Every entry in force, by name. A user's follows the built-in one that it overrides."""
+    found = (stack[-1] for stack in list(_table.values()))
+    return sorted(found, key=lambda entry: (entry.name, entry.origin))
+
+
+def rule_of(primitive: Primitive) -> RuleFn | None:
+    return entry.rule if (entry := lookup(primitive)) else None
+
+
+def facts_of(primitive: Primitive) -> Facts:
+    return entry.facts if (entry := lookup(primitive)) else Facts()
+
+
+def overrides_stock(primitive: Primitive) -> bool:
+    """Whether a user has given `primitive` a rule."""
+    return primitive in _table and _table[primitive][-1].origin == "user"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_jaxs(primitive: Primitive) -> bool:
+    return primitive in private.jax_primitives() or type(primitive) is OwnPrimitive
+
+
+class OwnPrimitive(Primitive):
+    """A primitive that this package defines. Its entry is built in, as those of JAX's are."""
 
 
 class Registration:
     """A rule in force. `undo()`, or leaving a `with` block, brings back the rule before it."""
 
-    def __init__(self, primitive: Primitive, rule: RuleFn) -> None:
+    def __init__(self, primitive: Primitive | BuiltIn, rule: RuleFn | NoRule) -> None:
         self.primitive, self.rule = primitive, rule
+        content = (None, rule.reason) if isinstance(rule, NoRule) else (rule, None)
+        self._entries: dict[str | Primitive, Entry]
+        if isinstance(primitive, BuiltIn):
+            names = primitive.names
+            if twice := sorted({n for n in names if n in _table or names.count(n) > 1}):
+                raise RuleError(f"There is already a built-in entry for {', '.join(twice)}.")
+            self._entries = {n: Entry(n, *content, "built-in", primitive.facts) for n in names}
+        else:
+            self._entries = {primitive: Entry(primitive.name, *content, "user", Facts())}
         with _lock:
-            _registered[primitive] = [*_registered.get(primitive, ()), self]
+            for key, entry in self._entries.items():
+                _table[key] = (*_table.get(key, ()), entry)
         settings.invalidate_traces()
 
     def undo(self) -> None:
         with _lock:
-            if others := [r for r in _registered.get(self.primitive, ()) if r is not self]:
-                _registered[self.primitive] = others
-            else:
-                _registered.pop(self.primitive, None)
+            for key, entry in self._entries.items():
+                if others := tuple(e for e in _table.get(key, ()) if e is not entry):
+                    _table[key] = others
+                else:
+                    _table.pop(key, None)
         settings.invalidate_traces()
 
     def __call__(self, *operands: ShapedArray, **params: Any) -> Rule:
         """Calls the rule, so that a decorated function can still be used."""
+        assert callable(self.rule)
         return self.rule(*operands, **params)
 
     def __enter__(self) -> Self:
@@ -47,13 +178,13 @@ class Registration:
 
 
 @overload
-def register(primitive: Primitive) -> Callable[[RuleFn], Registration]: ...
+def register(primitive: Primitive | BuiltIn) -> Callable[[RuleFn], Registration]: ...
 
 
 @overload
 def register(
-    primitive: Primitive,
-    rule: str | Rule | RuleFn,
+    primitive: Primitive | BuiltIn,
+    rule: str | Rule | RuleFn | NoRule,
     *,
     whole: str | Iterable[str] = (),
     **sizes: int,
@@ -61,8 +192,8 @@ def register(
 
 
 def register(
-    primitive: Primitive,
-    rule: str | Rule | RuleFn | None = None,
+    primitive: Primitive | BuiltIn,
+    rule: str | Rule | RuleFn | NoRule | None = None,
     *,
     whole: str | Iterable[str] = (),
     **sizes: int,
@@ -78,58 +209,66 @@ def register(
             the results lack is summed over.
         **sizes: With notation, the sizes of factors that the shapes do not determine.
     """
-    if not isinstance(primitive, Primitive):
-        raise TypeError(
-            f"register takes a JAX primitive, such as jax.lax.sort_p, but got {primitive!r}. "
-            "For a function, use sharding_rules.shardable."
-        )
+    if not isinstance(primitive, BuiltIn):
+        _require_primitive("register", primitive, " For a function, use sharding_rules.shardable.")
     if isinstance(rule, str):
-        return Registration(
-            primitive, from_notation(notation.parse(rule, whole, sizes), primitive.name)
-        )
+        name = getattr(primitive, "name", "the op")
+        return Registration(primitive, from_notation(notation.parse(rule, whole, sizes), name))
     if whole or sizes:
         raise TypeError(
             "`whole` and factor sizes go with a rule in notation, such as 'm n -> m n'."
         )
     if rule is None:
-        return functools.partial(Registration, primitive)
+        return functools.partial(register, primitive)
     if isinstance(rule, Rule):
-        return Registration(primitive, lambda *operands, **params: rule)
-    if not callable(rule):
+        return Registration(primitive, _constant(rule))
+    if not callable(rule) and not isinstance(rule, NoRule):
         raise TypeError(
             f"A rule is notation, a Rule or a function that gives one, but got {rule!r}."
         )
     return Registration(primitive, rule)
 
 
+def _require_primitive(caller: str, primitive: object, advice: str = "") -> None:
+    if not isinstance(primitive, Primitive):
+        raise TypeError(
+            f"{caller} takes a JAX primitive, such as jax.lax.sort_p, but got {primitive!r}.{advice}"
+        )
+
+
+def _constant(given: Rule) -> RuleFn:
+    def rule(*operands: ShapedArray, **params: Any) -> Rule:
+        return given
+
+    rule.__doc__ = str(given)
+    return rule
+
+
 def from_notation(parsed: notation.Notation, name: str) -> RuleFn:
-    def rule(*operands: ShapedArray, results: Sequence[ShapedArray], **_: Any) -> Rule:
+    def rule(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
         return parsed.rule(name, [x.shape for x in operands], [x.shape for x in results])
 
     rule.__doc__ = parsed.text
     return rule
 
 
-def user_rule(primitive: Primitive) -> RuleFn | None:
-    stack = _registered.get(primitive)
-    return stack[-1].rule if stack else None
-
-
-def user_rules() -> dict[Primitive, RuleFn]:
-    return {primitive: stack[-1].rule for primitive, stack in _registered.items()}
+def definition(rule: Any) -> RuleFn:
+    """The function that a rule was written as, which a family's members share."""
+    while isinstance(rule, functools.partial | Registration):
+        rule = rule.func if isinstance(rule, functools.partial) else rule.rule
+    return rule
 
 
 def apply(
     fn: RuleFn,
     name: str,
     operands: Sequence[ShapedArray],
-    results: Sequence[ShapedArray],
+    results: Results,
     params: Mapping[str, Any],
 ) -> Rule:
     """The rule that `fn` gives for one op, checked against the op's shapes."""
-    signature, extra = _signature(fn), {}
-    if "results" in signature.parameters:
-        extra["results"] = results
+    signature = _signature(fn.rule if isinstance(fn, Registration) else fn)
+    extra = {"results": results} if "results" in signature.parameters else {}
     try:
         rule = fn(*operands, **params, **extra)
     except TypeError:
@@ -141,7 +280,7 @@ def apply(
                 f"{sorted(params)}: {error}."
             ) from None
         raise
-    check(rule, name, [x.shape for x in operands], [x.shape for x in results])
+    check_fit(rule, name, [x.shape for x in operands], [x.shape for x in results])
     return rule
 
 

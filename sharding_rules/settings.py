@@ -1,11 +1,10 @@
 """The mode, and the other state that a trace depends on.
 
-Both live in JAX user contexts, which are part of the key of every trace cache. They are
-made on first use, so that importing the package changes nothing in JAX.
+All of it lives in JAX user contexts, which are part of the key of every trace cache. Making one
+changes that key, so they are made at import: no later call may cost the user their traces.
 """
 
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -21,26 +20,26 @@ class Settings(NamedTuple):
     warn_bytes: float = 64 * 2**20
 
 
-@functools.cache
-def _settings() -> Any:
-    return jax.make_user_context(Settings())
+_settings: Any = jax.make_user_context(Settings())
+_revision: Any = jax.make_user_context(0)
+_revisions = itertools.count(1)
 
-
-@functools.cache
-def _epoch() -> Any:
-    return jax.make_user_context(0)
-
-
-_epochs = itertools.count(1)
+hooked: Any = jax.make_user_context(False)
+"""Whether the hooks act. `enable` sets it for all threads, and `explain` for its own."""
 
 
 def current() -> Settings:
-    return _settings().value
+    return _settings.value
+
+
+def is_active() -> bool:
+    """Whether this thread's JAX is ours, and not stock."""
+    return hooked.value and _settings.value.mode != "off"
 
 
 def invalidate_traces() -> None:
     """Makes every function trace again, in every thread."""
-    _epoch().set_global(next(_epochs))
+    _revision.set_global(next(_revisions))
 
 
 def from_environment() -> Settings:
@@ -54,7 +53,7 @@ def from_environment() -> Settings:
 
 
 def set_default(settings: Settings) -> None:
-    _settings().set_global(settings)
+    _settings.set_global(settings)
 
 
 def mode(name: Mode, *, warn_bytes: float | None = None) -> Any:
@@ -72,7 +71,7 @@ def mode(name: Mode, *, warn_bytes: float | None = None) -> Any:
 
 @contextlib.contextmanager
 def _overridden(name: str, warn_bytes: float | None) -> Iterator[None]:
-    with _settings()(Settings(name, current().warn_bytes if warn_bytes is None else warn_bytes)):
+    with _settings(Settings(name, current().warn_bytes if warn_bytes is None else warn_bytes)):
         yield
 
 

@@ -1,9 +1,12 @@
 """Inputs and measurements that the tests share."""
 
 import collections
+import functools
+import importlib
 import pathlib
 import subprocess
 import sys
+import unittest
 
 import jax
 import numpy as np
@@ -15,6 +18,16 @@ from sharding_rules.testing import ConformanceTest
 ROOT = pathlib.Path(__file__).parent.parent
 XY = ("x", "y")
 YX = ("y", "x")
+
+
+@functools.cache
+def needs_flax():
+    """A decorator that skips a test, with the reason, where Flax does not import."""
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError, TypeError) as error:
+        return unittest.skip(f"Flax does not import with jax {jax.__version__}: {error}")
+    return lambda test: test
 
 
 def floats(*shape, seed=0):

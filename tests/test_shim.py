@@ -3,6 +3,8 @@
 import ast
 import gc
 import inspect
+import pathlib
+import shutil
 import tempfile
 import warnings
 import weakref
@@ -17,10 +19,10 @@ from jax._src import api
 from jax.experimental.compilation_cache import compilation_cache
 
 import sharding_rules
-from sharding_rules import ShardingTypeError, mode, rules
-from sharding_rules.shim import hooks, patching, primitives
+from sharding_rules import ShardingTypeError, mode, registry
+from sharding_rules.shim import patching, switch, table
 from sharding_rules.testing import assert_same_values
-from tests.helpers import ROOT, XY, MeshTest, floats, make_mesh, python
+from tests.helpers import ROOT, XY, MeshTest, abstract, floats, make_mesh, python
 
 X = floats(8, 16)
 
@@ -32,7 +34,7 @@ def refused(x):
 def state_of_jax():
     """Each hook's target, and the parts of it that a hook can edit."""
     state = []
-    for _, (owner, name) in hooks._places():
+    for _, (owner, name) in switch.places():
         fn = patching.function_behind(target := vars(owner)[name])
         state.append(
             (
@@ -77,9 +79,44 @@ class SwitchTest(absltest.TestCase):
             self.assertFalse(sharding_rules.is_enabled())
             self.assertEqual(state_of_jax(), before)
 
+    def test_a_jax_whose_target_takes_other_parameters_is_left_untouched(self):
+        before = state_of_jax()
+        with mock.patch.object(api, "_mapped_axis_spec", lambda mesh, args_flat, in_axes_flat: 0):
+            with self.assertRaisesRegex(
+                sharding_rules.UnsupportedJaxError,
+                r"_mapped_axis_spec the parameters \(mesh, args_flat, in_axes_flat\) in place of",
+            ):
+                sharding_rules.enable()
+        self.assertEqual(state_of_jax(), before)
+
+    def test_no_version_needs_two_hooks_on_one_target(self):
+        for version in (table.OLDEST, (0, 11, 0), (0, 12, 0), (0, 12, 1), table.NEWEST):
+            targets = [hook.target for hook in table.HOOKS if hook.is_needed_by(version)]
+            self.assertCountEqual(targets, set(targets))
+
+    def test_the_comparison_of_two_installs_shows_a_changed_target(self):
+        old = pathlib.Path(jax.__file__).parent
+        new = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "jax")
+        shutil.copytree(old / "_src", new / "_src", ignore=shutil.ignore_patterns("*.pyc"))
+        source = (old / "_src/api.py").read_text()
+        (new / "_src/api.py").write_text(source.replace("def _jvp(fun", "def _jvp(mesh, fun"))
+        out = python("-m", "sharding_rules.shim.compare", old, new).stdout
+        self.assertRegex(out, r"(?s)new api:_jvp\n.*\+def _jvp\(mesh, fun.*\n1 of \d+ targets")
+
+    def test_explain_keeps_the_traces_of_a_process_that_has_the_plugin_off(self):
+        traces = []
+        fn = jax.jit(lambda x: traces.append(x.shape) or x)
+        fn(X)
+        before = state_of_jax()
+        report = sharding_rules.explain(refused, abstract(make_mesh(), (8, 16), "x", "y"))
+        self.assertGreater(report.total_bytes, 0)
+        fn(X)
+        self.assertLen(traces, 1)
+        self.assertEqual(state_of_jax(), before)
+
     def test_a_newer_jax_gets_one_warning(self):
         self.enter_context(mock.patch.object(jax, "__version_info__", (9, 0, 0)))
-        self.enter_context(mock.patch.object(hooks, "_warned", False))
+        self.enter_context(mock.patch.object(switch, "_warned", False))
         with warnings.catch_warnings(record=True, action="always") as caught:
             for _ in range(2):
                 with sharding_rules.enable():
@@ -97,34 +134,39 @@ class SwitchTest(absltest.TestCase):
 class CoverageTest(absltest.TestCase):
     def test_every_primitive_has_a_rule_or_a_reason(self):
         code = (
-            "import jax.scipy.signal, jax.image, sharding_rules.shim.primitives as p; "
-            "print(*(x.name for x in p.of_jax()))"
+            "import jax.scipy.signal, jax.image, sharding_rules.shim.private as p; "
+            "print(*(x.name for x in p.jax_primitives()))"
         )
         names = set(python("-c", code).stdout.split())
         self.assertContainsSubset({"sort", "random_bits", "scan"}, names)
-        self.assertEmpty(names - rules.RULES.keys() - rules.EXEMPT.keys())
-        self.assertNoCommonElements(rules.RULES, rules.EXEMPT)
-        self.assertIsNotNone(primitives.rule_for(lax.sort_p))
+        self.assertEmpty(names - {entry.name for entry in registry.entries()})
 
     def test_imports_run_one_way(self):
-        forbidden = {
-            "planning": ("kernels", "rules", "registry", "shim", "reports"),
-            "kernels": ("rules", "registry", "shim", "reports"),
-            "rules": ("registry", "shim", "reports"),
-            "shim": ("reports", "testing"),
-        }
+        order = [
+            *("errors", "shim.private", "settings", "planning", "scheduling", "kernels"),
+            *("registry", "rules", "diagnostics", "compiler", "shim", "reports"),
+        ]
+
+        def rank(module):
+            parts = [p for p in order if f"{module}.".startswith(f"sharding_rules.{p}.")]
+            return order.index(max(parts, key=len)) if parts else len(order)
+
         for path in (ROOT / "sharding_rules").rglob("*.py"):
-            part = path.relative_to(ROOT / "sharding_rules").parts[0]
-            banned = [f"sharding_rules.{name}." for name in forbidden.get(part, ())]
-            banned += [] if part == "shim" else ["jax._src."]
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    for alias in node.names:
-                        self.assertFalse(
-                            f"{prefix}{alias.name}.".startswith(tuple(banned)),
-                            f"{path}: {alias.name}",
-                        )
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            for name in imports(path):
+                if name.startswith("jax._src"):
+                    self.assertEqual(module, "sharding_rules.shim.private")
+                elif name.startswith("sharding_rules."):
+                    self.assertLessEqual(rank(name), rank(module), f"{module} imports {name}")
+                    is_plain = module.split(".")[1] in ("planning", "scheduling")
+                    self.assertFalse(is_plain and "private" in name, module)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
 
 
 class DropInTest(MeshTest):
@@ -151,13 +193,6 @@ class DropInTest(MeshTest):
             x = jax.device_put(X, P("x", "y")) if auto else X
             fn = jax.grad(lambda x: jnp.sort(jnp.roll(refused(x), 1, 1)).max())
             self.same_as_stock(lambda: jax.jit(fn).lower(x).as_text())
-
-    def test_unreduced_specs_go_to_stock(self):
-        def fn(x):
-            return jnp.sin(jnp.matmul(x, x.T, out_sharding=P(unreduced={"y"})))
-
-        with self.assertRaisesRegex(Exception, "unreduced"):
-            jax.eval_shape(fn, self.f32((8, 16), None, "y"))
 
     @parameterized.named_parameters(
         (
@@ -234,6 +269,19 @@ class CoexistenceTest(MeshTest):
         )
         sharding_rules.disable()
         assert_same_values([compiled(self.x), exported.call(self.x)], [self.expected] * 2)
+
+    @parameterized.parameters(False, True)
+    def test_a_refused_op_is_not_lowered_with_the_plugin_off(self, differentiated):
+        def write(x, i):
+            return lax.dynamic_update_slice(x, jnp.ones((8, 1)), (0, i)).sum()
+
+        ours = jax.jit(jax.grad(write) if differentiated else write).trace(self.x, 99)
+        stocks = jax.jit(jnp.sin).trace(self.x)
+        with mode("off"), self.assertRaisesRegex(RuntimeError, "traced with sharding_rules on"):
+            ours.lower()
+        sharding_rules.disable()
+        self.assertRaisesRegex(RuntimeError, "traced with sharding_rules on", ours.lower)
+        assert_same_values(stocks.lower().compile()(self.x), np.sin(X))
 
     def test_symbolic_shapes_go_to_stock(self):
         x = jax.ShapeDtypeStruct(

@@ -9,9 +9,13 @@ from jax import Array, lax
 ArrayFn = Callable[[Array], Array]
 
 
+def is_key(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def on_key_data(fn: ArrayFn, x: Array) -> Array:
     """`fn(x)` for a function of the leading dims that may not take PRNG keys."""
-    if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if not is_key(x):
         return fn(x)
     return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))
 
@@ -24,7 +28,7 @@ def on_parts(fn: ArrayFn, x: Array) -> Array:
 
 def on_bits(fn: ArrayFn, x: Array) -> Array:
     """Applies `fn` to the bits of `x` as integers, which may add a trailing dim."""
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if is_key(x):
         return on_key_data(fn, x)
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return on_parts(lambda parts: on_bits(fn, parts), x)

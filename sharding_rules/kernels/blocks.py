@@ -1,6 +1,6 @@
 """Reads and writes of one device's block at positions that may lie outside it."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,19 @@ def select(mask: Any, chosen: Array, other: Array) -> Array:
 
 
 def zero(like: Array) -> Array:
+    """A scalar of the dtype of `like` with no bit set: zero, in each dtype that has one."""
+    if like.dtype == jnp.float8_e8m0fnu:
+        return lax.bitcast_convert_type(jnp.uint8(0), like.dtype)
     return lax.full_like(like, 0, shape=())
+
+
+def zeros(shape: Sequence[int], like: Array) -> Array:
+    return jnp.broadcast_to(zero(like), shape)
+
+
+def index_type(*sizes: int) -> Any:
+    """An integer dtype for the sum or difference of two offsets into dims of these sizes."""
+    return jnp.int64 if max(sizes, default=0) >= 2**30 else jnp.int32
 
 
 def unsplit(block: Array, dims: Container[int]) -> Array:
@@ -31,11 +43,12 @@ def unsplit(block: Array, dims: Container[int]) -> Array:
     return lax.with_sharding_constraint(block, jax.P(*entries))
 
 
-def clamp(index: Array, high: Any) -> Array:
-    """`index` within 0..`high`, as the signed integers that offsets are computed in."""
+def clamp(index: Array, high: Any, dtype: Any) -> Array:
+    """`index` within 0..`high`, in the signed `dtype` that offsets are computed in."""
+    if index.dtype.itemsize < 4:
+        index = index.astype(dtype)
     limit = np.minimum(np.asarray(high, np.uint64), np.uint64(jnp.iinfo(index.dtype).max))
-    wide = np.max(high) > np.iinfo(np.int32).max
-    return jnp.clip(index, 0, limit.astype(index.dtype)).astype(jnp.int64 if wide else jnp.int32)
+    return jnp.clip(index, 0, limit.astype(index.dtype)).astype(dtype)
 
 
 def read(block: Array, positions: Mapping[int, Array], missing: Array) -> Array:
@@ -47,15 +60,21 @@ def read(block: Array, positions: Mapping[int, Array], missing: Array) -> Array:
     return select(present, block, missing)
 
 
-def overlay(block: Array, patch: Array, starts: Mapping[int, Any]) -> Array:
+def overlay(
+    block: Array,
+    patch: Array,
+    starts: Mapping[int, Array],
+    write: Callable[..., Array] = lax.dynamic_update_slice_p.bind,
+) -> Array:
     """`block` with `patch` written at `starts`, less what falls outside.
 
     It touches no more of the block than the patch's size, so it can work in place.
     """
-    corner, positions, sizes = [jnp.int32(0)] * block.ndim, {}, list(patch.shape)
+    dtype = jnp.result_type(*starts.values())
+    corner, positions, sizes = [jnp.zeros((), dtype)] * block.ndim, {}, list(patch.shape)
     for dim, start in starts.items():
         sizes[dim] = min(patch.shape[dim], block.shape[dim])
-        corner[dim] = jnp.clip(start, 0, block.shape[dim] - sizes[dim]).astype(jnp.int32)
-        positions[dim] = jnp.arange(sizes[dim], dtype=jnp.int32) + (corner[dim] - start)
+        corner[dim] = jnp.clip(start, 0, block.shape[dim] - sizes[dim])
+        positions[dim] = lax.iota(dtype, sizes[dim]) + (corner[dim] - start)
     old = lax.dynamic_slice(block, corner, sizes)
-    return lax.dynamic_update_slice(block, read(patch, positions, old), corner)
+    return write(block, read(patch, positions, old), *corner)

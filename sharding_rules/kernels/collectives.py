@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules.kernels import bits
+from sharding_rules.kernels import bits, blocks, platform
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Combine
 from sharding_rules.planning.layout import Axes, Grid, Spec, placed
@@ -35,7 +36,7 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
     def exchange(block: Array) -> Array:
         # On a CPU, XLA cuts the block into parts, and fails if it can trace them back to arrays
         # of different layouts, as through a pad or a concatenate (jax 0.10 and 0.11).
-        block = lax.optimization_barrier(block) if on_cpu() else block
+        block = lax.optimization_barrier(block) if platform.is_cpu() else block
         return lax.all_to_all(block, axes, split, concat, tiled=True)
 
     return _carried(exchange, x)
@@ -44,11 +45,7 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
 def _carried(collective: bits.ArrayFn, x: Array) -> Array:
     """`collective(x)`, for one that only moves data. On a CPU, XLA would send bf16 as f32."""
     is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
-    if not is_narrow or not on_cpu():
-        return bits.on_key_data(collective, x)
-    move = jax.custom_jvp(lambda block: bits.on_bits(collective, block))
-    move.defjvps(lambda tangent, *_: collective(tangent))  # `shardable` is differentiated
-    return move(x)
+    return (bits.on_bits if is_narrow and platform.is_cpu() else bits.on_key_data)(collective, x)
 
 
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
@@ -60,19 +57,18 @@ def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
 
 def _must_lead(dim: int) -> bool:
     """On a CPU, XLA lays out a gathered dim first, and an fft that inherits this fails."""
-    return dim > 0 and on_cpu()
+    return dim > 0 and platform.is_cpu()
 
 
-def on_cpu() -> bool:
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return device is not None and device.device_kind == "cpu"
-
-
-def follow(x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum") -> Array:
-    """Takes one device's block along `route`."""
+def follow(
+    x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum", dtype: Any = None
+) -> Array:
+    """Takes one device's block along `route`. It becomes a `dtype` once it has been reduced."""
     for step in route:
+        if dtype is not None and x.dtype != dtype and step.kind not in routes.REDUCTIONS:
+            x = x.astype(dtype)
         x = _take(x, grid, step, combine)
-    return x
+    return x if dtype is None or x.dtype == dtype else x.astype(dtype)
 
 
 def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
@@ -81,7 +77,14 @@ def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
     match step.kind:
         case routes.SLICE:
             size = x.shape[target] // grid.count(axes)
-            return lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * size, size, target)
+            index = lax.axis_index(axes).astype(blocks.index_type(*x.shape))
+            return lax.dynamic_slice_in_dim(x, index * size, size, target)
+        case routes.KEEP_ONE:
+            return blocks.select(lax.axis_index(axes) == 0, x, blocks.zero(x))
+        case routes.EMBED:
+            shape = (*x.shape[:source], x.shape[source] * grid.count(axes), *x.shape[source + 1 :])
+            start = lax.axis_index(axes).astype(blocks.index_type(*shape)) * x.shape[source]
+            return lax.dynamic_update_slice_in_dim(blocks.zeros(shape, x), x, start, source)
         case routes.ALL_GATHER:
             return all_gather(x, axes, source)
         case routes.ALL_TO_ALL:
@@ -106,8 +109,8 @@ def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) ->
     # XLA aborts on the reduce-scatter of a complex constant.
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return bits.on_parts(collective, x)
-    # XLA aborts on a bf16 reduction where some mesh axes are still Auto.
-    if x.dtype.itemsize < 4 and jax.sharding.get_abstract_mesh().auto_axes:
+    # On a CPU, XLA aborts on a bf16 reduction where some mesh axes are still Auto.
+    if x.dtype.itemsize < 4 and platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes:
         return collective(x.astype(jnp.float32)).astype(x.dtype)
     return collective(x)
 

@@ -4,20 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.sharding import AbstractMesh
 
-from sharding_rules.kernels import collectives
+from sharding_rules.kernels import blocks, collectives
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Kind
-from sharding_rules.planning.layout import to_partition_spec
+from sharding_rules.planning.factors import Kind, RuleError
+from sharding_rules.planning.layout import Axes, Spec, to_partition_spec
 from sharding_rules.planning.plan import Plan
 
 
 def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
     """Whether to hand XLA's partitioner the op as it is. Stock JAX may have `refused` its types."""
-    rule = plan.problem.rule
+    problem, rule = plan.problem, plan.problem.rule
     if rule.combine == "compiler":
         return True
     # JAX's own lowering may assume the types that it accepts.
@@ -27,10 +28,15 @@ def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
         {step.kind for route in side for step in route}
         for side in (plan.operand_routes, plan.result_routes)
     )
-    if not plan.problem.grid.splitting(plan.problem.axes):
+    if any(tensor.layout.partial for tensor in problem.operands + problem.results):
+        # XLA may make a partial sum by leaving the whole value on every device (jax 0.10).
+        return rule.native and (before | after).isdisjoint({routes.KEEP_ONE, routes.EMBED})
+    if not problem.grid.splitting(problem.axes):
         return True
-    if not all(tensor.layout.size for tensor in plan.problem.operands):
+    if not all(tensor.layout.size for tensor in problem.operands):
         return False  # XLA can abort on a collective of empty arrays
+    if widens(plan):
+        return False
     # Where some axes are Auto, only XLA knows how the operands of a contraction really lie.
     if mesh.auto_axes and rule.flops:
         return rule.native and _shards_only_plain_factors(plan)
@@ -42,6 +48,12 @@ def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
     return rule.native and before <= slices and after <= reductions
 
 
+def widens(plan: Plan) -> bool:
+    """Whether the op's partial sums are held in f32, since they could overflow its own dtype."""
+    steps = (step for route in plan.result_routes for step in route)
+    return plan.problem.widening > 1 and any(step.kind in routes.REDUCTIONS for step in steps)
+
+
 def _shards_only_plain_factors(plan: Plan) -> bool:
     """Whether XLA will have no cause to try a halo of its own."""
     problem = plan.problem
@@ -49,13 +61,30 @@ def _shards_only_plain_factors(plan: Plan) -> bool:
     return not any(f.kernel or f.kind is Kind.WHOLE for offer in offers for f in offer)
 
 
+def index_type(plan: Plan) -> Any:
+    """The dtype of the plan's offsets. If it is int64, the plan must run with x64 enabled."""
+    tensors = plan.problem.operands + plan.problem.results
+    return blocks.index_type(*(size for tensor in tensors for size in tensor.layout.shape))
+
+
 def execute(
     plan: Plan,
+    name: str,
     op: Callable[..., Any],
+    params: Callable[[], Mapping[str, Any]],
+    dtypes: Sequence[Any],
     operands: Sequence[Array],
-    params: Callable[[], Mapping[str, Any]] = dict,
 ) -> list[Array]:
-    """The results of `op`, typed as planned. `params` is called inside the `shard_map`."""
+    """The results of `op`, typed as planned.
+
+    Args:
+        plan: How the op runs.
+        name: The op's name, for errors.
+        op: Its primitive's `bind`.
+        params: Gives its parameters. It is called inside the `shard_map`.
+        dtypes: The dtypes of its results.
+        operands: Its operands, sharded as the plan expects.
+    """
     problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule
     shapes = [
         grid.block(tensor.layout.shape, spec)
@@ -65,25 +94,59 @@ def execute(
     def arrive(index: int, block: Array) -> Array:
         if not block.size:
             shape = grid.block(problem.operands[index].layout.shape, plan.operands[index])
-            return lax.full_like(block, 0, shape=shape)
+            return blocks.zeros(shape, block)
         return collectives.follow(block, grid, plan.operand_routes[index])
 
     def leave(index: int, block: Array) -> Array:
         if not block.size:
             shape = grid.block(problem.results[index].layout.shape, plan.results[index])
-            return lax.full_like(block, 0, shape=shape)
-        return collectives.follow(block, grid, plan.result_routes[index], rule.combine)
+            return blocks.zeros(shape, block)
+        return collectives.follow(
+            block, grid, plan.result_routes[index], rule.combine, dtypes[index]
+        )
 
-    def on_device(*blocks: Array) -> list[Array]:
-        moved = [arrive(index, block) for index, block in enumerate(blocks)]
-        shards = Shards(grid, plan.assignment, shapes, op, params())
-        results = (rule.local or Shards.bind)(shards, *moved)
-        return [leave(index, block) for index, block in enumerate(jax.tree.leaves(results))]
+    def on_device(*given: Array) -> list[Array]:
+        moved, settings = (
+            [arrive(index, block) for index, block in enumerate(given)],
+            dict(params()),
+        )
+        if is_wide := widens(plan):
+            if "preferred_element_type" in settings:
+                settings["preferred_element_type"] = jnp.dtype(jnp.float32)
+            else:
+                moved = [block.astype(jnp.float32) for block in moved]
+        shards = Shards(grid, plan.assignment, shapes, op, settings, index_type(plan))
+        results = jax.tree.leaves((rule.local or Shards.bind)(shards, *moved))
+        _check_blocks(name, results, shapes, [jnp.float32] * len(shapes) if is_wide else dtypes)
+        return [leave(index, block) for index, block in enumerate(results)]
 
     return jax.shard_map(
         on_device,
-        in_specs=tuple(to_partition_spec(tensor.layout.spec) for tensor in problem.operands),
-        out_specs=list(plan.result_specs),
+        in_specs=tuple(_tagged(t.layout.spec, t.layout.partial) for t in problem.operands),
+        out_specs=[
+            _tagged(spec, tensor.layout.partial)
+            for tensor, spec in zip(problem.results, plan.results, strict=True)
+        ],
         axis_names=set(grid.sizes) - problem.hidden,
         check_vma=False,
     )(*operands)
+
+
+def _tagged(spec: Spec, partial: Axes) -> jax.P:
+    return jax.P(*to_partition_spec(spec), unreduced=set(partial))
+
+
+def _check_blocks(
+    name: str, results: Sequence[Any], shapes: Sequence[Sequence[int]], dtypes: Sequence[Any]
+) -> None:
+    """Raises `RuleError` unless a device has computed blocks of the types that the rule implies."""
+
+    def written(dtype: Any, shape: Sequence[int]) -> str:
+        return jax.core.ShapedArray(tuple(shape), dtype).str_short(short_dtypes=True)
+
+    given = [written(x.dtype, x.shape) if isinstance(x, Array) else repr(x) for x in results]
+    if given != (needed := list(map(written, dtypes, shapes))):
+        raise RuleError(
+            f"Under the rule for {name}, a device must compute {', '.join(needed)}, but it computed "
+            f"{', '.join(given) or 'nothing'}. Correct the rule, or its `local` program."
+        )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules.kernels import collectives
+from sharding_rules.kernels import collectives, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor
 
@@ -19,7 +19,7 @@ def transform(shards: Shards, block: Array) -> Array:
 
 def _fft(x: Array, kind: lax.FftType, lengths: Sequence[int]) -> Array:
     batch, signal = x.shape[: -len(lengths)], x.shape[-len(lengths) :]
-    if len(batch) < 2 or not (collectives.on_cpu() and jax.sharding.get_abstract_mesh().auto_axes):
+    if len(batch) < 2 or not (platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes):
         return lax.fft(x, kind, lengths)
     # If XLA gathers an Auto axis from any dim but the first, the fft inherits a layout that it
     # cannot run (jax 0.10).

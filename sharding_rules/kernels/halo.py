@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.kernels import blocks, collectives
+from sharding_rules.kernels import bits, blocks, collectives, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Factor, Kernel, Kind
@@ -96,7 +96,8 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
                 sender = shards.index(factor) + offset
                 part = blocks.select((sender >= 0) & (sender < count), part, fill)
         parts.append(part)
-    for index, (offset, low, high) in enumerate(pieces if dim == block.ndim - 1 else ()):
+    may_fuse = platform.is_cpu() and dim == block.ndim - 1 and not bits.is_key(block)
+    for index, (offset, low, high) in enumerate(pieces if may_fuse else ()):
         is_own = offset % count == 0 if span.wrap else offset == 0
         if is_own and span.length / 2 < high - low < span.block:
             return _shifted(block, low, parts, index, fill)
@@ -125,7 +126,7 @@ def paint(
     me = shards.index(factor)
     canvas = blocks.overlay(canvas, block, {dim: me * (span.block - span.step) - span.start})
     for width, sends in spans.rounds(span):
-        cut, landing = np.zeros(span.shards, np.int32), np.full(span.shards, span.length, np.int32)
+        cut, landing = (np.full(span.shards, n, shards.index_type) for n in (0, span.length))
         for sender, (receiver, low) in sends.items():
             cut[sender] = low
             landing[receiver] = sender * span.block + low - span.start - receiver * span.step

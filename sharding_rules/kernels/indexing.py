@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from sharding_rules.kernels import blocks
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Kind
+from sharding_rules.planning.factors import Factor
 
 Mode = lax.GatherScatterMode
 
@@ -43,6 +43,30 @@ class Numbers(NamedTuple):
         return [d for d in range(rank) if d not in self.window_dims]
 
 
+class _Local(NamedTuple):
+    """An op's indices, as they apply to one device's block.
+
+    Attributes:
+        numbers: The dimension numbers that go with them.
+        indices: The nearest places in the block.
+        in_bounds: Whether each was within the whole array.
+        owned: Whether each, once within the whole array, is in this block.
+        outside: For each, a place beyond the block's end on the side that it lies on.
+        promises: What still holds of `indices_are_sorted` and `unique_indices`.
+    """
+
+    numbers: Numbers
+    indices: Array
+    in_bounds: Array
+    owned: Array
+    outside: Array
+    promises: dict[str, bool]
+
+    def only(self, wanted: Array) -> Array:
+        """The indices, with those that are not `wanted` out of bounds and still in order."""
+        return jnp.where(wanted, self.indices, self.outside)
+
+
 def gather(
     dims: Sequence[Factor],
     numbers: Numbers,
@@ -54,16 +78,16 @@ def gather(
     (shape,) = shards.shapes
     crossed, fills = shards.crossed(dims), mode is Mode.FILL_OR_DROP
     block = _fit_for_auto_axes(block, numbers)
-    if not numbers.index_map or not math.prod(shape):
+    if not math.prod(shape) or _is_local(dims, numbers, shards, indices):
         return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
-    numbers, indices, in_bounds, owned = _localise(dims, numbers, shards, block, indices, shape)
+    local = _localise(dims, numbers, shards, block, indices, shape)
+    numbers, owned = local.numbers, local.owned
     values = shards.bind(
         block,
-        jnp.where(in_bounds, indices, -1) if fills else indices,
+        local.only(local.in_bounds) if fills else local.indices,
         dimension_numbers=lax.GatherDimensionNumbers(*numbers),
         slice_sizes=numbers.window_sizes(block.ndim, shape),
-        unique_indices=False,
-        indices_are_sorted=False,
+        **local.promises,
     )
     return (
         blocks.select(_spread(owned, numbers, shape), values, blocks.zero(values))
@@ -74,34 +98,25 @@ def gather(
 
 def scatter(
     dims: Sequence[Factor],
-    queries: Sequence[Factor],
     numbers: Numbers,
     mode: Mode,
-    adds: bool,
     shards: Shards,
     block: Array,
     indices: Array,
     updates: Array,
 ) -> Array:
-    for factor in queries:
-        if adds and factor.kind is Kind.REDUCTION and shards.axes(factor):
-            # The devices' results are summed, and the operand must count once.
-            block = blocks.select(shards.index(factor) == 0, block, blocks.zero(block))
     if not updates.size:
         return block
     block = _fit_for_auto_axes(block, numbers)
-    if not numbers.index_map or (not shards.crossed(dims) and math.prod(indices.shape[:-1]) > 1):
+    if _is_local(dims, numbers, shards, indices):
         return shards.bind(block, indices, updates)
-    numbers, indices, in_bounds, owned = _localise(
-        dims, numbers, shards, block, indices, updates.shape
-    )
-    wanted = owned if mode is Mode.CLIP else owned & in_bounds
+    local = _localise(dims, numbers, shards, block, indices, updates.shape)
+    numbers, indices = local.numbers, local.indices
+    wanted = local.owned if mode is Mode.CLIP else local.owned & local.in_bounds
     places = lax.ScatterDimensionNumbers(*numbers)
-    apply = partial(
-        shards.bind, dimension_numbers=places, unique_indices=False, indices_are_sorted=False
-    )
+    apply = partial(shards.bind, dimension_numbers=places, **local.promises)
     if wanted.size > 1:
-        return apply(block, jnp.where(wanted, indices, -1), updates, mode=Mode.FILL_OR_DROP)
+        return apply(block, local.only(wanted), updates, mode=Mode.FILL_OR_DROP)
     # XLA drops a lone update by reading and rewriting its place, and reads the wrong one if
     # the block is a slice (jax 0.10). So the update is made in bounds, and undone if unwanted.
     sizes, updated = numbers.window_sizes(block.ndim, updates.shape), apply(block, indices, updates)
@@ -110,6 +125,11 @@ def scatter(
         for x in (block, updated)
     )
     return lax.scatter(updated, indices, blocks.select(wanted.reshape(()), new, old), places)
+
+
+def _is_local(dims: Sequence[Factor], numbers: Numbers, shards: Shards, indices: Array) -> bool:
+    """Whether the op is right on blocks as it is. XLA makes a lone index a slice, and errs."""
+    return not numbers.index_map or (not shards.crossed(dims) and math.prod(indices.shape[:-1]) > 1)
 
 
 def _fit_for_auto_axes(block: Array, numbers: Numbers) -> Array:
@@ -135,34 +155,40 @@ def _localise(
     block: Array,
     indices: Array,
     slices: Sequence[int],
-) -> tuple[Numbers, Array, Array, Array]:
-    """Indices into this block, whether each was in the array's bounds, and whether it is ours.
-
-    A window may straddle shards, so along a sharded dim it becomes one index for each row.
-    """
+) -> _Local:
+    """A window may straddle shards, so along a sharded dim it becomes one index for each row."""
     crossed, sizes = dict(shards.crossed(dims)), numbers.window_sizes(block.ndim, slices)
     lengths = [
         n * shards.count(crossed[d]) if d in crossed else n for d, n in enumerate(block.shape)
     ]
     highest = np.array([lengths[d] - sizes[d] for d in numbers.index_map])
-    clamped = blocks.clamp(
-        indices, np.broadcast_to(highest, (1,) * (indices.ndim - 1) + highest.shape)
-    )
+    highest = highest.reshape((1,) * (indices.ndim - 1) + highest.shape)
+    clamped = blocks.clamp(indices, highest, shards.index_type)
     in_bounds = jnp.all(clamped.astype(indices.dtype) == indices, axis=-1, keepdims=True)
+    # Clamping keeps single numbers in order, but not tuples, nor windows that overlap.
+    is_monotone = len(numbers.index_map) == 1 and all(sizes[dim] == 1 for dim in crossed)
     columns = {d: clamped[..., c : c + 1] for c, d in enumerate(numbers.index_map)}
     for dim in crossed:
         if sizes[dim] > 1:
             numbers, place = _unrolled(numbers, block.ndim, dim)
             in_bounds = jnp.expand_dims(in_bounds, place)
             columns = {d: jnp.expand_dims(column, place) for d, column in columns.items()}
-            rows = jnp.arange(sizes[dim], dtype=clamped.dtype)
+            rows = shards.arange(sizes[dim])
             columns[dim] += blocks.along(rows, place, in_bounds.ndim)
-    owned = jnp.ones_like(in_bounds)
+    owned, is_beyond = (
+        jnp.ones_like(in_bounds),
+        ~in_bounds & (indices > 0) if is_monotone else False,
+    )
     for dim, factor in crossed.items():
         row = columns[dim] - shards.index(factor) * block.shape[dim]
         columns[dim] = jnp.clip(row, 0, block.shape[dim] - 1)
         owned &= columns[dim] == row
-    return numbers, jnp.concatenate(jnp.broadcast_arrays(*columns.values()), -1), in_bounds, owned
+        is_beyond |= row >= block.shape[dim]
+    local = jnp.concatenate(jnp.broadcast_arrays(*columns.values()), -1)
+    outside = jnp.where(is_beyond, max(block.shape), -1).astype(local.dtype)
+    is_sorted = is_monotone and shards.params["indices_are_sorted"]
+    promises = {"indices_are_sorted": is_sorted, "unique_indices": False}
+    return _Local(numbers, local, in_bounds, owned, outside, promises)
 
 
 def _unrolled(numbers: Numbers, rank: int, dim: int) -> tuple[Numbers, int]:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 from jax import Array, lax
 
 from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
+from sharding_rules.kernels.windows import skip_padding
 from sharding_rules.planning.factors import Factor
 
 
@@ -37,7 +39,7 @@ def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> lis
     if not shards.axes(factor):
         return shards.bind(block)
     values, indices = shards.bind(block, k=min(k, block.shape[dim]))
-    indices += shards.index(factor) * block.shape[dim]
+    indices += (shards.index(factor) * block.shape[dim]).astype(indices.dtype)
     values, indices = (
         collectives.all_gather(x, shards.axes(factor), dim) for x in (values, indices)
     )
@@ -45,15 +47,28 @@ def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> lis
     return [values, jnp.take_along_axis(indices, chosen, dim, mode="promise_in_bounds")]
 
 
-def merged_reduction(
-    dims: Sequence[Factor], param: str, count: int, shards: Shards, *args: Array
-) -> list[Array]:
-    """Reduces the shard, then the gathered partial results: XLA's all-reduce has few reducers.
-
-    The first `count` arguments are the blocks; `param` names the dims that the primitive reduces.
-    """
-    partial = jax.tree.leaves(shards.bind(*args))
+def merged_reduction(dims: Sequence[Factor], shards: Shards, block: Array) -> Array:
+    """Reduces the shard, then the gathered partial results: XLA's all-reduce has few reducers."""
+    partial = shards.bind(block)
     for _, factor in shards.crossed(dims):
-        stacked = (collectives.all_gather(x[None], shards.axes(factor), 0) for x in partial)
-        partial = jax.tree.leaves(shards.bind(*stacked, *args[count:], **{param: (0,)}))
+        partial = shards.bind(
+            collectives.all_gather(partial[None], shards.axes(factor), 0), axes=(0,)
+        )
     return partial
+
+
+def general_reduction(dims: Sequence[Factor], shards: Shards, *args: Array) -> Sequence[Array]:
+    """`lax.reduce`, whose initial values count once even if they are not the identity."""
+    if not (crossed := shards.crossed(dims)) or not args[0].size:
+        return shards.bind(*args)
+    operands, starts = args[: len(args) // 2], args[len(args) // 2 :]
+    reducer = jax.extend.core.jaxpr_as_fun(shards.params["jaxpr"])
+    flagged = (jnp.ones(operands[0].shape, bool), *operands), (jnp.asarray(False), *starts)
+    _, *partial = lax.reduce(
+        *flagged,
+        lambda left, right: skip_padding(lambda a, b: reducer(*a, *b), left, right),
+        shards.params["dimensions"],
+    )
+    axes = sum((shards.axes(factor) for _, factor in crossed), ())
+    stacked = (collectives.all_gather(x[None], axes, 0) for x in partial)
+    return shards.bind(*stacked, *starts, dimensions=(0,))

@@ -21,6 +21,7 @@ class Shards:
         shapes: The shape of the block of each result that the device must compute.
         op: The stock primitive's `bind`.
         params: Its parameters.
+        index_type: The integer dtype that holds any offset into the op's arrays.
     """
 
     grid: Grid
@@ -28,6 +29,7 @@ class Shards:
     shapes: Sequence[Shape]
     op: Callable[..., Any]
     params: Mapping[str, Any]
+    index_type: Any
 
     def bind(self, *blocks: Array, **changes: Any) -> Any:
         """Applies the stock primitive to blocks. Keywords replace its parameters."""
@@ -40,8 +42,11 @@ class Shards:
         return self.grid.count(self.axes(factor))
 
     def index(self, factor: Factor) -> Array:
-        """Which shard of a sharded factor this device holds."""
-        return lax.axis_index(self.axes(factor))
+        """Which shard of a sharded factor this device holds, as an `index_type`."""
+        return lax.axis_index(self.axes(factor)).astype(self.index_type)
+
+    def arange(self, length: int) -> Array:
+        return lax.iota(self.index_type, length)
 
     def crossed(self, dims: Sequence[Factor]) -> list[tuple[int, Factor]]:
         """The dims that are sharded and need their factor's kernel, with that factor."""

@@ -32,10 +32,11 @@ def static_slice(
         rows if factor.kernel and dim not in crossed else range(block.shape[dim])
         for dim, (factor, rows) in enumerate(zip(dims, ranges, strict=True))
     ]
-    block = lax.slice(block, *zip(*((c.start, c.stop, c.step) for c in cuts), strict=True))
+    starts, limits, strides = zip(*((c.start, c.stop, c.step) for c in cuts), strict=True)
+    block = shards.bind(block, start_indices=starts, limit_indices=limits, strides=strides)
     positions = {
-        dim: jnp.arange(ranges[dim].start, ranges[dim].stop, ranges[dim].step)
-        - shards.index(factor) * block.shape[dim]
+        dim: shards.arange(len(ranges[dim])) * min(ranges[dim].step, ranges[dim].stop)
+        + (ranges[dim].start - shards.index(factor) * block.shape[dim])
         for dim, factor in crossed.items()
         if factor.kind is Kind.REDUCTION
     }
@@ -56,8 +57,9 @@ def dynamic_slice(dims: Sequence[Factor], shards: Shards, block: Array, *starts:
     for dim, _ in shards.crossed(dims):
         widths[dim] = min(sizes[dim], block.shape[dim])
         corner[dim] = jnp.clip(local[dim], 0, block.shape[dim] - widths[dim])
-        positions[dim] = jnp.arange(sizes[dim], dtype=jnp.int32) + (local[dim] - corner[dim])
-    return blocks.read(lax.dynamic_slice(block, corner, widths), positions, blocks.zero(block))
+        positions[dim] = shards.arange(sizes[dim]) + (local[dim] - corner[dim])
+    window = shards.bind(block, *corner, slice_sizes=tuple(widths))
+    return blocks.read(window, positions, blocks.zero(block))
 
 
 def dynamic_update_slice(
@@ -66,7 +68,8 @@ def dynamic_update_slice(
     if not shards.crossed(dims) or not update.size:
         return shards.bind(block, update, *starts) if update.size else block
     local = _local_starts(dims, shards, block, update.shape, starts)
-    return blocks.overlay(block, update, {d: s for d, s in enumerate(local) if dims[d].kernel})
+    starts_inside = {dim: start for dim, start in enumerate(local) if dims[dim].kernel}
+    return blocks.overlay(block, update, starts_inside, shards.bind)
 
 
 def _local_starts(
@@ -83,8 +86,8 @@ def _local_starts(
     crossed, local = dict(shards.crossed(dims)), []
     for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):
         if factor := crossed.get(dim):
-            start = blocks.clamp(start, length * shards.count(factor) - size)
+            start = blocks.clamp(start, length * shards.count(factor) - size, shards.index_type)
             local.append(start - shards.index(factor) * length)
         else:
-            local.append(blocks.clamp(start, length - size))
+            local.append(blocks.clamp(start, length - size, shards.index_type))
     return local

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.kernels import blocks, halo
+from sharding_rules.kernels import blocks, halo, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor, Kind
 from sharding_rules.planning.spans import Window
@@ -29,8 +29,13 @@ def identity(kind: str, like: Array) -> Array:
         return jnp.asarray(jnp.iinfo(dtype).min if low else jnp.iinfo(dtype).max, dtype)
     end: Any = np.array(-np.inf if low else np.inf).astype(dtype)
     if not np.isinf(end):  # some 8-bit floats have no infinity
-        end = jnp.finfo(dtype).min if low else jnp.finfo(dtype).max
+        end = _finite(kind, like)
     return jnp.asarray(end, dtype)
+
+
+def _finite(kind: str, like: Array) -> Any:
+    """The finite float that is nearest to the identity of "max" or "min"."""
+    return jnp.finfo(like.dtype).min if kind == "max" else jnp.finfo(like.dtype).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +95,14 @@ class Pooling:
             )
         real: Any = True
         for dim, (span, _) in found.items():
-            rows = span.start + shards.index(self.dims[dim]) * span.step + jnp.arange(span.length)
+            rows = (
+                span.start + shards.index(self.dims[dim]) * span.step + shards.arange(span.length)
+            )
             real &= blocks.along((rows >= 0) & (rows < span.size), dim, operands[0].ndim)
         return lax.reduce_window(
             (jnp.broadcast_to(real, operands[0].shape), *operands),
             (jnp.asarray(True), *starts),
-            partial(_skip_padding, reducer),
+            partial(skip_padding, reducer),
             params["window_dimensions"],
             params["window_strides"],
             _padding(shards, found),
@@ -105,7 +112,11 @@ class Pooling:
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
         found = halo.windows(shards, self.dims, self.geometries)
-        extended = halo.extend(shards, self.dims, found, block, identity(kind, block))
+        fill = identity(kind, block)
+        if found and platform.is_tpu() and jnp.issubdtype(block.dtype, jnp.floating):
+            # A TPU never selects padding, so a real row must beat the halo that stands for it.
+            block = lax.select(block == fill, jnp.full_like(block, _finite(kind, block)), block)
+        extended = halo.extend(shards, self.dims, found, block, fill)
         scattered = shards.bind(source, extended, padding=_padding(shards, found))
         if not found:
             return scattered
@@ -120,7 +131,7 @@ def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, in
     return halo.padding(shards.params["padding"], found)
 
 
-def _skip_padding(
+def skip_padding(
     reducer: Reducer, left: Sequence[Array], right: Sequence[Array]
 ) -> tuple[Array, ...]:
     """`reducer`, on values that each come after a flag for whether they are real."""

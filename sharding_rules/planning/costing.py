@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Factor, Kind
-from sharding_rules.planning.layout import Axes, Spec
+from sharding_rules.planning.layout import Axes, Layout, Spec
 from sharding_rules.planning.plan import KernelUse, Plan, Transfer
 from sharding_rules.planning.problem import Assignment, Problem, Tensor
 from sharding_rules.planning.result_types import ResultTypes
+from sharding_rules.planning.routes import Route
 
 
 class Costing:
@@ -25,13 +26,16 @@ class Costing:
         ]
         if sum(bounds) > limit:
             return None
-        computed, results, after = self._result_routes(assignment)
+        deferred = self._deferred(assignment)
+        computed, results, after = self._result_routes(assignment, deferred)
         traffic = sum(map(_bytes, problem.results, after))
         before: list[routes.Route] = []
         for index, (tensor, spec) in enumerate(zip(problem.operands, operands, strict=True)):
             if traffic + sum(bounds[index:]) > limit:  # routes are the slow part
                 return None
-            before.append(routes.route(grid, tensor.layout.shape, tensor.layout.spec, spec))
+            shape, _, source, partial = tensor.layout
+            kept = self._partial_operand(index, assignment, deferred)
+            before.append(routes.reduction_route(grid, shape, source, spec, partial, kept))
             traffic += _bytes(tensor, before[-1])
         crossed = [
             (factor, factor.kernel.rows(grid.count(axes)))
@@ -49,25 +53,59 @@ class Costing:
             problem, assignment, operands, computed, results, before, after, kernels, traffic
         )
 
+    def _deferred(self, assignment: Assignment) -> Axes:
+        """The axes over which partial sums pass from the operands to the results."""
+        problem = self.problem
+        given = {a for index in problem.linear for a in problem.operands[index].layout.partial}
+        if not given:
+            return ()
+        given -= set(sum(assignment.values(), ()))
+        wanted = (set(tensor.layout.partial) for tensor in problem.results)
+        return tuple(sorted(given.intersection(*wanted)))
+
+    def _partial_operand(self, index: int, assignment: Assignment, deferred: Axes) -> Axes:
+        """The axes over which the op takes operand `index` as a partial sum.
+
+        The array that a scatter adds to is one along the axes of its indices, to count once.
+        """
+        problem = self.problem
+        if index not in problem.linear:
+            return ()
+        lacking = (
+            axes
+            for factor, axes in assignment.items()
+            if factor.kind is Kind.REDUCTION and not problem.holders.get(factor, 0) >> index & 1
+        )
+        return sum(lacking, deferred)
+
     def _result_routes(
-        self, assignment: Assignment
+        self, assignment: Assignment, deferred: Axes
     ) -> tuple[list[Spec], list[Spec], list[routes.Route]]:
         """Each result as it is computed, as it is typed, and the way between."""
-        problem, grid = self.problem, self.problem.grid
+        problem = self.problem
         kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
-        partial = grid.splitting(sum([axes for f, axes in assignment.items() if f not in kept], ()))
+        partial = sum([axes for f, axes in assignment.items() if f not in kept], deferred)
         computed = [tensor.spec(kept) for tensor in problem.results]
         typed = (
             self.types.specs(computed) if self.types else [t.layout.spec for t in problem.results]
         )
-        scatter = problem.rule.combine in ("sum", "owner")
-        return (
-            computed,
-            typed,
-            [
-                routes.reduction_route(grid, tensor.layout.shape, source, target, partial, scatter)
-                for tensor, source, target in zip(problem.results, computed, typed, strict=True)
-            ],
+        taken = [
+            self._result_route(tensor.layout, source, target, partial)
+            for tensor, source, target in zip(problem.results, computed, typed, strict=True)
+        ]
+        return computed, typed, taken
+
+    def _result_route(self, result: Layout, source: Spec, target: Spec, partial: Axes) -> Route:
+        problem = self.problem
+        is_sum = problem.rule.combine in ("sum", "owner")
+        route = routes.reduction_route(
+            problem.grid, result.shape, source, target, partial, result.partial, is_sum
+        )
+        if problem.widening == 1:
+            return route
+        return tuple(
+            s._replace(share=s.share * problem.widening) if s.kind in routes.REDUCTIONS else s
+            for s in route
         )
 
     def _kernel_use(

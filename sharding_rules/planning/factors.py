@@ -7,8 +7,10 @@ the planner does, from the kinds of the factors.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+import numbers
+import string
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from sharding_rules.planning.layout import Shape
 
@@ -65,14 +67,22 @@ class Factor:
     size: int | None = None
     kernel: Kernel | None = None
 
+    def __post_init__(self) -> None:
+        kinds = ", ".join(f"Kind.{kind.name}" for kind in Kind)
+        _require(isinstance(self.kind, Kind), "A Factor's kind", f"one of {kinds}", self.kind)
+        is_size = self.size is None or _is_index(self.size)
+        _require(is_size, "A Factor's size", "None or an integer, zero or more", self.size)
+        is_kernel = self.kernel is None or isinstance(self.kernel, Kernel)
+        _require(is_kernel, "A Factor's kernel", "None or a Kernel", self.kernel)
+
 
 Dim = Factor | tuple[Factor, ...]
 Combine = Literal["sum", "max", "min", "owner", "compiler"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Rule:
-    """How one application of an op relates its dims.
+    """How one application of an op relates its dims. It prints in the notation.
 
     Attributes:
         operands: For each operand, the factor or factors of each dim.
@@ -88,6 +98,8 @@ class Rule:
             stays divided among the devices.
         native: Whether XLA's partitioner is trusted with the op when no operand has to
             move and no kernel is needed.
+        linear: Sets of operands in which the op is linear, such as `[(0, 1)]` for a sum and
+            `[(0,), (1,)]` for a product. Partial sums can pass through one such set.
     """
 
     operands: Sequence[Sequence[Dim]]
@@ -98,6 +110,68 @@ class Rule:
     heirs: Mapping[Factor, Factor] = dataclasses.field(default_factory=dict)
     flops: float = 0
     native: bool = False
+    linear: Sequence[Sequence[int]] = ()
+
+    def __post_init__(self) -> None:
+        def require(condition: object, field: str, expected: str) -> None:
+            _require(condition, f"A Rule's `{field}`", expected, getattr(self, field))
+
+        for side in ("operands", "results"):
+            is_valid = _is_list(getattr(self, side), lambda dims: _is_list(dims, _is_dim))
+            require(is_valid, side, "a list of each array's dims, each a Factor or a tuple of them")
+        count, factors = len(self.operands), self.factors
+        require(self.local is None or callable(self.local), "local", "None or a function")
+        require(self.combine in get_args(Combine), "combine", f"one of {get_args(Combine)}")
+        is_leader = self.leader is None or _is_index(self.leader, count)
+        require(is_leader, "leader", f"None or the index of one of its {count} operands")
+        is_map = isinstance(self.heirs, Mapping)
+        are_own = is_map and all(f in factors for pair in self.heirs.items() for f in pair)
+        require(are_own, "heirs", "a mapping between its own factors")
+        require(isinstance(self.flops, numbers.Real) and self.flops >= 0, "flops", "zero or more")
+        require(self.native in (True, False), "native", "True or False")
+        is_linear = _is_list(self.linear, lambda g: _is_list(g, lambda i: _is_index(i, count)))
+        require(is_linear, "linear", f"a list of tuples of indices of its {count} operands")
+        if self.local is None and any(f.kind is Kind.KERNEL or f.kernel for f in factors):
+            raise RuleError(
+                "A Rule with a kernel factor needs a `local` program that exchanges what crosses "
+                "a shard's edge. Without one, make the factor Kind.WHOLE."
+            )
+
+    @property
+    def factors(self) -> dict[Factor, None]:
+        """Each factor once, in the order of the arrays and their dims."""
+        arrays = (*self.operands, *self.results)
+        return dict.fromkeys(f for dims in arrays for dim in dims for f in factors_of(dim))
+
+    def __repr__(self) -> str:
+        """Such as "a b, b c -> a c; sum over b"."""
+        letters = string.ascii_lowercase
+        names = {
+            factor: letters[index % 26] + str(index // 26 or "")
+            for index, factor in enumerate(self.factors)
+        }
+
+        def written(dim: Dim) -> str:
+            text = " ".join(names[factor] for factor in factors_of(dim))
+            return f"({text})" if len(factors_of(dim)) > 1 else text
+
+        sides = (
+            ", ".join(" ".join(map(written, dims)) for dims in side)
+            for side in (self.operands, self.results)
+        )
+        notes: dict[str, list[str]] = {}
+        for factor, name in names.items():
+            if note := self._note(factor):
+                notes.setdefault(note, []).append(name)
+        remarks = (f"{note} {' '.join(members)}" for note, members in notes.items())
+        return "; ".join([" ".join(" -> ".join(sides).split()), *remarks])
+
+    def _note(self, factor: Factor) -> str | None:
+        if factor.kernel or factor.kind is Kind.KERNEL:
+            return f"{factor.kernel.name if factor.kernel else 'kernel'} along"
+        if factor.kind is Kind.REDUCTION:
+            return f"{self.combine if self.combine in ('sum', 'max', 'min') else 'reduce'} over"
+        return "whole" if factor.kind is Kind.WHOLE else None
 
 
 class Shaped(Protocol):
@@ -114,61 +188,39 @@ def whole_dims(rank: int) -> list[Factor]:
 
 
 def parallel_dims(array: Shaped, whole: Container[int] = ()) -> list[Factor]:
-    """A new factor for each dim of `array`: parallel, but for the dims in `whole`."""
-    return [Factor(Kind.WHOLE if d in whole else Kind.PARALLEL) for d in range(len(array.shape))]
+    """A new factor for each dim of `array`: parallel, but for the dims in `whole`.
+
+    A negative dim counts from the end.
+    """
+    rank = len(array.shape)
+    _require(isinstance(whole, Container), "`whole`", "a set of dims, such as {0}", whole)
+    if isinstance(whole, Iterable):
+        are_dims = all(isinstance(d, numbers.Integral) and -rank <= d < rank for d in whole)  # type: ignore[operator]
+        _require(are_dims, "`whole`", f"a set of dims of an array of rank {rank}", whole)
+        whole = {d % rank for d in whole}
+    return [Factor(Kind.WHOLE if d in whole else Kind.PARALLEL) for d in range(rank)]
 
 
 def factors_of(dim: Dim) -> tuple[Factor, ...]:
-    return (dim,) if isinstance(dim, Factor) else dim
+    return (dim,) if isinstance(dim, Factor) else tuple(dim)
 
 
-def check(rule: Rule, name: str, operands: Sequence[Shape], results: Sequence[Shape]) -> None:
-    """Raises `RuleError` unless `rule` fits arrays of these shapes."""
-    if not isinstance(rule, Rule):
-        raise RuleError(f"The rule for {name} must give a Rule, but gave {rule!r}.")
-    seen: dict[Factor, tuple[int, str]] = {}
-    for place, size, factors in (
-        *_dims(name, "operand", rule.operands, operands),
-        *_dims(name, "result", rule.results, results),
-    ):
-        if len(factors) > 1 and math.prod(f.size or 0 for f in factors) != size:
-            raise RuleError(
-                f"The rule for {name} splits {place}, of size {size}, into factors of sizes "
-                f"{[f.size for f in factors]}."
-            )
-        for factor in factors:
-            if factor.kernel or factor.kind is Kind.WHOLE:
-                continue
-            extent = size if len(factors) == 1 else factor.size or 0
-            known, source = seen.setdefault(factor, (extent, place))
-            if known != extent:
-                raise RuleError(
-                    f"The rule for {name} gives one factor to {source}, of size {known}, "
-                    f"and to {place}, of size {extent}."
-                )
-    for index, dims in enumerate(rule.results):
-        held = {factor for dim in dims for factor in factors_of(dim)}
-        for factor, (_, source) in seen.items():
-            if factor.kind is Kind.PARALLEL and factor not in held:
-                raise RuleError(
-                    f"The rule for {name} makes {source} parallel, but result {index} lacks "
-                    "its factor. Make it a reduction, or whole."
-                )
+def _require(condition: object, field: str, expected: str, value: object) -> None:
+    if not condition:
+        raise RuleError(f"{field} must be {expected}, but is {value!r}.")
 
 
-def _dims(
-    name: str, role: str, described: Sequence[Sequence[Dim]], shapes: Sequence[Shape]
-) -> Iterator[tuple[str, int, tuple[Factor, ...]]]:
-    if len(described) != len(shapes):
-        raise RuleError(
-            f"The rule for {name} describes {len(described)} {role}s, but the op has {len(shapes)}."
-        )
-    for index, (dims, shape) in enumerate(zip(described, shapes, strict=True)):
-        if len(dims) != len(shape):
-            odd = min(len(dims), len(shape))
-            raise RuleError(
-                f"The rule for {name} gives {role} {index} rank {len(dims)}, but its shape is "
-                f"{shape}: dim {odd} has no match."
-            )
-        for dim, size in enumerate(shape):
-            yield f"dim {dim} of {role} {index}", size, factors_of(dims[dim])
+def _is_index(value: object, end: float = math.inf) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= value < end  # type: ignore[operator]
+
+
+def _is_list(value: object, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list | tuple) and all(map(is_item, value))
+
+
+def _is_factor(value: object) -> bool:
+    return isinstance(value, Factor)
+
+
+def _is_dim(value: object) -> bool:
+    return _is_factor(value) or (bool(value) and _is_list(value, _is_factor))

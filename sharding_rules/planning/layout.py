@@ -50,11 +50,15 @@ class Grid:
 
 
 class Layout(NamedTuple):
-    """An array's shape, element size in bytes, and sharding."""
+    """An array's shape, element size in bytes and sharding.
+
+    Along the axes in `partial`, the devices hold terms whose sum is the array.
+    """
 
     shape: Shape
     itemsize: float
     spec: Spec
+    partial: Axes = ()
 
     @property
     def size(self) -> int:

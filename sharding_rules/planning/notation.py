@@ -121,7 +121,11 @@ def parse(
         )
     sides = _Parser(text).sides()
     names = {name for side in sides for term in side for name in term.names}
-    whole = frozenset(whole.replace(",", " ").split() if isinstance(whole, str) else whole)
+    given = whole.replace(",", " ").split() if isinstance(whole, str) else whole
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(name, str) for name in listed):
+        raise RuleError(f"`whole` must name factors, such as 'm n', but is {whole!r}.")
+    whole = frozenset(listed)
     if unknown := sorted((whole | set(sizes or ())) - names):
         raise RuleError(
             f"The rule {text!r} has no factor {unknown[0]!r}. Its factors are {sorted(names)}."

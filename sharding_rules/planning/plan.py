@@ -1,8 +1,9 @@
 """A plan: where an op's axes go, and what that costs."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -89,6 +90,21 @@ class Plan:
         ]
         return [transfer for group in found for transfer in group if transfer.bytes]
 
+    def arriving(self, ready: Container[int]) -> "Plan":
+        """This plan, with the operands at the indices `ready` given as the op computes on them."""
+        if not ready:
+            return self
+        problem = copy.copy(self.problem)
+        problem.operands = [
+            t._replace(layout=t.layout._replace(spec=self.operands[i])) if i in ready else t
+            for i, t in enumerate(problem.operands)
+        ]
+        taken = [
+            tuple(step for step in route if i not in ready or step.kind != routes.SLICE)
+            for i, route in enumerate(self.operand_routes)
+        ]
+        return dataclasses.replace(self, problem=problem, operand_routes=taken)
+
     def bytes_along(self, axis: str) -> float:
         """What one device receives in the collectives that run over `axis`."""
         tensors, taken = (
@@ -121,9 +137,8 @@ class Plan:
         )
         kernels = [kernel.name for kernel in self.kernels if not kernel.is_idle]
         parts = list(dict.fromkeys([*before, *kernels, *after]))
-        if routes.SLICE in parts:
-            parts = [part for part in parts if part != routes.SLICE] or ["local slice"]
-        return " + ".join(parts) or "forward"
+        moving = " + ".join(part for part in parts if part not in routes.LOCAL)
+        return moving or ("local slice" if routes.SLICE in parts else "forward")
 
     @property
     def reason(self) -> str:
@@ -141,25 +156,37 @@ class Plan:
         text = "; ".join(dict.fromkeys(clauses))
         return f"{text[0].upper()}{text[1:]}."
 
+    def need(self, index: int, name: str) -> str | None:
+        """What the op itself requires of the moved operand `index`, as in "dim 1 of x whole"."""
+        if (lost := self._lost_axes(index)) is None:
+            return f"{name} summed"
+        factors = self.problem.operands[index].dims[lost[0]]
+        is_whole = all(factor.kind is Kind.WHOLE for factor in factors)
+        is_own = set(lost[1]) <= set(self.problem.axes)
+        return f"dim {lost[0]} of {name} whole" if is_whole and is_own else None
+
+    def _lost_axes(self, index: int) -> tuple[int, Axes] | None:
+        """The first dim of operand `index` that cannot keep its axes, with those axes."""
+        splitting = self.problem.grid.splitting
+        for dim, axes in enumerate(map(splitting, self.problem.operands[index].layout.spec)):
+            if splitting(self.operands[index][dim])[: len(axes)] != axes:
+                return dim, axes
+        return None
+
     def cause(self, index: int, name: str = "") -> str:
         """Why operand `index`, called `name`, cannot stay as it is."""
         problem, name = self.problem, name or f"operand {index}"
-        tensor = problem.operands[index]
-        dim, axes = next(
-            (dim, axes)
-            for dim, axes in enumerate(map(problem.grid.splitting, tensor.layout.spec))
-            if problem.grid.splitting(self.operands[index][dim])[: len(axes)] != axes
-        )
+        if (need := self.need(index, name)) or (lost := self._lost_axes(index)) is None:
+            return f"the op needs {need}"
+        (dim, axes), tensor = lost, problem.operands[index]
         where = f"dim {dim} of {name}"
         if hidden := tuple(axis for axis in axes if axis not in problem.axes):
             return f"an enclosing vmap uses {_names(hidden)}, which {where} also carries"
-        if all(factor.kind is Kind.WHOLE for factor in tensor.dims[dim]):
-            return f"the op needs {where} whole"
         misfit = f"the shards of {_names(axes)} on {where} do not fit the result"
         offer = {f: a for f, a in problem.offers[index].items() if f in tensor.dims[dim]}
-        if problem.grid.splitting(sum(offer.values(), ())) != axes or not problem.room.allows(
-            offer
-        ):
+        if problem.grid.splitting(
+            sum(offer.values(), ())
+        ) != axes or not problem.constraints.allows(offer):
             return misfit
         sizes = (
             size
@@ -174,7 +201,7 @@ class Plan:
         return f"it costs least to take {_names(axes)} off {where}"
 
     def _result_clause(self, index: int, step: routes.Step) -> str:
-        if step.kind in (routes.ALL_REDUCE, routes.REDUCE_SCATTER):
+        if step.kind in routes.REDUCTIONS:
             return f"partial results are combined over {_names(step.axes)}"
         if (dim := dict(placed(self.results[index])).get(step.axes[-1])) is None:
             return f"the result's type lacks {_names(step.axes)}"

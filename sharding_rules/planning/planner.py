@@ -32,6 +32,7 @@ def plan(
     results: Sequence[Layout],
     fixed: bool = False,
     hidden: frozenset[str] = frozenset(),
+    widening: float = 1,
 ) -> Plan:
     """The cheapest plan found for `rule`.
 
@@ -42,8 +43,9 @@ def plan(
         results: The results. Their specs count only if `fixed`.
         fixed: Whether the results' shardings are already decided.
         hidden: Axes that an enclosing `vmap` uses, and the plan therefore must not.
+        widening: How much wider than the results their partial sums are.
     """
-    return _Search(Problem(grid, rule, operands, results, fixed, hidden)).run()
+    return _Search(Problem(grid, rule, operands, results, fixed, hidden, widening)).run()
 
 
 class _Search:
@@ -75,16 +77,16 @@ class _Search:
 
     def _seeds(self, offers: list[Assignment]) -> Iterator[Assignment]:
         """Each array's layout filled out by the others'; then with disputed axes as minor."""
-        room = self.problem.room
+        constraints = self.problem.constraints
         for first in offers or [{}]:
-            yield (seed := room.merged(self.locked, [first, *offers]))
+            yield (seed := constraints.merged(self.locked, [first, *offers]))
             used = set(sum(seed.values(), ()))
             for offer in offers:
                 rest = {
                     f: seed.get(f, ()) + tuple(a for a in axes if a not in used)
                     for f, axes in offer.items()
                 }
-                seed = room.merged(seed, [rest])
+                seed = constraints.merged(seed, [rest])
             yield seed
 
     def _locked(self) -> Assignment:
@@ -102,7 +104,7 @@ class _Search:
             and all(wish.get(factor) == axes for wish in self.wishes)
             and all(agree(axes, other.get(factor, ())) for other in problem.offers)
         }
-        return problem.room.merged({}, [offer])
+        return problem.constraints.merged({}, [offer])
 
     def _is_final(self, seed: Plan) -> bool:
         """Whether there is nothing to gain, or a contraction's operands already agree."""
@@ -155,16 +157,16 @@ class _Search:
         Those are the factors where some array has it; the outermost parallel factor of each set
         of operands; and, if no parallel factor fits, every other.
         """
-        problem, room = self.problem, self.problem.room
+        problem, constraints = self.problem, self.problem.constraints
         stripped = ((f, tuple([a for a in axes if a != axis])) for f, axes in assignment.items())
         base = {factor: axes for factor, axes in stripped if axes}
         homes = {
             f for offer in problem.offers + self.wishes for f, held in offer.items() if axis in held
         }
         likely, others, served = [], [], set()
-        for factor, limit in room.limits.items():
+        for factor, limit in constraints.limits.items():
             option = {**base, factor: (*base.get(factor, ()), axis)}
-            if limit % problem.grid.count(option[factor]) or not room.allows(option):
+            if limit % problem.grid.count(option[factor]) or not constraints.allows(option):
                 continue
             holders = problem.holders.get(factor, 0) if factor.kind is Kind.PARALLEL else None
             if factor in homes or (holders is not None and holders not in served):
@@ -172,7 +174,7 @@ class _Search:
                 served.add(holders)
             elif holders is None:
                 others.append(option)
-        return [*likely, *([] if served - {None} else others), *filter(room.allows, [base])]
+        return [*likely, *([] if served - {None} else others), *filter(constraints.allows, [base])]
 
     def _cost(self, assignment: Assignment, limit: float = math.inf) -> Plan | None:
         """The plan under `assignment`, unless it has been tried already."""

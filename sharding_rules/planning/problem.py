@@ -42,7 +42,7 @@ class Tensor(NamedTuple):
         )
 
 
-class Room:
+class Constraints:
     """The assignments that leave some arrays evenly and contiguously sharded."""
 
     def __init__(self, grid: Grid) -> None:
@@ -94,7 +94,9 @@ class Problem:
         axes: The axes that the plan may use, in mesh order.
         offers: The assignment that suits each operand.
         holders: For each factor, the operands that hold it, as bits.
-        room: The assignments that the op can be computed under.
+        constraints: The assignments that the op can be computed under.
+        linear: The operands through which partial sums pass.
+        widening: How much wider than the results their partial sums are.
     """
 
     def __init__(
@@ -105,7 +107,10 @@ class Problem:
         results: Sequence[Layout],
         fixed: bool,
         hidden: frozenset[str],
+        widening: float = 1,
     ) -> None:
+        self.widening = widening
+        self.linear = linear_operands(rule, operands)
         self.grid, self.rule, self.fixed, self.hidden = grid, rule, fixed, hidden
         if not any(layout.size for layout in results):  # then no operand is read
             operands = [layout._replace(itemsize=0) for layout in operands]
@@ -119,14 +124,14 @@ class Problem:
         for index, tensor in enumerate(self.operands):
             for factor in sum(tensor.dims, ()):
                 self.holders[factor] = self.holders.get(factor, 0) | 1 << index
-        self.room = Room(grid)
+        self.constraints = Constraints(grid)
         for tensor in self.results:
-            self.room.add(tensor, skip=Kind.REDUCTION, empty_fits=True)
+            self.constraints.add(tensor, skip=Kind.REDUCTION, empty_fits=True)
         for tensor in self.operands:
-            self.room.add(tensor)
-        for factor in self.room.limits:
+            self.constraints.add(tensor)
+        for factor in self.constraints.limits:
             if factor.kind is Kind.WHOLE:
-                self.room.limits[factor] = 1
+                self.constraints.limits[factor] = 1
 
     def offer(self, tensor: Tensor) -> Assignment:
         """`tensor.offer`, less the axes that the plan may not use."""
@@ -135,6 +140,12 @@ class Problem:
             for factor, axes in tensor.offer(self.grid).items()
         )
         return {factor: axes for factor, axes in usable if axes}
+
+
+def linear_operands(rule: Rule, operands: Sequence[Layout]) -> Sequence[int]:
+    """Of the sets of operands in which the op is linear, the first to have a partial sum."""
+    partial = (group for group in rule.linear if any(operands[i].partial for i in group))
+    return next(partial, rule.linear[0] if rule.linear else ())
 
 
 def _tensors(layouts: Sequence[Layout], dims: Sequence[Sequence[Dim]]) -> list[Tensor]:

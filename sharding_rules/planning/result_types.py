@@ -8,7 +8,7 @@ shard of the input, or nothing divides.
 
 from sharding_rules.planning.factors import Factor, Kind
 from sharding_rules.planning.layout import Axes, Spec, agree, placed, rehomed, with_dim
-from sharding_rules.planning.problem import Assignment, Problem, Room
+from sharding_rules.planning.problem import Assignment, Constraints, Problem
 
 
 class ResultTypes:
@@ -48,17 +48,19 @@ class ResultTypes:
 
 def _forwarded(problem: Problem, inherit: bool) -> Assignment:
     """The axes that keep their factor: the leader's, and those that no operand disputes."""
-    room = Room(problem.grid)
+    constraints = Constraints(problem.grid)
     for tensor in problem.results:
-        room.add(tensor, empty_fits=True)
-    offers = [{f: a for f, a in offer.items() if f in room.limits} for offer in problem.offers]
+        constraints.add(tensor, empty_fits=True)
+    offers = [
+        {f: a for f, a in offer.items() if f in constraints.limits} for offer in problem.offers
+    ]
     claims = [claim for offer in offers for claim in offer.items()]
     order = [] if problem.rule.leader is None else [offers[problem.rule.leader]]
     order += [dict([claim]) for claim in claims if all(_agree(claim, other) for other in claims)]
     if inherit:
         for factor, heir in problem.rule.heirs.items():
             order += [{heir: offer[factor]} for offer in problem.offers if factor in offer]
-    return room.merged({}, order)
+    return constraints.merged({}, order)
 
 
 def _agree(claim: tuple[Factor, Axes], other: tuple[Factor, Axes]) -> bool:

@@ -19,15 +19,22 @@ from sharding_rules.planning.layout import (
 )
 
 SLICE = "slice"
+KEEP_ONE = "keep one"
+"""Makes a replicated array a partial sum: all devices but the first take zeros."""
+EMBED = "embed"
+"""Makes a sharded array a partial sum: each device puts its shard in its place among zeros."""
 ALL_GATHER = "all-gather"
 ALL_TO_ALL = "all-to-all"
 PERMUTE = "collective-permute"
 ALL_REDUCE = "all-reduce"
 REDUCE_SCATTER = "reduce-scatter"
 
+LOCAL = (SLICE, KEEP_ONE, EMBED)
+REDUCTIONS = (ALL_REDUCE, REDUCE_SCATTER)
+
 
 class Step(NamedTuple):
-    """One collective, or a local slice.
+    """One collective, or a local step.
 
     Attributes:
         kind: One of this module's constants.
@@ -87,11 +94,23 @@ def route(grid: Grid, shape: Shape, source: Spec, target: Spec) -> Route:
 
 @functools.lru_cache(maxsize=16384)
 def reduction_route(
-    grid: Grid, shape: Shape, source: Spec, target: Spec, partial: Axes, scatter: bool
+    grid: Grid,
+    shape: Shape,
+    source: Spec,
+    target: Spec,
+    partial: Axes,
+    kept: Axes = (),
+    is_sum: bool = True,
 ) -> Route:
-    """As `route`, for an array that is still to be reduced over the axes `partial`."""
-    steps, spec, left = [], source, list(partial)
-    for dim, wanted in enumerate(target if scatter and partial else ()):
+    """As `route`, for an array that is still to be reduced over the axes `partial`.
+
+    It arrives as a partial sum over the axes `kept`. Only a sum can be left partial or scattered.
+    """
+    partial, kept = grid.splitting(partial), grid.splitting(kept)
+    left = [axis for axis in partial if not (is_sum and axis in kept)]
+    fresh = tuple([axis for axis in kept if axis not in partial or not is_sum])
+    steps, spec = [], source
+    for dim, wanted in enumerate(target if is_sum and left else ()):
         axes = tuple([axis for axis in wanted if axis in left])
         if axes and shape[dim] % grid.count(spec[dim] + axes) == 0:
             before, spec = spec, with_dim(spec, dim, spec[dim] + axes)
@@ -99,7 +118,14 @@ def reduction_route(
             left = [axis for axis in left if axis not in axes]
     if left:
         steps.append(step(grid, ALL_REDUCE, tuple(left), spec, spec))
-    return (*steps, *route(grid, shape, spec, target))
+    for move in route(grid, shape, spec, target):
+        if move.kind == ALL_GATHER and set(move.axes) <= set(fresh):
+            move = move._replace(kind=EMBED, share=0)
+            fresh = tuple([axis for axis in fresh if axis not in move.axes])
+        steps.append(move)
+    if fresh:
+        steps.append(step(grid, KEEP_ONE, fresh, target, target))
+    return tuple(steps)
 
 
 class _Walk:

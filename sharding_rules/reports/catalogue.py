@@ -1,42 +1,64 @@
-"""The list of primitives with their rules, for the command line and the manual."""
+"""The registry as a list, for the command line and the manual."""
 
 import inspect
 import textwrap
 
-from sharding_rules import registry, rules
-from sharding_rules.rules.table import RuleFn
+from sharding_rules import registry
+from sharding_rules.registry import Entry
+from sharding_rules.reports.examples import Example, examples
+
+_NO_RULE = "Primitives without a rule"
 
 
-def _summary(rule: RuleFn) -> str:
-    return (inspect.getdoc(rule) or "A rule without a docstring.").splitlines()[0]
-
-
-def entries() -> dict[str, str]:
-    """What each primitive's rule says, by name. A user's rule replaces the built-in one."""
-    found = {name: f"No rule. {reason}" for name, reason in rules.EXEMPT.items()}
-    found |= {name: _summary(rule) for name, rule in rules.RULES.items()}
-    found |= {p.name: f"Registered: {_summary(rule)}" for p, rule in registry.user_rules().items()}
-    return dict(sorted(found.items()))
+def text() -> str:
+    """Each primitive with what its entry says, and its rule's example beneath."""
+    lines, shown = [], examples()
+    for entry in registry.entries():
+        origin = "Registered: " if entry.origin == "user" else ""
+        lines.append(f"{entry.name:27} {origin}{entry.summary}")
+        if entry.rule and (example := shown.get(registry.definition(entry.rule))):
+            lines.append(f"{'':29} {example.op}:  {example.rule}")
+    return "\n".join(lines)
 
 
 def markdown() -> str:
     """The manual's page, with the primitives that share a rule together."""
-    families: dict[str, dict[str, list[str]]] = {}
-    for name, rule in sorted(rules.RULES.items()):
-        about = (inspect.getdoc(inspect.getmodule(rule)) or "").removesuffix(".")
-        families.setdefault(about, {}).setdefault(_summary(rule), []).append(name)
-    families = dict(sorted(families.items()))
-    for name, reason in sorted(rules.EXEMPT.items()):
-        families.setdefault("Primitives without a rule", {}).setdefault(reason, []).append(name)
+    families: dict[str, dict[str, list[Entry]]] = {}
+    for entry in registry.entries():
+        if entry.origin == "built-in":
+            families.setdefault(_family(entry), {}).setdefault(entry.summary, []).append(entry)
     intro = (
         "`python -m sharding_rules rules --markdown` writes this page from the registry. It covers "
-        "every supported version of JAX, so yours may lack some of the primitives. "
-        "[How a sharding is chosen](choosing.md) explains the terms."
+        "every supported version of JAX, so yours may lack some of the primitives. Each example is "
+        "an op's types and then its `Rule`, as that prints: one letter for each factor, which is "
+        "parallel unless a note follows. [How a sharding is chosen](choosing.md) explains the terms."
     )
-    lines = ["# The rules of each primitive", "", textwrap.fill(intro, 100)]
-    for title, members in families.items():
-        lines += ["", f"## {title}", "", "| Primitives | Rule |", "|---|---|"]
-        lines += [
-            f"| {', '.join(f'`{n}`' for n in names)} | {text} |" for text, names in members.items()
-        ]
+    lines, shown = ["# The rules of each primitive", "", textwrap.fill(intro, 100)], examples()
+    for title in sorted(families, key=lambda title: (title == _NO_RULE, title)):
+        columns = (
+            ["Primitives", "Reason"] if title == _NO_RULE else ["Primitives", "Rule", "Example"]
+        )
+        lines += ["", f"## {title}", "", _row(columns), "|" + "---|" * len(columns)]
+        for members in families[title].values():
+            first, names = members[0], ", ".join(f"`{entry.name}`" for entry in members)
+            if first.rule is None:
+                lines.append(_row([names, str(first.reason)]))
+            else:
+                example = shown.get(registry.definition(first.rule))
+                lines.append(_row([names, first.summary, _cell(example)]))
     return "\n".join(lines) + "\n"
+
+
+def _family(entry: Entry) -> str:
+    if entry.rule is None:
+        return _NO_RULE
+    module = inspect.getmodule(registry.definition(entry.rule))
+    return (inspect.getdoc(module) or "").removesuffix(".")
+
+
+def _cell(example: Example | None) -> str:
+    return f"`{example.op}`<br>`{example.rule}`" if example else ""
+
+
+def _row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"

@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
+from sharding_rules.diagnostics.source import SourceLine, blame
 from sharding_rules.reports import hlo
 from sharding_rules.reports.rows import Compiled, Instruction, Row
-from sharding_rules.source import SourceLine, blame
 
 _SLACK = 1.1
 _ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose", "device_put")}

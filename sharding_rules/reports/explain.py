@@ -12,9 +12,10 @@ import numpy as np
 from sharding_rules import settings
 from sharding_rules.planning import routes
 from sharding_rules.reports import compiled as compiled_programs
+from sharding_rules.reports import sites as program_sites
 from sharding_rules.reports.report import Report
 from sharding_rules.reports.rows import Move, Row, signature
-from sharding_rules.shim import hooks, jaxprs
+from sharding_rules.shim import switch
 
 
 def explain(
@@ -39,12 +40,12 @@ def explain(
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, but got {fn!r}.")
     with (
-        hooks.enable(),
+        switch.in_this_thread(),
         settings.mode("resolve", warn_bytes=math.inf),
         _mesh_context((args, kwargs)),
     ):
         traced = _trace(fn, args, kwargs)
-        report = from_sites(jaxprs.sites(traced))
+        report = from_sites(program_sites.sites(traced))
         if not compiled:
             return report
         if jax.sharding.get_mesh().empty and not jax.sharding.get_abstract_mesh().empty:
@@ -91,11 +92,11 @@ def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
     return jax.jit(on_arrays).trace(arrays)
 
 
-def from_sites(sites: Iterable[jaxprs.Site]) -> Report:
+def from_sites(sites: Iterable[program_sites.Site]) -> Report:
     return Report(sorted(map(_row, sites), key=lambda row: -row.bytes))
 
 
-def _row(site: jaxprs.Site) -> Row:
+def _row(site: program_sites.Site) -> Row:
     plan, moves = site.plan, []
     if plan is None:
         method, reason = site.transfers[0].collective, "It is written in a shard_map."
@@ -103,7 +104,7 @@ def _row(site: jaxprs.Site) -> Row:
         method, reason = "none", "Its result is not used, so it does not run."
     else:
         method, reason = plan.method, site.why or plan.reason
-        if site.op == "reshard" and not site.why:
+        if site.only_moves and not site.why:
             reason = "The program asks for it."
         if len(site.transfers) < len(plan.transfers):
             reason += " An earlier op has fetched some of it."

@@ -5,9 +5,9 @@ import math
 import re
 from collections.abc import Iterator
 
+from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
-from sharding_rules.source import SourceLine
 
 COLLECTIVES = (
     routes.ALL_GATHER,

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
+from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.errors import format_bytes
 from sharding_rules.planning.layout import Spec
 from sharding_rules.reports import text
 from sharding_rules.reports.rows import Compiled, Move, Row, Summary
-from sharding_rules.source import SourceLine
 
 _STYLE = """
 .sr { font: 14px/1.4 system-ui, sans-serif; max-width: 78em }

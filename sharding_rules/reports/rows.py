@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.planning.layout import Shape, Spec
 from sharding_rules.planning.plan import Transfer
-from sharding_rules.source import SourceLine
 
 
 class Move(NamedTuple):

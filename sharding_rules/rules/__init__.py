@@ -1,10 +1,11 @@
-"""The built-in rules, one file a family."""
+"""The built-in rules, one file a family. Importing them enters them in the registry."""
 
 from sharding_rules.rules import (
     contraction,
     conv,
     edges,
     elementwise,
+    exempt,
     indexing,
     linalg,
     order,
@@ -14,16 +15,13 @@ from sharding_rules.rules import (
     slicing,
     window,
 )
-from sharding_rules.rules.exempt import EXEMPT
-from sharding_rules.rules.table import RULES
 
 __all__ = [
-    "EXEMPT",
-    "RULES",
     "contraction",
     "conv",
     "edges",
     "elementwise",
+    "exempt",
     "indexing",
     "linalg",
     "order",

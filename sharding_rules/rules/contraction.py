@@ -9,23 +9,45 @@ from jax import Array
 from jax.core import ShapedArray
 
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
-from sharding_rules.rules.table import Results, rule
+from sharding_rules.planning.factors import (
+    Factor,
+    Kernel,
+    Kind,
+    Rule,
+    parallel_dims,
+    whole,
+    whole_dims,
+)
+from sharding_rules.registry import Results, built_in, register
 
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
-@rule("dot_general")
+@register(built_in("dot_general", accumulates=True))
 def dot_general(
     lhs: ShapedArray, rhs: ShapedArray, *, results: Results, dimension_numbers: Numbers, **_: Any
 ) -> Rule:
     """Batch and free dims are parallel; contracted dims are a reduction."""
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs), dimension_numbers)
     flops = 2 * results[0].size * math.prod(lhs.shape[d] for d in dimension_numbers[0][0])
-    return Rule([left, right], [result], leader=0, flops=flops, native=True)
+    return Rule([left, right], [result], leader=0, flops=flops, native=True, linear=[(0,), (1,)])
 
 
-@rule("ragged_dot_general")
+@register(built_in("dot_general_ext"))
+def extended_dot(
+    lhs: ShapedArray, rhs: ShapedArray, *extras: ShapedArray, results: Results, **params: Any
+) -> Rule:
+    """As a dot. XLA partitions it, with the scales or sparsity indices of its operands."""
+    numbers = params["dimension_numbers"]
+    left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs), numbers)
+    for a, b in zip(*numbers[0], strict=True):
+        if lhs.shape[a] != rhs.shape[b]:  # one is compressed
+            left[a] = right[b] = whole()
+    others = [whole_dims(x.ndim) for x in extras]
+    return Rule([left, right, *others], [result], combine="compiler", leader=0)
+
+
+@register(built_in("ragged_dot_general", accumulates=True))
 def ragged_dot_general(
     lhs: ShapedArray,
     rhs: ShapedArray,
@@ -56,7 +78,8 @@ def ragged_dot_general(
     def local(shards: Shards, a: Array, b: Array, sizes: Array) -> Array:
         if shards.axes(rows):
             length = a.shape[ragged]
-            ends = jnp.clip(jnp.cumsum(sizes, -1) - shards.index(rows) * length, 0, length)
+            ends = jnp.cumsum(sizes, -1, shards.index_type) - shards.index(rows) * length
+            ends = jnp.clip(ends, 0, length)
             sizes = jnp.diff(ends, prepend=0).astype(sizes.dtype)
         return shards.bind(a, b, sizes)
 

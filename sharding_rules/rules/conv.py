@@ -11,10 +11,11 @@ from sharding_rules.kernels import halo
 from sharding_rules.kernels.conv import convolve
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, whole
-from sharding_rules.rules.table import Results, rule, shard_count
+from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules.shards import shard_count
 
 
-@rule("conv_general_dilated")
+@register(built_in("conv_general_dilated", accumulates=True))
 def conv(
     lhs: ShapedArray,
     rhs: ShapedArray,

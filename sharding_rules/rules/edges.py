@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 
 from sharding_rules.kernels import blocks, collectives, halo
@@ -13,15 +13,16 @@ from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
 from sharding_rules.planning.spans import Span
+from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules import window
-from sharding_rules.rules.table import Results, rule, shard_count
+from sharding_rules.rules.shards import shard_count
 
 
 def _exchanged(rows: Callable[[int], Sequence[float]]) -> Factor:
     return Factor(Kind.KERNEL, kernel=Kernel("edge exchange", rows))
 
 
-@rule("pad")
+@register(built_in("pad"))
 def pad(
     operand: ShapedArray,
     _value: ShapedArray,
@@ -44,12 +45,13 @@ def pad(
         found = halo.windows(shards, dims, geometries)
         ends = halo.padding([config[:2] for config in padding_config], found)
         config = [(*pair, gap) for pair, (_, _, gap) in zip(ends, padding_config, strict=True)]
-        return lax.pad(halo.extend(shards, dims, found, block, value), value, config)
+        extended = halo.extend(shards, dims, found, block, value)
+        return shards.bind(extended, value, padding_config=tuple(config))
 
-    return Rule([dims, []], [dims], local, native=True)
+    return Rule([dims, []], [dims], local, native=True, linear=[(0, 1)])
 
 
-@rule("concatenate")
+@register(built_in("concatenate"))
 def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
     """The joined dim exchanges edges; the others are parallel."""
     sizes = [x.shape[dimension] for x in operands]
@@ -66,7 +68,7 @@ def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
     def local(shards: Shards, *parts: Array) -> Array:
         if not shards.axes(joined):
             return shards.bind(*parts)
-        canvas = lax.full_like(parts[0], 0, shape=shards.shapes[0])
+        canvas = blocks.zeros(shards.shapes[0], parts[0])
         for index, part in enumerate(parts):
             if split[index]:
                 canvas = halo.paint(
@@ -80,10 +82,12 @@ def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
     dims = parallel_dims(operands[0])
     before, after = dims[:dimension], dims[dimension + 1 :]
     parts = [[*before, joined if is_split else whole(), *after] for is_split in split]
-    return Rule(parts, [[*before, joined, *after]], local, native=True)
+    return Rule(
+        parts, [[*before, joined, *after]], local, native=True, linear=[tuple(range(len(parts)))]
+    )
 
 
-@rule("split")
+@register(built_in("split"))
 def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) -> Rule:
     """The split dim exchanges edges; the others are parallel."""
 
@@ -105,10 +109,10 @@ def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) ->
             halo.fetch(shards, cut, block, axis, span, fill) for span in parts(shards.count(cut))
         ]
 
-    return Rule([dims], [dims] * len(sizes), local, native=True)
+    return Rule([dims], [dims] * len(sizes), local, native=True, linear=[(0,)])
 
 
-@rule("rev")
+@register(built_in("rev"))
 def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
     """Along a reversed dim, each shard swaps with its mirror image."""
 
@@ -125,10 +129,10 @@ def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
             )
         return shards.bind(block)
 
-    return Rule([dims], [dims], local, native=True)
+    return Rule([dims], [dims], local, native=True, linear=[(0,)])
 
 
-@rule("sharded_roll")
+@register(built_in("sharded_roll"))
 def roll(operand: ShapedArray, *, shift: int, axis: int, **_: Any) -> Rule:
     """`jnp.roll` along a sharded dim passes edges round the ring of shards."""
     size = operand.shape[axis]
@@ -144,4 +148,4 @@ def roll(operand: ShapedArray, *, shift: int, axis: int, **_: Any) -> Rule:
             return shards.bind(block)
         return halo.fetch(shards, ring, block, axis, span(shards.count(ring)), blocks.zero(block))
 
-    return Rule([dims], [dims], local)
+    return Rule([dims], [dims], local, linear=[(0,)])

@@ -1,51 +1,84 @@
 """JAX's primitives that have no rule, and why they need none."""
 
-_BY_REASON = {
-    "It calls a program, whose own ops are planned.": """
-        call closed_call composite core_map cond custom_jvp_call custom_jvp_call_jaxpr custom_lin
-        custom_linear_solve custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call remat2
-        program_order remat_opt run_state scan while call_hi_primitive call_hi_primitive_linearized
-        broadcast_to
-    """,
-    "It returns its operands with their types unchanged.": """
-        create_linear dce_sink layout_constraint name optimization_barrier pin relayout stage
-        stop_gradient tie unpin with_memory_space_constraint zeros_like
-    """,
-    "Its caller states the sharding, and it has no sharded operand to relate.": """
-        device_put empty empty2 iota iota_2x32_shape rng_bit_generator rng_uniform
-        sharding_constraint
-    """,
-    "It works on no array.": """
-        after_all check create_token dim_as_value dimension_size platform_index shape_assertion
-        unreachable
-    """,
-    "It belongs to shard_map, where the program does its own communication.": """
-        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
-        all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast
-        pbroadcast_done pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter
-        ppermute ppermute_done ppermute_start precv preduced psend psum psum_done psum_invariant
-        psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter
-        reduce_scatter_done reduce_scatter_start reduced_vary_cast reduced_vary_cast_p shard_map
-        unreduced_pmax unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
-        unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
-    """,
-    "It works on mutable references, which go to stock JAX untouched.": """
-        accum_grad_in_ref addupdate box_get box_set empty_ref free_ref freeze get log_extend
-        log_read new_box new_log new_ref swap
-    """,
-    "It runs code that only its author can describe; `shardable` takes that description.": """
-        call_exported custom_partitioning debug_callback debug_print ffi_call inspect_sharding
-        io_callback pure_callback
-    """,
-    "It is a GPU library call with partitioning of its own.": """
-        cudnn_fusion dot_product_attention_bwd dot_product_attention_bwd_wrapper
-        dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
-        dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper
-        dot_product_attention_fwd dot_product_attention_fwd_wrapper scaled_dot scaled_matmul
-        scaled_matmul_wrapper
-    """,
-}
+from sharding_rules.planning import routes
+from sharding_rules.registry import NoRule, built_in, register
 
-EXEMPT: dict[str, str] = {
-    name: reason for reason, names in _BY_REASON.items() for name in names.split()
-}
+_CALL = NoRule("It calls a program, whose own ops are planned.")
+register(
+    built_in("closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit", control="call"), _CALL
+)
+register(built_in("remat2", control="remat"), _CALL)
+register(built_in("scan", control="scan"), _CALL)
+register(built_in("while", control="while"), _CALL)
+register(built_in("cond", control="cond"), _CALL)
+register(built_in("custom_linear_solve", control="solve"), _CALL)
+_OTHER_CALLS = """
+    broadcast_to call call_hi_primitive call_hi_primitive_linearized composite core_map
+    custom_jvp_call_jaxpr custom_lin custom_vmap_call linear_call program_order remat_opt run_state
+    xla_metadata_call
+"""
+register(built_in(_OTHER_CALLS), _CALL)
+
+_IDENTITIES = """
+    create_linear dce_sink layout_constraint name optimization_barrier pin relayout stage
+    stop_gradient tie unpin with_memory_space_constraint xla_metadata_value zeros_like
+"""
+register(built_in(_IDENTITIES), NoRule("It returns its operands with their types unchanged."))
+
+_STATED = NoRule("Its caller states the sharding, and it has no sharded operand to relate.")
+register(built_in("iota", by_position=True), _STATED)
+_PLACING = (
+    "device_put empty empty2 iota_2x32_shape rng_bit_generator rng_uniform sharding_constraint"
+)
+register(built_in(_PLACING), _STATED)
+
+_TOKENS = """
+    after_all check create_token dim_as_value dimension_size platform_index shape_assertion
+    unreachable
+"""
+register(built_in(_TOKENS), NoRule("It works on no array."))
+
+_MANUAL = NoRule("It belongs to shard_map, where the program does its own communication.")
+register(built_in("pmax pmin psum psum_invariant", collective=routes.ALL_REDUCE), _MANUAL)
+register(built_in("all_gather all_gather_invariant", collective=routes.ALL_GATHER), _MANUAL)
+register(built_in("all_to_all", collective=routes.ALL_TO_ALL), _MANUAL)
+register(built_in("ppermute", collective=routes.PERMUTE), _MANUAL)
+register(built_in("reduce_scatter", collective=routes.REDUCE_SCATTER), _MANUAL)
+_OTHER_MANUAL = """
+    all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done
+    all_to_all_start axis_index pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
+    pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced psend psum_done
+    psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter_done
+    reduce_scatter_start reduced_vary_cast reduced_vary_cast_p shard_map unreduced_pmax
+    unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
+    unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
+"""
+register(built_in(_OTHER_MANUAL), _MANUAL)
+
+_REFS = """
+    accum_grad_in_ref addupdate box_get box_set empty_ref free_ref freeze get log_extend log_read
+    new_box new_log new_ref swap
+"""
+register(built_in(_REFS), NoRule("It works on a ref, and is lowered as ops on the ref's array."))
+
+register(
+    built_in("dynamic_update_slice_async_done dynamic_update_slice_async_start"),
+    NoRule("It is half of a TPU's asynchronous write, whose future no plan can hold."),
+)
+
+_FOREIGN = """
+    call_exported custom_partitioning debug_callback debug_print ffi_call inspect_sharding
+    io_callback pure_callback
+"""
+register(
+    built_in(_FOREIGN),
+    NoRule("It runs code that only its author can describe; `shardable` takes that description."),
+)
+
+_LIBRARY_CALLS = """
+    cudnn_fusion dot_product_attention_bwd dot_product_attention_bwd_wrapper
+    dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
+    dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd
+    dot_product_attention_fwd_wrapper scaled_dot scaled_matmul scaled_matmul_wrapper
+"""
+register(built_in(_LIBRARY_CALLS), NoRule("It is a GPU library call with partitioning of its own."))

@@ -11,10 +11,10 @@ from jax.core import ShapedArray
 from sharding_rules.kernels import indexing, slicing
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
-from sharding_rules.rules.table import Results, family, rule
+from sharding_rules.registry import Results, built_in, register
 
 
-@rule("gather")
+@register(built_in("gather"))
 def gather(
     operand: ShapedArray,
     indices: ShapedArray,
@@ -24,7 +24,11 @@ def gather(
     mode: lax.GatherScatterMode,
     **_: Any,
 ) -> Rule:
-    """Indices and full slices are parallel. The owners of an indexed dim read their rows."""
+    """Indices and full slices are parallel. The owners of an indexed dim read their rows.
+
+    For `table[ids]` of shapes [v, d] and [b, 1], that is `v d, b _ -> b d`. Each shard of v reads
+    the ids that it holds, and zeros for the rest. Where the two disagree, the indices lead.
+    """
     numbers = _numbers(dimension_numbers)
     dims, queries, result = _relate(
         numbers, operand, indices, results[0], slicing.read_factor, Kind.PARALLEL
@@ -36,6 +40,7 @@ def gather(
         results=[result],
         local=partial(indexing.gather, dims, numbers, mode),
         combine="owner",
+        leader=1,
         heirs={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
     )
 
@@ -60,18 +65,18 @@ def scatter(
     return Rule(
         operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
         results=[dims],
-        local=partial(indexing.scatter, dims, queries, numbers, mode, combine == "sum"),
+        local=partial(indexing.scatter, dims, numbers, mode),
         combine=combine or "sum",
         leader=0,
         heirs=heirs,
+        linear=[(0, 2)] if combine == "sum" else [],
     )
 
 
-family(
-    scatter,
-    **{"scatter": None, "scatter-mul": None},
-    **{"scatter-add": "sum", "scatter-sub": "sum", "scatter-min": "min", "scatter-max": "max"},
-)
+register(built_in("scatter scatter-mul"), partial(scatter, None))
+register(built_in("scatter-add scatter-sub"), partial(scatter, "sum"))
+register(built_in("scatter-min"), partial(scatter, "min"))
+register(built_in("scatter-max"), partial(scatter, "max"))
 
 
 def _numbers(given: Sequence[Sequence[int]]) -> Numbers:

@@ -18,7 +18,7 @@ from sharding_rules.planning.factors import (
     whole,
     whole_dims,
 )
-from sharding_rules.rules.table import Results, family, rule
+from sharding_rules.registry import Results, built_in, register
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: Any) -> Rule:
@@ -37,24 +37,25 @@ _ON_MATRICES = """
     cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
     svd symmetric_product tridiagonal
 """
-family(batched, **dict.fromkeys(_ON_MATRICES.split(), 2), lu_pivots_to_permutation=1)
+register(built_in(_ON_MATRICES), partial(batched, 2))
+register(built_in("lu_pivots_to_permutation"), partial(batched, 1))
 
 
-@rule("triangular_solve")
+@register(built_in("triangular_solve"))
 def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: Any) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(b, whole={b.ndim - (2 if left_side else 1)})
     return Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
 
 
-@rule("tridiagonal_solve")
+@register(built_in("tridiagonal_solve"))
 def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(operands[3], whole={operands[3].ndim - 2})
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@rule("fft")
+@register(built_in("fft"))
 def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
     """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)

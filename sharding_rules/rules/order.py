@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from sharding_rules.kernels import order
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
-from sharding_rules.rules.table import family, rule
+from sharding_rules.registry import built_in, register
 
 
 def cumulative(
@@ -28,18 +28,21 @@ def cumulative(
     return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join))
 
 
-family(cumulative, cumsum=lax.add, cumprod=lax.mul, cummax=lax.max, cummin=lax.min)
-family(cumulative, cumlogsumexp=jnp.logaddexp)
+register(built_in("cumsum"), partial(cumulative, lax.add))
+register(built_in("cumprod"), partial(cumulative, lax.mul))
+register(built_in("cummax"), partial(cumulative, lax.max))
+register(built_in("cummin"), partial(cumulative, lax.min))
+register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp))
 
 
-@rule("sort")
+@register(built_in("sort"))
 def sort(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
     """Rows are independent; each needs its whole sorted dim."""
     dims = parallel_dims(operands[0], whole={dimension})
     return Rule(operands=[dims] * len(operands), results=[dims] * len(operands))
 
 
-@rule("top_k")
+@register(built_in("top_k"))
 def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
     """Along the searched dim, the shards pool their best values and indices."""
 
@@ -55,7 +58,7 @@ def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
     return Rule([dims], [result] * 2, local, heirs={dims[axis]: result[axis]})
 
 
-@rule("approx_top_k")
+@register(built_in("approx_top_k"))
 def approx_top_k(operand: ShapedArray, *, reduction_dimension: int, **_: Any) -> Rule:
     """Rows are independent; each needs its whole searched dim."""
     dims = parallel_dims(operand, whole={reduction_dimension % operand.ndim})

@@ -5,10 +5,10 @@ from typing import Any
 from jax.core import ShapedArray
 
 from sharding_rules.planning.factors import Rule, parallel_dims, whole
-from sharding_rules.rules.table import Results, rule
+from sharding_rules.registry import Results, built_in, register
 
 
-@rule("random_bits", "random_split", "raw_bits", "random_gamma", "random_poisson")
+@register(built_in("random_split raw_bits random_gamma random_poisson"))
 def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: Any) -> Rule:
     """Keys are parallel. So are the dims drawn from one key, which XLA splits by counter."""
     shape, dims = results[0].shape, parallel_dims(results[0])
@@ -17,3 +17,6 @@ def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: Any
         for x in (keys, *parameters)
     ]
     return Rule(operands, [dims] * len(results), combine="compiler")
+
+
+register(built_in("random_bits", by_position=True), draw)

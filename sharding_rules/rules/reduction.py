@@ -1,7 +1,7 @@
 """Ops that reduce dims away."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,44 +11,52 @@ from jax.core import ShapedArray
 from sharding_rules.kernels import order
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Combine, Factor, Kernel, Kind, Rule
-from sharding_rules.rules.table import Results, family, rule, shard_count
+from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules.shards import shard_count
 
 
 def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """The reduced dims are a reduction; the others are parallel."""
     if combine in ("max", "min") and jnp.issubdtype(operand.dtype, jnp.complexfloating):
-        return _merged([operand], 1, axes, "axes")
+        return _merged([operand], 1, axes)
     if combine != "sum" and not jnp.issubdtype(operand.dtype, jnp.floating):
         combine = "compiler"
     dims, kept = _reduced(operand, axes)
-    return Rule([dims], [kept], combine=combine, native=True)
+    return Rule([dims], [kept], combine=combine, native=True, linear=[(0,)] * (combine == "sum"))
 
 
-family(reduce, reduce_sum="sum", reduce_max="max", reduce_min="min")
-family(reduce, reduce_prod="compiler", argmax="compiler", argmin="compiler")
+register(built_in("reduce_sum", accumulates=True), partial(reduce, "sum"))
+register(built_in("reduce_max"), partial(reduce, "max"))
+register(built_in("reduce_min"), partial(reduce, "min"))
+register(built_in("reduce_prod argmax argmin"), partial(reduce, "compiler"))
 
 
-@rule("reduce_xor")
+@register(built_in("reduce_xor"))
 def xor(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
-    return _merged([operand], 1, axes, "axes")
+    return _merged([operand], 1, axes)
 
 
-@rule("reduce_and", "reduce_or")
+@register(built_in("reduce_and reduce_or"))
 def bitwise(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """The reduced dims are a reduction for bools; for integers the shards pool their results."""
     if operand.dtype == bool:
         return reduce("compiler", operand, axes=axes)
-    return _merged([operand], 1, axes, "axes")
+    return _merged([operand], 1, axes)
 
 
-@rule("reduce")
+@register(built_in("reduce"))
 def general(*operands: ShapedArray, results: Results, dimensions: Sequence[int], **_: Any) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
-    return _merged(operands, len(results), dimensions, "dimensions")
+    return _merged(operands, len(results), dimensions, order.general_reduction)
 
 
-def _merged(operands: Sequence[ShapedArray], count: int, axes: Sequence[int], param: str) -> Rule:
+def _merged(
+    operands: Sequence[ShapedArray],
+    count: int,
+    axes: Sequence[int],
+    merge: Callable[..., Any] = order.merged_reduction,
+) -> Rule:
     shape = operands[0].shape
 
     def merged(dim: int) -> Factor:
@@ -62,7 +70,7 @@ def _merged(operands: Sequence[ShapedArray], count: int, axes: Sequence[int], pa
 
     dims, kept = _reduced(operands[0], axes)
     dims = [merged(d) if d in axes else factor for d, factor in enumerate(dims)]
-    local = partial(order.merged_reduction, dims, param, count)
+    local = partial(merge, dims)
     return Rule([dims] * count + [[]] * (len(operands) - count), [kept] * count, local, native=True)
 
 

@@ -7,14 +7,19 @@ from typing import Any
 from jax.core import ShapedArray
 
 from sharding_rules.planning.factors import Dim, Factor, Rule, parallel_dims, whole
-from sharding_rules.rules.table import Results, rule
+from sharding_rules.registry import Results, built_in, register
 
 
-@rule("reshape")
+@register(built_in("reshape"))
 def reshape(
     operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any
 ) -> Rule:
     """The factors that both shapes share, from the major end, are parallel; the rest are whole."""
+    if math.prod(new_sizes) != operand.size:  # JAX itself finds out only when it lowers the op
+        raise TypeError(
+            f"reshape cannot make shape {tuple(new_sizes)} of an array of shape {operand.shape}: "
+            "the numbers of elements differ."
+        )
     order = list(range(operand.ndim) if dimensions is None else dimensions)
     before, after = _shared_factors([operand.shape[d] for d in order], list(new_sizes))
     return Rule(
@@ -22,6 +27,7 @@ def reshape(
         results=[after],
         local=lambda shards, block: shards.bind(block, new_sizes=shards.shapes[0]),
         native=True,
+        linear=[(0,)],
     )
 
 
@@ -31,9 +37,7 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     after: list[list[Factor]] = [[] for _ in new]
     i = j = 0
     done = [1, 1]  # elements covered on each side; unequal while the shapes are out of step
-    # JAX reports a wrong number of elements only when it lowers the op.
-    is_sound = math.prod(old) == math.prod(new) > 0
-    while is_sound and math.prod(old) * math.prod(new) > 1:
+    while math.prod(old) * math.prod(new) > 1:
         if i < len(old) and old[i] == 1:
             i += 1
         elif j < len(new) and new[j] == 1:
@@ -51,7 +55,7 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     return [tuple(dim) or whole() for dim in before], [tuple(dim) or whole() for dim in after]
 
 
-@rule("broadcast_in_dim")
+@register(built_in("broadcast_in_dim", broadcasts=True))
 def broadcast_in_dim(
     operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Rule:
@@ -63,38 +67,46 @@ def broadcast_in_dim(
         results=[dims],
         local=lambda shards, block: shards.bind(block, shape=shards.shapes[0]),
         native=True,
+        linear=[(0,)],
     )
 
 
-@rule("transpose")
+@register(built_in("transpose"))
 def transpose(operand: ShapedArray, *, permutation: Sequence[int], **_: Any) -> Rule:
     """Every dim is parallel, and takes its axes along."""
     dims = parallel_dims(operand)
-    return Rule([dims], [[dims[d] for d in permutation]], native=True)
+    return Rule([dims], [[dims[d] for d in permutation]], native=True, linear=[(0,)])
 
 
-@rule("squeeze")
+@register(built_in("squeeze"))
 def squeeze(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
     """The dims that remain are parallel."""
     dims = parallel_dims(operand, whole=dimensions)
-    return Rule([dims], [[f for d, f in enumerate(dims) if d not in dimensions]], native=True)
+    return Rule(
+        [dims], [[f for d, f in enumerate(dims) if d not in dimensions]], native=True, linear=[(0,)]
+    )
 
 
-@rule("stack")
+@register(built_in("stack"))
 def stack(*operands: ShapedArray, axis: int, **_: Any) -> Rule:
     """The operands' dims are parallel; the new one is whole."""
     dims = parallel_dims(operands[0])
-    return Rule([dims] * len(operands), [[*dims[:axis], whole(), *dims[axis:]]], native=True)
+    return Rule(
+        [dims] * len(operands),
+        [[*dims[:axis], whole(), *dims[axis:]]],
+        native=True,
+        linear=[tuple(range(len(operands)))],
+    )
 
 
-@rule("unstack")
+@register(built_in("unstack"))
 def unstack(operand: ShapedArray, *, results: Results, axis: int, **_: Any) -> Rule:
     """The dim that is taken apart is whole; the others are parallel."""
     dims = parallel_dims(operand, whole={axis})
-    return Rule([dims], [dims[:axis] + dims[axis + 1 :]] * len(results), native=True)
+    return Rule([dims], [dims[:axis] + dims[axis + 1 :]] * len(results), native=True, linear=[(0,)])
 
 
-@rule("tile")
+@register(built_in("tile"))
 def tile(operand: ShapedArray, *, reps: Sequence[int], **_: Any) -> Rule:
     """Repeated dims are whole; the others are parallel."""
     dims = parallel_dims(operand, whole={d for d, count in enumerate(reps) if count != 1})

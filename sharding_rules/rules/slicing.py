@@ -9,11 +9,12 @@ from jax.core import ShapedArray
 
 from sharding_rules.kernels import halo, slicing
 from sharding_rules.planning.factors import Factor, Rule, whole
+from sharding_rules.registry import built_in, register
 from sharding_rules.rules import window
-from sharding_rules.rules.table import rule, shard_count
+from sharding_rules.rules.shards import shard_count
 
 
-@rule("slice")
+@register(built_in("slice"))
 def static_slice(
     operand: ShapedArray,
     *,
@@ -37,10 +38,10 @@ def static_slice(
             )
             dims.append(halo.factor(geometries[dim], [math.prod(kept[:dim] + kept[dim + 1 :])]))
     local = partial(slicing.static_slice, dims, ranges, geometries)
-    return Rule([dims], [dims], local, "owner", native=True)
+    return Rule([dims], [dims], local, "owner", native=True, linear=[(0,)])
 
 
-@rule("dynamic_slice")
+@register(built_in("dynamic_slice"))
 def dynamic_slice(
     operand: ShapedArray, *starts: ShapedArray, slice_sizes: Sequence[int], **_: Any
 ) -> Rule:
@@ -50,11 +51,15 @@ def dynamic_slice(
         for size, width in zip(operand.shape, slice_sizes, strict=True)
     ]
     return Rule(
-        [dims, *([] for _ in starts)], [dims], partial(slicing.dynamic_slice, dims), "owner"
+        [dims, *([] for _ in starts)],
+        [dims],
+        partial(slicing.dynamic_slice, dims),
+        "owner",
+        linear=[(0,)],
     )
 
 
-@rule("dynamic_update_slice")
+@register(built_in("dynamic_update_slice"))
 def dynamic_update_slice(
     operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: Any
 ) -> Rule:
@@ -69,5 +74,6 @@ def dynamic_update_slice(
         results=[dims],
         local=partial(slicing.dynamic_update_slice, dims),
         leader=0,
+        linear=[(0, 1)],
         heirs={a: b for a, b in zip(patch, dims, strict=True) if a is not b},
     )

@@ -12,7 +12,7 @@ from sharding_rules.kernels import halo
 from sharding_rules.kernels.windows import Pooling
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
-from sharding_rules.rules.table import Results, family, rule
+from sharding_rules.registry import Results, built_in, register
 
 
 def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: Any) -> Rule:
@@ -23,10 +23,12 @@ def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: A
     return Rule([pooling.dims], [result], partial(pooling.reduce, kind), kind, native=True)
 
 
-family(monoid, reduce_window_sum="sum", reduce_window_max="max", reduce_window_min="min")
+register(built_in("reduce_window_sum", accumulates=True), partial(monoid, "sum"))
+register(built_in("reduce_window_max"), partial(monoid, "max"))
+register(built_in("reduce_window_min"), partial(monoid, "min"))
 
 
-@rule("reduce_window")
+@register(built_in("reduce_window"))
 def general(*operands: ShapedArray, results: Results, **params: Any) -> Rule:
     """A windowed dim needs a halo of every operand."""
     count = len(results)
@@ -36,7 +38,7 @@ def general(*operands: ShapedArray, results: Results, **params: Any) -> Rule:
     )
 
 
-@rule("select_and_gather_add")
+@register(built_in("select_and_gather_add"))
 def select_and_gather(
     tangent: ShapedArray, operand: ShapedArray, *, results: Results, **params: Any
 ) -> Rule:
@@ -46,7 +48,7 @@ def select_and_gather(
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
 
-@rule("select_and_scatter_add")
+@register(built_in("select_and_scatter_add"))
 def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
     pooling = _pooling(operand, source, params, trips=(0, 1, 1))
@@ -54,7 +56,7 @@ def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: 
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
 
-@rule("select_and_scatter")
+@register(built_in("select_and_scatter"))
 def select_and_scatter(
     operand: ShapedArray, source: ShapedArray, _: ShapedArray, **params: Any
 ) -> Rule:

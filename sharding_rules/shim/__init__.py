@@ -1,1 +1,1 @@
-"""The only code that imports `jax._src`, or knows JAX's version. `hooks` lists every patch."""
+"""What patches JAX: the table of hooks, the hooks, and the one file that knows JAX's privates."""

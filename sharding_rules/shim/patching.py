@@ -1,13 +1,13 @@
 """Reversible edits to JAX's modules and classes."""
 
 import functools
-import importlib
 import inspect
 import types
 from collections.abc import Callable
 from typing import Any
 
 from sharding_rules import settings
+from sharding_rules.shim import private
 
 Fn = Callable[..., Any]
 Undo = Callable[[], None]
@@ -17,9 +17,16 @@ def locate(target: str) -> tuple[Any, str]:
     """The owner and name of `"module:attribute"` under `jax._src`. Raises if JAX lacks it."""
     module, _, path = target.partition(":")
     *parents, name = path.split(".")
-    owner = functools.reduce(getattr, parents, importlib.import_module(f"jax._src.{module}"))
+    owner = functools.reduce(getattr, parents, private.module(module))
     getattr(owner, name)
     return owner, name
+
+
+def parameters(value: Any) -> list[str]:
+    """The parameters of the function behind `value`, as in ["x", "*", "axis", "**options"]."""
+    signature = inspect.signature(function_behind(value))
+    bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
+    return [name for name in str(inspect.Signature(bare))[1:-1].split(", ") if name != "/"]
 
 
 def replace(owner: Any, name: str, make: Callable[[Any], Any]) -> Undo:
@@ -38,7 +45,7 @@ def function_behind(value: Any) -> Any:
 
 
 def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
-    """Makes a function call `hook(stock, ...)`, unless the mode is "off".
+    """Makes a function call `hook(stock, ...)`, while the plugin is active.
 
     The function keeps its identity and only its code changes, so this reaches names that
     were imported earlier, and the rule tables that hold it.
@@ -49,7 +56,7 @@ def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
     stock.__kwdefaults__, stock.__annotations__ = keywords, fn.__annotations__
     # A thread that is already inside the trampoline must find its target, so the keyword
     # is set before the code is, and the code restored before the keyword goes.
-    fn.__kwdefaults__ = {**(keywords or {}), "_diversion": (stock, hook, settings.current)}
+    fn.__kwdefaults__ = {**(keywords or {}), "_diversion": (stock, hook, settings.is_active)}
     fn.__code__ = _trampoline.__code__.replace(co_name=code.co_name)
     fn.__signature__ = inspect.signature(stock)
 
@@ -62,5 +69,5 @@ def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
 
 def _trampoline(*args: Any, _diversion: Any, **kwargs: Any) -> Any:
     # This code runs with another module's globals, so it can name none of ours.
-    stock, hook, current = _diversion
-    return stock(*args, **kwargs) if current().mode == "off" else hook(stock, *args, **kwargs)
+    stock, hook, is_active = _diversion
+    return hook(stock, *args, **kwargs) if is_active() else stock(*args, **kwargs)

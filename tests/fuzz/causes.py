@@ -1,13 +1,12 @@
 """Second experiments, which tell whether a mismatch has another cause than the plugin."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import sharding_rules
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.testing import assert_same_values
-from tests.fuzz.programs import place
+from tests.fuzz.programs import is_narrow, place
 
 
 def other_cause(program, actual, expected):
@@ -28,11 +27,11 @@ def other_cause(program, actual, expected):
         with jax.enable_x64(True):
             if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
                 return "apart: rounding where terms cancel, and gone in float64"
-    if program.args[0].dtype == jnp.bfloat16:
-        finer = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in program.args]
+    if is_narrow(program.args[0].dtype):
+        finer = [x.astype(np.float32) if is_narrow(x.dtype) else x for x in program.args]
         exact = jax.jit(program.fn)(*finer)
         if error(actual, exact) <= error(expected, exact):
-            return "apart: rounding in bf16, which is worse on one device"
+            return "apart: rounding in a narrow float, which is worse on one device"
     with jax.disable_jit(), sharding_rules.mode("off"):
         if agree(lambda: actual, program.fn(*program.args)):
             return "apart: XLA is wrong on one device, and agrees when run op by op"

@@ -51,7 +51,10 @@ class Draw:
         return tuple(self.one(n, self.int(1, n), max(n // 2, 1), 1) for n in shape)
 
     def indices(self, low, high, shape):
-        return np.random.default_rng(self.int(0, 99)).integers(low, high, shape).astype(np.int32)
+        if np.prod(shape, dtype=float) > 2**20:  # such a program is only lowered
+            return np.broadcast_to(np.int32(0), shape)
+        rng = np.random.default_rng(self.int(0, 99))
+        return rng.integers(low, min(high, 2**31), shape).astype(np.int32)
 
 
 def bound(fn, *extras, rounds=False, **params):
@@ -188,7 +191,7 @@ def index_update(d, shape):
         return getattr(x.at[at], how)(values)
 
     at = static_index(d, shape)
-    return bound(update, np.empty(shape)[at].shape, at=at, how=d.one("set", "add", "max"))
+    return bound(update, np.broadcast_to(0, shape)[at].shape, at=at, how=d.one("set", "add", "max"))
 
 
 def pad(d, shape):
@@ -293,7 +296,9 @@ def scatter(d, shape):
     axis, how, count = d.dim(shape), d.one("add", "set", "min", "max", "subtract"), d.one(4, 2, 6)
     ids = d.indices(-2, shape[axis] + 2, count)
     if how == "set":  # which of two writes to one place wins is not defined
-        ids = np.random.default_rng(count).permutation(shape[axis] + count)[:count].astype(np.int32)
+        ids = (
+            np.random.default_rng(count).choice(shape[axis] + count, count, False).astype(np.int32)
+        )
     mode = "drop" if how == "set" else d.one("drop", "clip")
     return bound(
         update, ids, (*shape[:axis], count, *shape[axis + 1 :]), axis=axis, how=how, mode=mode

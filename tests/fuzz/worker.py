@@ -12,10 +12,10 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import sharding_rules
-from sharding_rules.shim.passes import spreading
+from sharding_rules.compiler.passes import spreading
 from sharding_rules.testing import assert_same_values
 from tests.fuzz.causes import on_auto_axes_alone, other_cause
-from tests.fuzz.programs import place, programs
+from tests.fuzz.programs import place, programs, struct, under
 
 
 def specs(tree):
@@ -33,6 +33,25 @@ def traced_specs(jitted, args):
 
 
 def check(program):
+    with under(program.flags):
+        return (check_lowering if program.is_huge else check_values)(program)
+
+
+def check_lowering(program):
+    """A program that is too large to run lowers sharded if it does on one device."""
+    jitted = jax.jit(program.fn)
+    try:
+        jitted.lower(*map(struct, program.args))
+    except Exception:
+        return "skip: fails on one device"
+    print("sharded", flush=True)
+    with jax.set_mesh(program.mesh):
+        pairs = zip(program.args, program.specs, strict=True)
+        jitted.lower(*(struct(x).update(sharding=spec) for x, spec in pairs))
+    return "lowered, with a huge dim"
+
+
+def check_values(program):
     """One device's values; stock's type if it has one; eager, jit and eval_shape agree."""
     fn, jitted = program.fn, jax.jit(program.fn)
     try:
@@ -79,7 +98,8 @@ def spreading_at_any_cost():
 def control(program):
     """Runs without the plugin what may have made a program abort."""
     if program.mesh.auto_axes:
-        jax.block_until_ready(on_auto_axes_alone(program))
+        with under(program.flags):
+            jax.block_until_ready(on_auto_axes_alone(program))
 
 
 def main(batch, first, last, check):

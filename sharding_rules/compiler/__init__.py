@@ -1,0 +1,1 @@
+"""Jaxprs in and out: typing an op, and lowering it as its plan says."""

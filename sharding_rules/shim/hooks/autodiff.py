@@ -1,0 +1,212 @@
+"""Tangents and cotangents take their primal's sharding, where stock JAX would raise."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sharding_rules import settings
+from sharding_rules.compiler import avals, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.shim import private
+from sharding_rules.shim.hooks import rows
+from sharding_rules.shim.patching import Fn
+from sharding_rules.shim.private import ad, ad_util, core, linear_util
+
+
+def _match(x: Any, like: Any, why: Why) -> Any:
+    if type(x) in (ad_util.Zero, ad_util.SymbolicZero) and avals.differ_in_sharding(x.aval, like):
+        return type(x)(x.aval.update(sharding=like.sharding))
+    return moves.match(x, like, why)
+
+
+def _types(tree: Any) -> list[Any]:
+    return [avals.type_of(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _cotangent_type(aval: Any) -> Any:
+    """A cotangent is `unreduced` where its primal is `reduced`, and the other way round."""
+    return aval.to_ct_aval() if type(aval) is core.ShapedArray else aval
+
+
+def accumulate(stock: Fn, accumulator: Any, cotangent: Any) -> None:
+    """Hooks an accumulator's `accum`, where stock refuses a cotangent that is sharded otherwise."""
+    stock(accumulator, _match(cotangent, accumulator.aval, Why.COTANGENT))
+
+
+def never_strict() -> contextlib.AbstractContextManager[Any]:
+    """Nobody can reshard inside a transposed op, so strict mode judges the forward one only."""
+    is_strict = settings.current().mode == "strict"
+    return settings.mode("resolve") if is_strict else contextlib.nullcontext()
+
+
+def linearized(stock: Fn, jaxpr: Any, in_avals: Any, *args: Any) -> Any:
+    """Hooks `_lift_linearized`, where stock refuses tangents sharded unlike the primals.
+
+    The tangents come last, after a number of arguments that varies by version.
+    """
+    cut = len(args) - len(in_avals.unflatten())
+    return stock(jaxpr, in_avals, *args[:cut], *moves.match_tree(args[cut:], in_avals, Why.TANGENT))
+
+
+def check_seeds(stock: Fn, seeds: list[Any], primals: Sequence[Any]) -> None:
+    """Hooks `_vjp_check_ct_avals`, which refuses seeds sharded unlike the results.
+
+    The caller goes on to use the list that it passes, so we edit that.
+    """
+    likes = map(_cotangent_type, primals)
+    seeds[:] = [_match(seed, like, Why.COTANGENT) for seed, like in zip(seeds, likes, strict=True)]
+    stock(seeds, primals)
+
+
+def linear_transpose(stock: Fn, fun: Fn, *primals: Any, **kwargs: Any) -> Any:
+    """Hooks `linear_transpose`, whose result refuses seeds sharded unlike those of `fun`."""
+    results: list[Any] = []
+
+    def recorded(*args: Any) -> Any:
+        out = fun(*args)
+        results[:] = map(_cotangent_type, _types(out))
+        return out
+
+    transposed = stock(recorded, *primals, **kwargs)
+    if not any(results):
+        return transposed
+    return jax.tree_util.Partial(
+        lambda inner, seeds: inner(moves.match_tree(seeds, results, Why.COTANGENT)), transposed
+    )
+
+
+def _as_primal_function_typed(out: Any, primal_type: Fn) -> Any:
+    with contextlib.suppress(linear_util.StoreException):  # it has not been traced
+        if known := primal_type():
+            return moves.match_tree(out, known[1], Why.RESULT)
+    return out
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def custom_jvp(
+    stock: Fn,
+    rule: Fn,
+    store: Any,
+    name: str,
+    rule_name: str,
+    tree: Any,
+    primal_type: Fn,
+    *args: Any,
+) -> Any:
+    """Hooks `_flatten_jvp`, which refuses a rule whose results are typed unlike the function's."""
+
+    def matched(*arguments: Any) -> Any:
+        if not _is_pair(pair := rule(*arguments)):
+            return pair
+        primals = _as_primal_function_typed(pair[0], primal_type)
+        (tangents, structure), likes = jax.tree.flatten(pair[1]), _types(primals)
+        if len(tangents) != len(likes):
+            return pair
+        return primals, jax.tree.unflatten(
+            structure, [_match(t, a, Why.TANGENT) for t, a in zip(tangents, likes, strict=True)]
+        )
+
+    return stock(matched, store, name, rule_name, tree, primal_type, *args)
+
+
+def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
+    """Hooks `_flatten_fwd`, which refuses a rule whose result is typed unlike the function's."""
+    primal_type = rows.bound(stock, (rule, *args), {}).arguments["maybe_out_type"]
+
+    def matched(*arguments: Any) -> Any:
+        pair = rule(*arguments)
+        return (
+            (_as_primal_function_typed(pair[0], primal_type), pair[1]) if _is_pair(pair) else pair
+        )
+
+    return stock(matched, *args)
+
+
+def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], *args: Any) -> Any:
+    """Hooks `_flatten_bwd`, which refuses a rule whose cotangents are sharded unlike the primals."""
+    if not any(avals.explicit_mesh([aval]) for aval in primals):
+        return stock(rule, tree, primals, *args)
+    has_logs = rows.bound(stock, (rule, tree, primals, *args), {}).arguments.get("with_logs")
+    likes = tree.unflatten(map(_cotangent_type, primals))
+
+    def match_all(cotangents: Any) -> Any:
+        if not isinstance(cotangents, tuple | list):
+            return cotangents
+        try:
+            return jax.tree.map(
+                lambda cotangent, like: _match(cotangent, like, Why.COTANGENT),
+                tuple(cotangents),
+                likes,
+                is_leaf=lambda x: x is None,
+            )
+        except ValueError:  # stock JAX reports the structure
+            return cotangents
+
+    def matched(*arguments: Any) -> Any:
+        returned = rule(*arguments)
+        if not has_logs:
+            return match_all(returned)
+        return (match_all(returned[0]), returned[1]) if _is_pair(returned) else returned
+
+    return stock(matched, tree, primals, *args)
+
+
+def transpose_conv(stock: Fn, cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> Any:
+    """Hooks a conv's transpose. With batch groups, stock asks for the lhs's sharding on an array
+    of another shape. If that fails, we ask for none.
+    """
+    if params["batch_group_count"] > 1 and avals.explicit_mesh([lhs.aval]):
+        with settings.mode("off"), contextlib.suppress(*private.REFUSALS):
+            jax.eval_shape(lambda: stock(cotangent, lhs, rhs, **params))
+            return stock(cotangent, lhs, rhs, **params)
+        no_mesh = NamedSharding(jax.sharding.AbstractMesh((), ()), PartitionSpec())
+        lhs = ad.UndefinedPrimal(lhs.aval.update(sharding=no_mesh))
+    return stock(cotangent, lhs, rhs, **params)
+
+
+def transpose_broadcast(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+    """Hooks a broadcast's transpose, where stock forgets to sum over a stretched dim that carries
+    an axis of size 1. We take that axis off the operand's type.
+    """
+    if ad.is_undefined_primal(operand) and (mesh := avals.explicit_mesh([operand.aval])):
+        spec = avals.spec_of(operand.aval)
+        dims = zip(spec, operand.aval.shape, params["broadcast_dimensions"], strict=True)
+        kept = tuple(axes if size == params["shape"][dim] else () for axes, size, dim in dims)
+        if kept != spec:
+            operand = ad.UndefinedPrimal(avals.with_spec(operand.aval, mesh, kept))
+    return stock(cotangent, operand, **params)
+
+
+def transpose_window_sum(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+    """Hooks a window sum's transpose, where stock pads to a size that the axes do not divide and
+    then sums. We bind one op, which needs only a halo.
+    """
+    aval, sizes, strides = (
+        avals.type_of(cotangent),
+        params["window_dimensions"],
+        params["window_strides"],
+    )
+    if aval is None or not any(
+        a and (w, s) != (1, 1) for a, w, s in zip(avals.spec_of(aval), sizes, strides, strict=True)
+    ):
+        return stock(cotangent, operand, **params)
+    padding = []
+    for dim, size in enumerate(operand.aval.shape):
+        extent = (sizes[dim] - 1) * params["window_dilation"][dim] + 1
+        low = extent - 1 - params["padding"][dim][0]
+        dilated = core.dilate_dim(size, params["base_dilation"][dim])
+        padding.append(
+            (low, dilated + extent - 1 - low - core.dilate_dim(aval.shape[dim], strides[dim]))
+        )
+    swapped = {
+        "window_strides": params["base_dilation"],
+        "base_dilation": strides,
+        "padding": tuple(padding),
+    }
+    return [private.reduce_window_sum_p.bind(cotangent, **{**params, **swapped})]

@@ -1,0 +1,94 @@
+"""`vmap` over arguments whose mapped dims are sharded differently."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from sharding_rules.compiler import avals, inference, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.planning.layout import Axes, with_dim, without
+from sharding_rules.shim import private
+from sharding_rules.shim.patching import Fn
+from sharding_rules.shim.private import core
+
+
+def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
+    """Hooks `_mapped_axis_spec`, where stock refuses mapped dims that are sharded differently.
+
+    Gives every mapped dim the axes of the largest array that has any, editing `args`.
+    """
+    try:
+        return stock(args, dims)
+    except ValueError:
+        mapped = [
+            (a, d)
+            for x, d in zip(args, dims, strict=True)
+            if isinstance(d, int) and (a := avals.type_of(x))
+        ]
+        if not (sharded := [(aval, dim) for aval, dim in mapped if avals.spec_of(aval)[dim]]):
+            raise
+    leader, leading_dim = max(sharded, key=lambda pair: pair[0].size)
+    axes = avals.spec_of(leader)[leading_dim]
+    for index, dim in enumerate(dims):
+        x = moves.onto_mesh(args[index], leader.sharding.mesh) if isinstance(dim, int) else None
+        if aval := avals.type_of(x):
+            spec = with_dim(without(avals.spec_of(aval), axes), dim % aval.ndim, axes)
+            args[index] = moves.to(x, spec, Why.VMAP)
+    return stock(args, dims)
+
+
+def check_unmapped(stock: Fn, axes: Axes | None, args: list[Any], dims: Sequence[Any]) -> None:
+    """Hooks `_check_ema_unmapped_args`, where stock refuses an argument that is not mapped but
+    carries the mapped dim's axes. We gather those from it, editing `args`.
+    """
+    for index, dim in enumerate(dims if axes else ()):
+        if dim is None:
+            args[index] = moves.drop_axes(args[index], axes or (), Why.VMAP)
+    stock(axes, args, dims)
+
+
+def broadcast(stock: Fn, x: Any, sz: Any, axis: int, mesh_axis: Any) -> Any:
+    """Hooks `batching.broadcast`. An unmapped value gives up the axes of its new mapped dim."""
+    if mesh_axis:
+        x = moves.drop_axes(x, (mesh_axis,) if isinstance(mesh_axis, str) else mesh_axis, Why.VMAP)
+    return stock(x, sz, axis, mesh_axis)
+
+
+def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedArray) -> Any:
+    """Hooks `_unmap_shaped_array`. Takes vmap's axes off the other dims, so none appears twice."""
+    if axes and dim is not None and (mesh := inference.mesh_of([aval], {})):
+        aval = avals.with_spec(
+            aval, mesh, without(avals.spec_of(aval), (axes,) if isinstance(axes, str) else axes)
+        )
+    return stock(size, dim, axes, aval)
+
+
+def conv(
+    stock: Fn, axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any
+) -> Any:
+    """Hooks a conv's batching rule, where stock merges the mapped dim into the batch by a reshape
+    that moves the data. We merge them in an order that leaves every shard where it is.
+    """
+    (lhs, rhs), (mapped, rhs_mapped), numbers = operands, dims, params["dimension_numbers"]
+    aval = avals.type_of(lhs)
+    if aval is None or mapped is None or rhs_mapped is not None or params["batch_group_count"] > 1:
+        return stock(axis_data, operands, dims, **params)
+    batch = numbers.lhs_spec[0] + (mapped <= numbers.lhs_spec[0])
+    counts = [
+        avals.grid_of(aval.sharding.mesh).count(avals.spec_of(aval)[d]) for d in (mapped, batch)
+    ]
+    if counts[1] == 1 or aval.shape[mapped] == 1 or not aval.size:
+        return stock(axis_data, operands, dims, **params)
+    lhs = jnp.moveaxis(lhs, (mapped, batch), (0, 1))
+    sizes, rest = lhs.shape[:2], lhs.shape[2:]
+    blocks = [size // count for size, count in zip(sizes, counts, strict=True)]
+    lhs = lhs.reshape(counts[0], blocks[0], counts[1], blocks[1], *rest).swapaxes(1, 2)
+    lhs = jnp.moveaxis(lhs.reshape(math.prod(sizes), *rest), 0, numbers.lhs_spec[0])
+    out = private.conv_general_dilated_p.bind(lhs, rhs, **avals.unrequested(params))
+    out = jnp.moveaxis(out, numbers.out_spec[0], 0)
+    out = (
+        out.reshape(*counts, *blocks, *out.shape[1:]).swapaxes(1, 2).reshape(*sizes, *out.shape[1:])
+    )
+    return jnp.moveaxis(out, 1, numbers.out_spec[0] + 1), 0

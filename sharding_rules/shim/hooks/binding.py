@@ -1,0 +1,159 @@
+"""`Primitive`: every op is typed and bound through two of its attributes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from sharding_rules import registry, settings
+from sharding_rules.compiler import avals, inference, libraries, review
+from sharding_rules.diagnostics import policy
+from sharding_rules.shim import private
+from sharding_rules.shim.hooks import transforms
+from sharding_rules.shim.hooks.transforms import Bind
+from sharding_rules.shim.private import ad, batching, core, pe
+
+_ever_refused: set[str] = set()
+"""The names of the primitives that we have typed. Only their ops need a second look."""
+
+
+class AbstractEval:
+    """Replaces `Primitive.abstract_eval` on the class, and so for every primitive.
+
+    Stock's rule runs first. If it refuses for the sake of sharding, the planner types the op.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __get__(self, primitive: Any, owner: type) -> Any:
+        if primitive is None:
+            return self._original
+        stock = private.stock_abstract_eval(primitive)
+        return functools.partial(_evaluate, primitive, stock) if settings.is_active() else stock
+
+    def __set__(self, primitive: Any, rule: Any) -> None:
+        vars(primitive)["abstract_eval"] = rule
+
+
+def _evaluate(
+    primitive: core.Primitive, stock: Callable[..., Any], /, *operands: Any, **params: Any
+) -> Any:
+    results: Any
+    if not registry.overrides_stock(primitive):
+        try:
+            results, effects = stock(*operands, **params)
+        except Exception:  # a typing rule may refuse with any class of error
+            if inference.needs_no_rule(primitive) or not inference.mesh_of(operands, params):
+                raise
+        else:
+            if registry.lookup(primitive):
+                return results, effects
+            listed = results if primitive.multiple_results else [results]
+            results = libraries.retyped(primitive, operands, listed, params)
+            return (results if primitive.multiple_results else results[0]), effects
+    elif not inference.mesh_of(operands, params):
+        return stock(*operands, **params)
+    results, effects, _ = inference.typed(primitive, operands, params)
+    _ever_refused.add(primitive.name)
+    return (results if primitive.multiple_results else results[0]), effects
+
+
+def around(stock: Bind) -> Bind:
+    """Wraps `Primitive.bind_with_trace`, to repair an op's `out_sharding` and to review its plan.
+
+    An eager op comes here again from inside its own jit.
+    """
+    handlers: dict[type, Bind] = {
+        pe.DynamicJaxprTrace: stock,
+        pe.JaxprTrace: stock,
+        ad.JVPTrace: functools.partial(transforms.differentiated, stock),
+        ad.LinearizeTrace: functools.partial(transforms.differentiated, stock),
+        batching.BatchTrace: functools.partial(transforms.batched, stock),
+    }
+
+    def bind_with_trace(
+        primitive: core.Primitive,
+        trace: Any,
+        args: Sequence[Any],
+        types: Sequence[Any],
+        params: dict[str, Any],
+        /,
+    ) -> Any:
+        handler = handlers.get(type(trace))
+        if handler is None or not settings.is_active():
+            return stock(primitive, trace, args, types, params)
+        if "dst_sharding" in params and handler is stock:
+            args, types = _on_mesh_of_partial_sum(primitive, trace, args, types, params)
+        try:
+            results = handler(primitive, trace, args, types, params)
+        except ValueError:
+            if (repaired := _with_unit_dims_whole(primitive, types, params)) is None:
+                raise
+            results = handler(primitive, trace, args, types, params := repaired)
+        if handler is stock:
+            may_be_ours = primitive.name in _ever_refused
+            if may_be_ours and inference.is_refused(primitive, types, params):
+                first = results[0] if primitive.multiple_results else results
+                private.check_on_entry(first, primitive, _require_plugin)
+            if policy.needs_review(types) or (may_be_ours and not registry.lookup(primitive)):
+                review.staged(primitive, types, params)
+        return results
+
+    return bind_with_trace
+
+
+def _on_mesh_of_partial_sum(
+    reshard: core.Primitive,
+    trace: Any,
+    args: Sequence[Any],
+    types: Sequence[Any],
+    params: dict[str, Any],
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The operand of a reshard that makes a partial sum, first brought onto the Explicit mesh.
+
+    From Auto axes, as in the gradient of `auto_axes`, XLA would count it once on each device.
+    """
+    target = params["dst_sharding"]
+    if not avals.is_tagged(target) or not target.spec.unreduced or avals.explicit_mesh(types):
+        return args, types
+    whole = target.update(spec=jax.P(*target.spec.partitions))
+    with core.set_current_trace(trace):
+        moved = reshard.bind(*args, **{**params, "dst_sharding": whole})
+    return [moved], [core.typeof(moved)]
+
+
+def _require_plugin() -> None:
+    """Stock's lowering assumes the types that it accepts, and may compute a wrong value for ours."""
+    if not settings.is_active():
+        raise RuntimeError(
+            "This program was traced with sharding_rules on, and has ops that stock JAX refuses, so "
+            "it must be lowered with sharding_rules on too. Once compiled or exported, it needs no "
+            "plugin."
+        )
+
+
+def _with_unit_dims_whole(
+    primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
+) -> dict[str, Any] | None:
+    """`params` without the axes that `out_sharding` names for dims of size 1, if it names any."""
+    name = avals.requested(params)
+    if (
+        name is None
+        or not isinstance(sharding := params[name], NamedSharding)
+        or not sharding.mesh.explicit_axes
+    ):
+        return None
+    try:
+        if registry.facts_of(primitive).only_moves:
+            shape = types[0].shape
+        else:
+            shape = inference.unsharded_types(
+                primitive, types, params, sharding.mesh.abstract_mesh
+            )[0][0].shape
+    except private.REFUSALS:  # the caller raises the first error
+        return None
+    repaired = avals.fit_unit_dims(sharding, shape)
+    return None if repaired is sharding else {**params, name: repaired}

@@ -1,0 +1,157 @@
+"""Refusals that `jax.numpy` and `jax.nn` raise before any primitive is bound."""
+
+import contextlib
+import contextvars
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sharding_rules.compiler import avals, inference, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.compiler.roll import roll_p
+from sharding_rules.diagnostics import policy
+from sharding_rules.planning.layout import to_spec
+from sharding_rules.rules.elementwise import pointwise
+from sharding_rules.shim import private
+from sharding_rules.shim.patching import Fn
+from sharding_rules.shim.private import core
+
+_is_a_guess = contextvars.ContextVar("is_a_guess", default=False)
+
+
+def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
+    """Hooks `broadcast_shardings`, which refuses arrays that disagree. We give their sum's."""
+    try:
+        return stock(*types)
+    except private.REFUSALS:
+        if not (mesh := avals.explicit_mesh(types)):
+            raise
+    return joint_sharding(types, mesh)
+
+
+def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedSharding:
+    """The sharding that the sum of such arrays would have."""
+    result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
+    plan = inference.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
+    policy.review("broadcast", plan, types)
+    return NamedSharding(mesh, plan.result_specs[0])
+
+
+def broadcast_to(stock: Fn, arr: Any, shape: Sequence[int], sharding: Any = None) -> Any:
+    """Hooks `broadcast_to`, which refuses an array sharded unlike the target. We move it."""
+    if sharding is None or (aval := avals.type_of(arr)) is None or aval.ndim > len(shape):
+        return stock(arr, shape, sharding)
+    sharding = avals.fit_unit_dims(sharding, shape)
+    try:
+        return stock(arr, shape, sharding)
+    except ValueError:
+        lead = len(shape) - aval.ndim
+        if any(
+            size not in (1, wanted) for size, wanted in zip(aval.shape, shape[lead:], strict=True)
+        ):
+            raise
+    if _is_a_guess.get():
+        return stock(arr, shape, None)
+    with jax.named_scope(Why.BROADCAST.scope):
+        return lax.broadcast_in_dim(arr, shape, range(lead, len(shape)), out_sharding=sharding)
+
+
+@contextlib.contextmanager
+def guessing() -> Iterator[None]:
+    """`.at[]` broadcasts the update to a guessed sharding, which is not worth a move."""
+    token = _is_a_guess.set(True)
+    try:
+        yield
+    finally:
+        _is_a_guess.reset(token)
+
+
+def is_sharded(stock: Fn, arr: Any) -> bool:
+    """Hooks `NDIndexer.is_sharded`, by which eager indexing takes a gather where a trace takes a
+    slice, and so gets another type. We have it take the slice.
+    """
+    return stock(arr) and avals.type_of(arr) is None
+
+
+def index_to_gather(stock: Fn, indexer: Any, *, x_sharding: Any, **kwargs: Any) -> Any:
+    """Hooks `_index_to_gather`, which guesses the indexed part's sharding. We drop a bad guess."""
+    indices = [aval for aval in map(avals.type_of, jax.tree.leaves(indexer)) if aval]
+    mesh = indices[0].sharding.mesh if indices else x_sharding.mesh
+    if not mesh.explicit_axes:
+        return stock(indexer, x_sharding=x_sharding, **kwargs)
+    try:
+        found = stock(indexer, x_sharding=x_sharding, **kwargs)
+    except private.REFUSALS:  # an axis twice, or on no mesh; any other error comes again
+        whole = NamedSharding(mesh, PartitionSpec(*[None] * len(x_sharding.spec)))
+        return stock(indexer, x_sharding=whole, **kwargs)._replace(slice_sharding=None)
+    try:
+        core.ShapedArray(tuple(found.slice_shape), np.float32, sharding=found.slice_sharding)
+    except ValueError:
+        return found._replace(slice_sharding=None)
+    return found
+
+
+def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
+    """Hooks `jnp.roll`, which in stock joins two slices. On a sharded dim we bind one op."""
+    aval = avals.type_of(a)
+    if aval is None or not any(avals.spec_of(aval)):
+        return stock(a, shift, axis)
+    if axis is None:
+        return moves.match(roll(stock, a.ravel(), shift, 0).reshape(a.shape), aval, Why.RESULT)
+    dims = [
+        np.lib.array_utils.normalize_axis_index(operator.index(d), aval.ndim)
+        for d in np.ravel(axis)
+    ]
+    if not any(avals.spec_of(aval)[dim] for dim in dims):
+        return stock(a, shift, axis)
+    if not aval.size:
+        return a
+    if any(isinstance(x, core.Tracer) for x in jax.tree.leaves(shift)) or np.ndim(shift) > 1:
+        return moves.match(stock(moves.clear_dims(a, dims), shift, axis), aval, Why.WHOLE)
+    for dim, step in zip(*np.broadcast_arrays(dims, shift), strict=True):
+        a = roll_p.bind(a, shift=int(step), axis=int(dim))
+    return a
+
+
+def repeat(stock: Fn, a: Any, repeats: Any, axis: Any = None, **kwargs: Any) -> Any:
+    """Hooks `jnp.repeat`, which wants `out_sharding` for a sharded dim. We do without."""
+    try:
+        return stock(a, repeats, axis, **kwargs)
+    except ValueError:  # any other mistake is raised again below
+        if avals.type_of(a) is None or kwargs.pop("out_sharding", None) is not None:
+            raise
+    return private.repeat(repeats, a.ravel() if axis is None else a, axis=axis or 0, **kwargs)
+
+
+def cumulative(
+    stock: Fn, name: str, reduction: Fn, a: Any, axis: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Hooks `_cumulative_reduction`, which refuses a sharded array with no axis. We flatten it."""
+    if axis is None and (aval := avals.type_of(a)) and any(avals.spec_of(aval)):
+        a, axis = a.ravel(), 0
+    return stock(name, reduction, a, axis, *args, **kwargs)
+
+
+def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
+    """Hooks `Array._value`, where jax 0.10 cannot assemble an empty array from its shards."""
+    if array.size or array.is_deleted() or avals.type_of(array) is None:
+        return stock(array)
+    return np.empty(array.shape, array.dtype)
+
+
+def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hooks `_one_hot`, which wants the indices sharded as `out_sharding` has them. We move them."""
+    if (sharding := kwargs.get("out_sharding")) is not None and isinstance(
+        axis := kwargs["axis"], int
+    ):
+        spec = list(to_spec(sharding.spec.partitions, x.ndim + 1))
+        del spec[axis]
+        x = moves.to(
+            moves.onto_mesh(x, sharding.mesh) if any(spec) else x, tuple(spec), Why.BROADCAST
+        )
+    return stock(x, *args, **kwargs)

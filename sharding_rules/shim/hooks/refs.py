@@ -1,0 +1,64 @@
+"""Reads and writes of a sharded ref work as those of an array do.
+
+JAX lowers them as ops on the ref's array, which are planned like any others. Only their types,
+which it works out apart from those ops, need hooks.
+"""
+
+from typing import Any
+
+import jax
+
+from sharding_rules.compiler import avals, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.shim import private
+from sharding_rules.shim.patching import Fn
+from sharding_rules.shim.private import core
+
+
+def view_type(stock: Fn, transform: Any, aval: Any) -> Any:
+    """Hooks `transform_type`, where stock refuses to index or reshape most sharded refs.
+
+    The view gets the sharding that the same expression has on an array.
+    """
+    indices, structure = jax.tree.flatten(transform)
+    types = [x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices]
+    if type(aval) is not core.ShapedArray or not (mesh := avals.explicit_mesh([aval, *types])):
+        return stock(transform, aval)
+    if not any(any(avals.spec_of(x)) for x in (aval, *types)):
+        return stock(transform, aval)
+    view = stock(transform, avals.with_spec(aval, mesh, ()))
+    if type(view) is not core.ShapedArray:
+        return view
+
+    def read(array: jax.Array, *leaves: jax.Array) -> jax.Array:
+        return private.transform_array(array, [jax.tree.unflatten(structure, leaves)])
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        (found,) = jax.make_jaxpr(read)(private.plain_storage(aval), *types).out_avals
+    return view.update(sharding=found.sharding)
+
+
+def add_any_sharding(stock: Fn, ref: Any, value: Any, *indices: Any, tree: Any) -> Any:
+    """Hooks `_addupdate_abstract_eval`, where stock wants the value sharded as the view is."""
+    if type(value) is core.ShapedArray and avals.explicit_mesh(
+        [getattr(ref, "inner_aval", None), value]
+    ):
+        view = ref.inner_aval
+        for transform in jax.tree.unflatten(tree, indices):
+            view = transform.transform_type(view)
+        if view.shape == value.shape:
+            value = value.update(sharding=view.sharding)
+    return stock(ref, value, *indices, tree=tree)
+
+
+def write(stock: Fn, array: Any, value: Any, indices: Any, tree: Any) -> Any:
+    """Hooks `_swap_discharge` and `_addupdate_discharge`, whose ops may change the array's type.
+
+    The new contents are the last result, or the only one. They take the ref's sharding.
+    """
+    results = stock(array, value, indices, tree)
+    if (aval := avals.type_of(array)) is None:
+        return results
+    if isinstance(results, tuple):
+        return results[0], moves.match(results[1], aval, Why.REF)
+    return moves.match(results, aval, Why.REF)

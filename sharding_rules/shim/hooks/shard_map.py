@@ -1,0 +1,79 @@
+"""`shard_map` moves its arguments to its `in_specs` on Explicit axes, as it does on Auto axes."""
+
+import contextvars
+from collections.abc import Sequence, Set
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from sharding_rules import settings
+from sharding_rules.compiler import avals, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.planning.layout import Spec, to_spec, without
+from sharding_rules.shim.patching import Fn
+from sharding_rules.shim.private import core
+
+_manual_axes: contextvars.ContextVar[Set[str]] = contextvars.ContextVar("manual_axes")
+
+
+def note_manual_axes(stock: Fn, *args: Any) -> Any:
+    """Hooks `_shmap_checks`, which works out the axes that a call makes manual, to note them."""
+    mesh, axes = stock(*args)
+    _manual_axes.set(frozenset(axes) - set(mesh.manual_axes))
+    return mesh, axes
+
+
+def move_arguments(stock: Fn, f: Fn, mesh: Any, *args: Any) -> None:
+    """Hooks `_check_specs_vs_args`, after which stock refuses an argument that lies otherwise.
+
+    The caller goes on to use the list of arguments that it passes, so we edit that.
+    """
+    stock(f, mesh, *args)
+    *_, specs, arguments = args
+    manual = _manual_axes.get(frozenset())
+    if settings.current().mode != "resolve" or not manual <= set(mesh.explicit_axes):
+        return
+    for index, (x, wanted) in enumerate(zip(arguments, specs, strict=True)):
+        aval = core.shaped_abstractify(x)
+        is_placed = avals.explicit_mesh([aval]) == mesh.abstract_mesh
+        is_loose = type(aval) is core.ShapedArray and aval.sharding.mesh.empty
+        if isinstance(wanted, jax.P) and (is_placed or is_loose):
+            spec = _argument_spec(aval, wanted, manual, mesh)
+            if spec != avals.respecified(aval, avals.spec_of(aval)):
+                x = x if is_placed else jax.reshard(x, NamedSharding(mesh, jax.P()))
+                arguments[index] = moves.move(x, spec, Why.SHARD_MAP)
+
+
+def _argument_spec(aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh: Any) -> jax.P:
+    """`wanted`, with the axes that stay Explicit kept on their dims as far as they divide them."""
+    grid, own = avals.grid_of(mesh.abstract_mesh), aval.sharding.spec
+    named, kept = to_spec(wanted.partitions, aval.ndim), without(avals.spec_of(aval), manual)
+    if jax.config.jax_remove_size_one_mesh_axis_from_type:
+        named = tuple(map(grid.splitting, named))
+    spec = []
+    for size, first, rest in zip(aval.shape, named, kept, strict=True):
+        while size % grid.count(first + rest):
+            rest = rest[:-1]
+        spec.append(first + rest)
+    reduced, unreduced = own.reduced - manual, own.unreduced - manual
+    return avals.tagged(tuple(spec), reduced | wanted.reduced, unreduced | wanted.unreduced)
+
+
+def lowered_sharding(stock: Fn, ctx: Any, mesh: Any, manual: Set[str], spec: Any, aval: Any) -> Any:
+    """Hooks `_shardy_shard_map_sharding`, where jax 0.10 gathers the axes that stay Explicit.
+
+    That happens under a sharded `vmap`. We name them, as later versions do.
+    """
+    if (own := avals.explicit_mesh([aval])) and not own.auto_axes:
+        if _starts_with(avals.spec_of(aval), to_spec(spec.partitions, aval.ndim), manual):
+            spec = aval.sharding.spec
+    return stock(ctx, mesh, manual, spec, aval)
+
+
+def _starts_with(spec: Spec, named: Sequence[Sequence[str]], manual: Set[str]) -> bool:
+    """Whether each dim of `spec` has its `named` axes first, and no other manual one."""
+    return all(
+        axes[: len(first)] == first and set(manual).isdisjoint(axes[len(first) :])
+        for axes, first in zip(spec, named, strict=True)
+    )

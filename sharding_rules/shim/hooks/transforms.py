@@ -1,0 +1,136 @@
+"""An op has the same type under `jvp` and `vmap` as it has alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from sharding_rules import registry, settings
+from sharding_rules.compiler import avals, inference, moves, review
+from sharding_rules.compiler.moves import Why
+from sharding_rules.diagnostics import policy
+from sharding_rules.shim import private
+from sharding_rules.shim.private import batching, core
+
+Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Any]], Any]
+
+
+def _expected(
+    primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
+) -> inference.Typed | None:
+    """The op's types without the transform; None if the transform's rule has the last word."""
+    if not registry.rule_of(primitive) or not inference.mesh_of(types, params):
+        return None
+    try:
+        return inference.typed(primitive, types, params)
+    except (
+        *private.REFUSALS,
+        *private.COLLECTIVE_ERRORS,
+    ):  # the transform's own rule raises it again
+        return None
+
+
+def differentiated(
+    stock: Bind,
+    primitive: core.Primitive,
+    trace: Any,
+    args: Sequence[Any],
+    types: Sequence[Any],
+    params: dict[str, Any],
+) -> Any:
+    """A derivative rule may compute by other ops, and so arrive at other shardings."""
+    results = stock(primitive, trace, args, types, params)
+    if (expected := _expected(primitive, types, params)) is None:
+        return results
+
+    def is_off(result: Any, like: core.ShapedArray) -> bool:
+        parts = [result, result.tangent] if _belongs(result, trace) else [result]
+        return any(
+            isinstance(x, core.Tracer | jax.Array)
+            and avals.differ_in_sharding(core.typeof(x), like)
+            for x in parts
+        )
+
+    return _retyped(primitive, trace, results, expected, is_off)
+
+
+def batched(
+    stock: Bind,
+    primitive: core.Primitive,
+    trace: Any,
+    args: Sequence[Any],
+    types: Sequence[Any],
+    params: dict[str, Any],
+) -> Any:
+    """A batching rule sees the mapped dim, but no axis may move onto it or off it."""
+    mapped = any(_belongs(x, trace) and x.batch_dim is not None for x in args)
+    if not mapped or not registry.rule_of(primitive):
+        return stock(primitive, trace, args, types, params)
+    hidden = tuple(trace.axis_data.explicit_mesh_axis or ())
+    with core.set_current_trace(trace):
+        if hidden:
+            if not registry.facts_of(primitive).only_moves:
+                args = [moves.drop_axes(x, hidden, Why.VMAP) for x in args]
+            types, params = [core.typeof(x) for x in args], avals.not_requesting(params, hidden)
+        if (expected := _expected(primitive, types, params)) is None:
+            return stock(primitive, trace, args, types, params)
+        if expected.chosen:
+            if policy.needs_review(types):
+                review.op(primitive, types, params)
+            specs = zip(args, expected.chosen.operands, strict=True)
+            args = [moves.to(x, spec, Why.OPERAND) for x, spec in specs]
+            types = [core.typeof(x) for x in args]
+    try:
+        results = stock(primitive, trace, args, types, params)
+    except NotImplementedError:  # a conv's batching rule takes only some out_shardings
+        if not avals.requested(params):
+            raise
+        results = stock(primitive, trace, args, types, avals.unrequested(params))
+
+    def is_off(result: Any, like: core.ShapedArray) -> bool:
+        off = avals.differ_in_sharding(core.typeof(result), like)
+        if (
+            _belongs(result, trace)
+            and result.batch_dim is not None
+            and (full := avals.type_of(result.val))
+        ):
+            off |= avals.spec_of(full)[result.batch_dim] != hidden
+        return off and (
+            expected.chosen is not None or not _stock_batches(primitive, trace, args, params)
+        )
+
+    return _retyped(primitive, trace, results, expected, is_off)
+
+
+def _stock_batches(
+    primitive: core.Primitive, trace: Any, args: Sequence[Any], params: dict[str, Any]
+) -> bool:
+    """Whether stock JAX accepts the mapped op, in which case its type stands."""
+    values, dims = zip(*map(trace.to_batch_info, args), strict=True)
+    rule, data = batching.fancy_primitive_batchers[primitive], trace.axis_data
+    with settings.mode("off"), core.set_current_trace(trace.parent_trace):
+        with core.remove_explicit_mesh_axis_names(data.explicit_mesh_axis):
+            try:
+                jax.eval_shape(lambda: rule(data, values, dims, **params)[0])
+            except private.REFUSALS:
+                return False
+    return True
+
+
+def _retyped(
+    primitive: core.Primitive,
+    trace: Any,
+    results: Any,
+    expected: inference.Typed,
+    is_off: Callable[..., bool],
+) -> Any:
+    given = list(results) if primitive.multiple_results else [results]
+    for index, like in enumerate(expected.results):
+        if is_off(given[index], like):
+            with core.set_current_trace(trace):
+                given[index] = moves.move(given[index], like.sharding.spec, Why.RESULT)
+    return given if primitive.multiple_results else given[0]
+
+
+def _belongs(x: Any, trace: Any) -> bool:
+    return isinstance(x, core.Tracer) and getattr(x._trace, "tag", None) is trace.tag
