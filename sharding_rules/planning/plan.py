@@ -90,6 +90,16 @@ class Plan:
         ]
         return [transfer for group in found for transfer in group if transfer.bytes]
 
+    def partial_operand(self, index: int) -> Axes:
+        """The axes over which operand `index` is a partial sum while the op is computed."""
+        axes = set(self.problem.operands[index].layout.partial)
+        for step in self.operand_routes[index]:
+            if step.kind in routes.REDUCTIONS:
+                axes -= set(step.axes)
+            elif step.kind in (routes.KEEP_ONE, routes.EMBED):
+                axes |= set(step.axes)
+        return tuple(sorted(axes))
+
     def arriving(self, ready: Container[int]) -> "Plan":
         """This plan, with the operands at the indices `ready` given as the op computes on them."""
         if not ready:

@@ -49,11 +49,13 @@ class Window(NamedTuple):
     padding: tuple[int, int]
 
 
-def pieces(span: Span, receiver: int = 0) -> list[Piece]:
-    """What `receiver` needs, in order, cut at the edges of shards."""
+def pieces(span: Span, receiver: int = 0, existing: bool = False) -> list[Piece]:
+    """What `receiver` needs, in order, cut at the edges of shards; or only its `existing` rows."""
     first = span.start + receiver * (span.step - span.block)
     end, block = first + span.length, span.block
-    if not span.length:
+    if existing:
+        first, end = max(first, -receiver * block), min(end, span.size - receiver * block)
+    if end <= first:
         return []
     return [
         Piece(offset, max(first - offset * block, 0), min(end - offset * block, block))
@@ -67,8 +69,8 @@ def rounds(span: Span) -> tuple[Round, ...]:
     needs = [
         (piece.high - piece.low, receiver + piece.offset, receiver, piece.low)
         for receiver in range(span.shards)
-        for piece in pieces(span, receiver)
-        if piece.offset and 0 <= receiver + piece.offset < span.shards
+        for piece in pieces(span, receiver, existing=True)
+        if piece.offset
     ]
     schedule: list[tuple[Round, set[int]]] = []
     for width, sender, receiver, low in sorted(needs, reverse=True):

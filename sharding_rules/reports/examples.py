@@ -15,6 +15,7 @@ from sharding_rules.compiler.roll import roll_p
 from sharding_rules.diagnostics.policy import short
 from sharding_rules.registry import RuleFn
 from sharding_rules.shim import private
+from sharding_rules.shim.private import core
 
 
 class Example(NamedTuple):
@@ -38,6 +39,8 @@ def examples() -> dict[RuleFn, Example]:
 
 def _collect(jaxpr: Any, found: dict[RuleFn, Example]) -> None:
     for eqn in private.opened(jaxpr).eqns:
+        if registry.facts_of(eqn.primitive).control == "call":
+            _collect(next(core.jaxprs_in_params(eqn.params)), found)
         if fn := registry.rule_of(eqn.primitive):
             operands, results = avals.of_equation(eqn)
             rule = registry.apply(fn, eqn.primitive.name, operands, results, eqn.params)

@@ -115,6 +115,10 @@ def lowered_function(primitive: core.Primitive) -> Callable[..., Any] | None:
 # Types.
 
 
+STACKS_PARTIAL_SUMS = hasattr(module("array"), "UnreducedArray")
+"""Whether JAX rewrites an `unreduced` array as a stack of its terms before lowering (0.12.2)."""
+
+
 def is_sum(spec: jax.P) -> bool:
     """Whether the reduction that `spec` leaves pending is a sum, as it always is in jax 0.10."""
     kind = getattr(spec, "unreduced_kind", None)

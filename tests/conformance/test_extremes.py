@@ -132,8 +132,8 @@ class StorageTest(MeshTest):
 
     @absltest.skipUnless(hasattr(pjit, "explicit_layout"), "needs jax 0.12")
     def test_a_stated_layout(self):
-        fn = pjit.explicit_layout(lambda x: lax.reduce_max(x, (1,)), in_layouts=Layout((1, 0)))
-        assert_same_values(jax.jit(fn)(self.put(X, "x", "y")), X.max(1))
+        fn = pjit.explicit_layout(lambda x: (x[:, 4:8], x[1:]), in_layouts=Layout((1, 0)))
+        assert_same_values(jax.jit(fn)(self.put(X, "x", "y")), (X[:, 4:8], X[1:]))
 
     def test_an_operand_typed_with_no_mesh_is_not_taken_for_replicated(self):
         def fn(a, b, w):

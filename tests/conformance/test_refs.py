@@ -34,7 +34,9 @@ class RefTest(ConformanceTest):
             self.assertEqual(jax.typeof(ref[...]), jax.typeof(x))
             return part, ref[...]
 
-        self.assertConforms(fn, (X, IDS), specs, transforms=("eager", "grad"))
+        # Even on one device, jax 0.10 cannot transpose the write of a constant.
+        transforms = ["eager"] + ["grad"] * (jax.__version_info__ >= (0, 11))
+        self.assertConforms(fn, (X, IDS), specs, transforms=transforms)
 
     @parameterized.parameters("everything", "row", "half", "uneven", "rows")
     def test_a_read_has_the_type_of_an_arrays(self, name):
@@ -45,12 +47,20 @@ class RefTest(ConformanceTest):
             from_ref, from_array = jax.eval_shape(fn, *jax.device_put((X, IDS), (BOTH, P("x"))))
         self.assertEqual(from_ref.sharding, from_array.sharding)
 
+    def test_a_view_of_a_view(self):
+        def fn(x, ids):
+            ref = jax.new_ref(x)
+            ref.at[2:6][:, ids] = ref.at[:, 4:8][ids]
+            return ref[...], ref.at[1:, :][2:, ::2]
+
+        self.assertConforms(fn, (X, IDS), [BOTH, P("x")], transforms=("eager",))
+
     def test_in_a_loop_and_under_vmap(self):
         def fn(x):
             ref = jax.new_ref(x)
 
             def step(i, _):
-                ref[i] = ref[i - 1] + ref.at[:, :][i]
+                ref[i] = ref[i - 1] + ref[i]
 
             lax.fori_loop(1, 8, step, None)
             return ref[...]

@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, libraries, review
+from sharding_rules.compiler import avals, inference, libraries, partial_sums, review
 from sharding_rules.diagnostics import policy
 from sharding_rules.shim import private
 from sharding_rules.shim.hooks import transforms
@@ -82,6 +82,10 @@ def around(stock: Bind) -> Bind:
         params: dict[str, Any],
         /,
     ) -> Any:
+        if private.STACKS_PARTIAL_SUMS and partial_sums.is_involved(types, params):
+            with core.set_current_trace(trace):
+                if settings.is_active() and inference.is_refused(primitive, types, params):
+                    return partial_sums.bind(primitive, args, params)
         handler = handlers.get(type(trace))
         if handler is None or not settings.is_active():
             return stock(primitive, trace, args, types, params)

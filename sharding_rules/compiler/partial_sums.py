@@ -1,0 +1,59 @@
+"""Refused ops on `unreduced` values, where JAX rewrites those before they are lowered.
+
+From 0.12.2 on, JAX turns an `unreduced` array into a stack of its terms, by rules that assume the
+types it accepts. Such an op cannot wait for its plan, so its moves are written out as it is bound.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from sharding_rules.compiler import avals, inference, moves, review
+from sharding_rules.compiler.moves import Why
+from sharding_rules.planning.plan import Plan
+from sharding_rules.shim.private import core
+
+
+def is_involved(types: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    """Whether an op takes such a stack, or asks for one. Every op is asked, so this is quick."""
+    for aval in types:
+        if aval.is_high:
+            return type(aval) is core.ShapedArray
+    request = params.get("out_sharding") or params.get("sharding")
+    return type(request) is jax.NamedSharding and bool(request.spec.unreduced)
+
+
+def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
+    types = list(map(core.typeof, args))
+    (results, _, plan), mesh = inference.typed(primitive, types, params), inference.mesh_of(types, params)
+    assert plan and mesh
+    review.op(primitive, types, params)
+    for tag_others in (False, True):
+        specs = _planned_specs(plan, types, tag_others)
+        moved = [avals.with_spec(aval, mesh, spec) for aval, spec in zip(types, specs, strict=True)]
+        if not inference.is_refused(primitive, moved, params):
+            break
+    else:  # stock has no way to leave the sum pending
+        specs = [avals.tagged(avals.spec_of(aval), aval.sharding.spec.reduced) for aval in types]
+        params = avals.unrequested(params)
+    values = primitive.bind(*map(_moved, args, specs, [mesh] * len(args)), **params)
+    return moves.match_tree(values, results, Why.RESULT)
+
+
+def _planned_specs(plan: Plan, types: Sequence[Any], tag_others: bool) -> list[jax.P]:
+    """The operands as the plan computes on them. Stock may want the others marked `reduced`."""
+    partial = [plan.partial_operand(index) for index in range(len(types))]
+    reduced = sum(partial, ()) if tag_others else ()
+    return [
+        avals.tagged(spec, reduced if aval.ndim else (), axes)
+        for aval, spec, axes in zip(types, plan.operands, partial, strict=True)
+    ]
+
+
+def _moved(x: Any, spec: jax.P, mesh: AbstractMesh) -> Any:
+    if core.typeof(x).sharding.spec == spec:
+        return x
+    return moves.move(moves.onto_mesh(x, mesh), spec, Why.OPERAND)
