@@ -10,11 +10,14 @@ from sharding_rules.compiler.shardable import shardable
 from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
     GatherWarning,
+    MemoryWarning,
     MissingRuleWarning,
+    ScheduleWarning,
     UnsupportedJaxError,
     UntestedJaxWarning,
 )
 from sharding_rules.planning.factors import Factor, Kind, Rule, RuleError, parallel_dims
+from sharding_rules.planning.machine import Link, Machine
 from sharding_rules.planning.plan import Plan
 from sharding_rules.registry import Entry, lookup, register
 from sharding_rules.reports.explain import explain
@@ -24,7 +27,7 @@ from sharding_rules.shim.switch import disable, enable, is_enabled
 
 __all__ = [  # noqa: RUF022
     # Switching.
-    "enable", "disable", "is_enabled", "mode",
+    "enable", "disable", "is_enabled", "mode", "Machine", "Link",
     # Seeing what moves.
     "explain", "Report", "infer", "Plan",
     # Rules of your own.
@@ -32,4 +35,5 @@ __all__ = [  # noqa: RUF022
     # Errors and warnings.
     "ShardingTypeError", "RuleError", "UnsupportedJaxError",
     "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",
+    "MemoryWarning", "ScheduleWarning",
 ]  # fmt: skip

@@ -9,7 +9,9 @@ import traceback
 from collections.abc import Sequence
 
 from sharding_rules import UnsupportedJaxError, enable
+from sharding_rules.compiler import programs
 from sharding_rules.reports import catalogue, explain, sites
+from sharding_rules.reports.rows import Row
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -45,7 +47,11 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     with contextlib.ExitStack() as stack:
-        found = stack.enter_context(sites.recording()) if report else []
+        found: list[Row] = []
+        if report:
+            stack.enter_context(
+                programs.listening(lambda program: found.extend(sites.rows(program)))
+            )
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:
@@ -56,7 +62,7 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
             sys.exit(1)
         finally:
             if report:
-                print(explain.from_sites(found))
+                print(explain.from_rows(found))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,14 @@ class MissingRuleWarning(UserWarning):
     """A primitive without a rule runs on whole operands."""
 
 
+class MemoryWarning(UserWarning):
+    """A program is expected to need more memory than the machine's devices have."""
+
+
+class ScheduleWarning(UserWarning):
+    """A program could not be scheduled as a whole, so each op runs as it is typed."""
+
+
 class UntestedJaxWarning(UserWarning):
     """The installed JAX is newer than any that the package was tested with."""
 

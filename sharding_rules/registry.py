@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, overload
@@ -14,6 +15,7 @@ from sharding_rules import settings
 from sharding_rules.planning import notation
 from sharding_rules.planning.checks import check_fit
 from sharding_rules.planning.factors import Rule, RuleError
+from sharding_rules.planning.layout import to_spec
 from sharding_rules.shim import private
 
 RuleFn = Callable[..., Rule]
@@ -22,27 +24,39 @@ parameter named `results` gets the results' shapes and dtypes there."""
 
 Results = Sequence[ShapedArray]
 
+ShardCount = Callable[[ShapedArray, int], int]
+"""From an operand and a dim to the number of shards that it arrives in. A rule that has two ways
+to split an op asks for it by a parameter named `shard_count`; the scheduler then tries both."""
+
+
+Control = Literal["call", "remat", "scan", "while", "cond", "solve", "closed", "opaque"]
+
 
 class Facts(NamedTuple):
     """What the compiler must know of a primitive, beyond how its dims relate.
 
     Attributes:
-        control: How it runs the programs among its parameters, if it does.
+        control: How it runs the programs among its parameters, if it does. Those of a "closed"
+            op are scheduled by themselves, and those of an "opaque" one are left as they are.
         collective: The collective that it is, inside a `shard_map`.
         only_moves: Its result is its operand, and its purpose is the sharding that it states.
+        places: The same for an op without a rule, which may also change the memory space.
+        is_identity: It is lowered as nothing at all.
         by_position: XLA can make any part of its result without the rest.
-        converts: It changes the dtype alone.
         accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
-        broadcasts: It only repeats its operand, which XLA does without writing it out.
+        spelled_out: Gives it as simpler ops; see `rules/parts.py`.
+        folded: From its operands' values and its result's shape to its value, for constant indices.
     """
 
-    control: Literal["call", "remat", "scan", "while", "cond", "solve"] | None = None
+    control: Control | None = None
     collective: str | None = None
     only_moves: bool = False
+    places: bool = False
+    is_identity: bool = False
     by_position: bool = False
-    converts: bool = False
     accumulates: bool = False
-    broadcasts: bool = False
+    spelled_out: Callable[..., Callable[..., Any] | None] | None = None
+    folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
 
 
 class BuiltIn(NamedTuple):
@@ -259,16 +273,28 @@ def definition(rule: Any) -> RuleFn:
     return rule
 
 
+def shard_count(array: ShapedArray, dim: int) -> int:
+    """How many shards a dim is in, by its type."""
+    axes = to_spec(array.sharding.spec.partitions, array.ndim)[dim]
+    return math.prod(array.sharding.mesh.shape[axis] for axis in axes) if array.shape[dim] else 1
+
+
+def has_two_ways(fn: RuleFn) -> bool:
+    return "shard_count" in _signature(fn).parameters
+
+
 def apply(
     fn: RuleFn,
     name: str,
     operands: Sequence[ShapedArray],
     results: Results,
     params: Mapping[str, Any],
+    count: ShardCount = shard_count,
 ) -> Rule:
     """The rule that `fn` gives for one op, checked against the op's shapes."""
-    signature = _signature(fn.rule if isinstance(fn, Registration) else fn)
-    extra = {"results": results} if "results" in signature.parameters else {}
+    signature = _signature(fn)
+    offered = {"results": results, "shard_count": count}
+    extra = {name: value for name, value in offered.items() if name in signature.parameters}
     try:
         rule = fn(*operands, **params, **extra)
     except TypeError:
@@ -284,4 +310,6 @@ def apply(
     return rule
 
 
-_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+@functools.lru_cache(maxsize=1024)
+def _signature(fn: RuleFn) -> inspect.Signature:
+    return inspect.signature(fn.rule if isinstance(fn, Registration) else fn)  # type: ignore[arg-type]

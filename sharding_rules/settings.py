@@ -12,12 +12,17 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
+from sharding_rules.planning.machine import Machine
+
 Mode = Literal["resolve", "strict", "off"]
 
 
 class Settings(NamedTuple):
     mode: str = "resolve"
     warn_bytes: float = 64 * 2**20
+    machine: Machine | None = None
+    schedule: bool = True
+    poison: bool = False
 
 
 _settings: Any = jax.make_user_context(Settings())
@@ -43,12 +48,15 @@ def invalidate_traces() -> None:
 
 
 def from_environment() -> Settings:
-    """The process's settings, from `SHARDING_RULES_MODE` and `SHARDING_RULES_WARN_BYTES`."""
+    """The process's settings, from `SHARDING_RULES_MODE`, `..._WARN_BYTES` and `..._MACHINE`."""
     default = Settings()
     name = os.environ.get("SHARDING_RULES_MODE") or default.mode
     size = os.environ.get("SHARDING_RULES_WARN_BYTES") or default.warn_bytes
+    machine = os.environ.get("SHARDING_RULES_MACHINE")
     return Settings(
-        _valid_mode(name, " in SHARDING_RULES_MODE"), _valid_size(size, "SHARDING_RULES_WARN_BYTES")
+        _valid_mode(name, " in SHARDING_RULES_MODE"),
+        _valid_size(size, "SHARDING_RULES_WARN_BYTES"),
+        _valid_machine(machine, "SHARDING_RULES_MACHINE") if machine else None,
     )
 
 
@@ -56,23 +64,53 @@ def set_default(settings: Settings) -> None:
     _settings.set_global(settings)
 
 
-def mode(name: Mode, *, warn_bytes: float | None = None) -> Any:
+def mode(
+    name: Mode,
+    *,
+    warn_bytes: float | None = None,
+    machine: str | Machine | None = None,
+    schedule: bool | None = None,
+) -> Any:
     """A context manager, or decorator, that sets the mode of this thread.
+
+    A keyword that is left out keeps its present value.
 
     Args:
         name: "resolve" moves whatever an op needs moved. "strict" raises a
             `ShardingTypeError` where an operand would be resharded. "off" is stock JAX.
         warn_bytes: In "resolve", a `GatherWarning` marks each line that gathers more than
-            this onto a device. The default keeps the present limit, at first 64 MiB.
+            this onto a device. At first it is 64 MiB.
+        machine: What to schedule for: a `Machine`, or a name that `Machine.named` knows. At first
+            it is found from the mesh's devices.
+        schedule: False runs each op by itself, between the shardings in its types.
     """
-    size = None if warn_bytes is None else _valid_size(warn_bytes, "warn_bytes")
-    return _overridden(_valid_mode(name), size)
+    changes: dict[str, Any] = {"mode": _valid_mode(name)}
+    if warn_bytes is not None:
+        changes["warn_bytes"] = _valid_size(warn_bytes, "warn_bytes")
+    if machine is not None:
+        changes["machine"] = _valid_machine(machine, "machine")
+    if schedule is not None:
+        if not isinstance(schedule, bool):
+            raise TypeError(f"schedule must be True or False, but is {schedule!r}.")
+        changes["schedule"] = schedule
+    return overridden(**changes)
 
 
 @contextlib.contextmanager
-def _overridden(name: str, warn_bytes: float | None) -> Iterator[None]:
-    with _settings(Settings(name, current().warn_bytes if warn_bytes is None else warn_bytes)):
+def overridden(**changes: Any) -> Iterator[None]:
+    with _settings(current()._replace(**changes)):
         yield
+
+
+def _valid_machine(machine: Any, source: str) -> Machine:
+    if isinstance(machine, Machine):
+        return machine
+    if not isinstance(machine, str):
+        raise TypeError(f"{source} must be a Machine or the name of one, but is {machine!r}.")
+    try:
+        return Machine.named(machine)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
 
 
 def _valid_mode(name: str, source: str = "") -> str:

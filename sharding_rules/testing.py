@@ -16,6 +16,7 @@ from absl.testing import parameterized
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import sharding_rules
+from sharding_rules import settings
 from sharding_rules.errors import format_bytes
 from sharding_rules.planning.layout import Grid, Shape, to_partition_spec, to_spec
 from sharding_rules.reports.report import Report
@@ -28,6 +29,7 @@ __all__ = [
     "check_rule",
     "default_mesh",
     "layouts",
+    "poisoned_padding",
 ]
 
 Fn = Callable[..., Any]
@@ -140,6 +142,14 @@ def layouts(shape: Shape, mesh: Mesh) -> Iterator[PartitionSpec]:
     for spec in specs:
         if all(size % grid.count(axes) == 0 for size, axes in zip(shape, spec, strict=True)):
             yield to_partition_spec(spec)
+
+
+def poisoned_padding() -> contextlib.AbstractContextManager[None]:
+    """Within it, the padding of every uneven shard is filled with NaN or the largest integer.
+
+    No result may change, so it shows a kernel that lets padding reach one.
+    """
+    return settings.overridden(poison=True)
 
 
 def assert_traffic(

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference
-from sharding_rules.kernels import executor, platform
+from sharding_rules.kernels import bits, executor, platform
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core, mlir
@@ -102,16 +102,8 @@ def _program(
         # XLA can abort on a collective of empty arrays, and here nothing needs to be read.
         return lambda *_: [jax.lax.full(r.shape, 0, r.dtype, sharding=r.sharding) for r in results]
     bind = bound_as_written(primitive)
-    if registry.facts_of(primitive).by_position and not avals.requested(params):
-        if plan.problem.grid.shards(plan.results[0]) == plan.problem.grid.shards(plan.operands[0]):
-            return None
-        # On Auto axes, XLA makes only the part of the result that its sharding asks for.
-        return jax.sharding.auto_axes(
-            lambda *args: jax.tree.leaves(bind(*args, **params)),
-            axes=tuple(plan.problem.grid.sizes),
-            out_sharding=list(plan.result_specs),
-        )
-    if executor.is_left_to_compiler(plan, mesh, refused):
+    is_garbled = plan.traffic and any(bits.has_two_bits(x.dtype) for x in results)
+    if executor.is_left_to_compiler(plan, mesh, refused) and not is_garbled:
         return None
     # A type with no mesh does not say how its array lies. It may be a library call's result.
     unplaced = {

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from sharding_rules import settings
 from sharding_rules.compiler import avals, inference
 from sharding_rules.diagnostics import policy
 from sharding_rules.planning.layout import Spec, rehomed, to_partition_spec, without
@@ -32,7 +33,7 @@ class Why(enum.Enum):
     DERIVATIVE = "The derivative of a cumulative op needs its dim whole."
     SHARD_MAP = "A shard_map takes its argument as its in_specs say."
     REF = "A ref keeps its sharding."
-    SPREAD = "Work that an idle axis would repeat is divided along it."
+    PIN = "The program asks for it."
 
     @property
     def scope(self) -> str:
@@ -57,12 +58,12 @@ def move(x: Any, spec: Spec | jax.P, why: Why) -> Any:
     aval = core.typeof(x)
     spec = spec if isinstance(spec, jax.P) else avals.respecified(aval, spec)
     mesh = aval.sharding.mesh
-    if why not in _UNREVIEWED and policy.needs_review([aval]):
+    if why not in _UNREVIEWED and settings.current().mode == "strict":
         result = avals.with_spec(aval, mesh, spec)
         plan = inference.plan_with(
             elementwise.reshard, "reshard", [aval], [result], {}, mesh, fixed=True
         )
-        policy.review_move(why.value, plan, aval)
+        policy.forbid_reshard(why.value, plan, aval)
     return reshard(x, mesh, spec, why)
 
 

@@ -28,7 +28,10 @@ def is_involved(types: Sequence[Any], params: Mapping[str, Any]) -> bool:
 def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
     types = list(map(core.typeof, args))
-    (results, _, plan), mesh = inference.typed(primitive, types, params), inference.mesh_of(types, params)
+    (results, _, plan), mesh = (
+        inference.typed(primitive, types, params),
+        inference.mesh_of(types, params),
+    )
     assert plan and mesh
     review.op(primitive, types, params)
     for tag_others in (False, True):

@@ -1,18 +1,163 @@
-"""Whole programs on their way to XLA."""
+"""The way of a whole program: read, schedule, emit."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from sharding_rules.compiler.passes import narrowing, widening
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from sharding_rules import registry, settings
+from sharding_rules.compiler import avals, emitting, machines, options, reading
+from sharding_rules.compiler.structure import Reading
+from sharding_rules.errors import ScheduleWarning
+from sharding_rules.scheduling import search
+from sharding_rules.scheduling.schedule import Schedule
+from sharding_rules.shim import private
 from sharding_rules.shim.private import core
 
-_listeners: list[Callable[[Any], None]] = []
+MOST_OPS = 500_000
+"""A larger graph is not scheduled."""
+
+_NO_MESH = AbstractMesh((), ())
+
+
+class Program(NamedTuple):
+    """A program with its schedule.
+
+    Attributes:
+        was_solved: Whether the solver was free to replace the typed schedule, if it did or not.
+        inner: The bodies of the ops that were left closed, such as a `shard_map`, by the op's number.
+    """
+
+    reading: Reading
+    schedule: Schedule
+    was_solved: bool
+    inner: dict[int, list["Program"]]
+
+    def emitted(self) -> Any:
+        """The jaxpr to lower: the program's own, if the schedule changes nothing in it."""
+        params = {}
+        for number, bodies in self.inner.items():
+            new = {id(body.reading.top.jaxpr): body.emitted() for body in bodies}
+            if any(id(jaxpr) != key for key, jaxpr in new.items()):
+                eqn = self.reading.origins[number].eqn
+                assert eqn
+                params[number] = {name: _replaced(value, new) for name, value in eqn.params.items()}
+        if self.schedule.is_typed and not self.schedule.moves and not params:
+            return self.reading.top.jaxpr
+        return emitting.emit(self.reading, self.schedule, params)
+
+
+def _replaced(value: Any, new: dict[int, Any]) -> Any:
+    return (
+        tuple(_replaced(v, new) for v in value)
+        if type(value) is tuple
+        else new.get(id(value), value)
+    )
+
+
+def mesh_of(jaxpr: Any, out_shardings: Sequence[Any] = ()) -> AbstractMesh | None:
+    """The mesh with Explicit axes that a program takes, gives or is lowered under, if any."""
+    body = private.opened(jaxpr)
+    stated = [getattr(atom.aval, "sharding", None) for atom in (*body.invars, *body.outvars)]
+    meshes = [
+        s.mesh.abstract_mesh for s in (*stated, *out_shardings) if isinstance(s, NamedSharding)
+    ]
+    return next((m for m in (*meshes, jax.sharding.get_abstract_mesh()) if m.explicit_axes), None)
+
+
+def scheduled(
+    jaxpr: Any,
+    out_shardings: Sequence[Any] = (),
+    donated: Sequence[bool] = (),
+    devices: Mesh | None = None,
+    is_free: bool = True,
+) -> Program:
+    """A program with the schedule that the mode asks for.
+
+    Args:
+        jaxpr: The program, with or without its constants.
+        out_shardings: For each result, the sharding that jit was given for it, if any.
+        donated: For each argument, whether a result may reuse its memory.
+        devices: The mesh's devices, if they are known.
+        is_free: False keeps the typed schedule.
+    """
+    mesh, now = mesh_of(jaxpr, out_shardings) or _NO_MESH, settings.current()
+    results = _result_types(jaxpr, out_shardings, mesh)
+    read = reading.read(jaxpr, mesh, results, donated)
+    schedule = search.typed(read.graph, machines.clock_for(mesh, devices))
+    is_free = is_free and now.schedule
+    # Beside an Auto axis, only XLA knows how the arrays really lie.
+    frugal = now.mode == "strict" or bool(mesh.auto_axes)
+    if is_free and _is_worth_solving(read, schedule):
+        may_spell = not frugal and any(
+            registry.facts_of(e.primitive).spelled_out for _, e in read.equations()
+        )
+        finer = reading.read(jaxpr, mesh, results, donated, spell_out=True) if may_spell else read
+        if (solved := _solved(finer, schedule, frugal)) is not schedule:
+            read, schedule = finer, solved
+    inner = {
+        number: [
+            scheduled(body, devices=devices, is_free=is_free and control != "opaque")
+            for body in bodies
+        ]
+        for number, eqn in read.equations()
+        if (control := registry.facts_of(eqn.primitive).control) and (bodies := _bodies(eqn))
+    }
+    return Program(read, schedule, is_free and not frugal, inner)
+
+
+def _is_worth_solving(read: Reading, typed: Schedule) -> bool:
+    """The planner has already done what can be done for a single op."""
+    return sum(op.options.is_free for op in read.graph.ops) + bool(typed.moves) > 1
+
+
+def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:
+    if len(read.graph.ops) > MOST_OPS:
+        problem = f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}"
+    else:
+        try:
+            return search.best(read.graph, typed, frugal)
+        except Exception as error:  # the typed plans are right whatever went wrong here
+            problem = f"the solver failed with {error!r}"
+    message = (
+        f"sharding_rules did not schedule a program, as {problem}. Each op runs as it is typed."
+    )
+    warnings.warn(message, ScheduleWarning, stacklevel=2)
+    return typed
+
+
+def _result_types(jaxpr: Any, out_shardings: Sequence[Any], mesh: AbstractMesh) -> list[Any]:
+    """The types of a program's results, with any `out_shardings` that our routes can reach."""
+    types = [atom.aval for atom in private.opened(jaxpr).outvars]
+    for index, (aval, sharding) in enumerate(zip(types, out_shardings, strict=False)):
+        if not isinstance(sharding, NamedSharding) or not options.is_placeable(aval, mesh):
+            continue
+        is_plain = jax.P.UNCONSTRAINED not in sharding.spec.partitions and not avals.is_tagged(
+            sharding
+        )
+        if is_plain and sharding.mesh.abstract_mesh == mesh and not mesh.auto_axes:
+            types[index] = avals.with_spec(
+                aval, mesh, jax.P(*sharding.spec.partitions[: aval.ndim])
+            )
+    return types
+
+
+def _bodies(eqn: core.JaxprEqn) -> list[Any]:
+    values = (
+        v for value in eqn.params.values() for v in (value if type(value) is tuple else [value])
+    )
+    return list(filter(private.is_jaxpr, values))
+
+
+_listeners: list[Callable[[Program], None]] = []
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[Any], None]) -> Iterator[None]:
-    """Calls `listener` with every program that is lowered meanwhile."""
+def listening(listener: Callable[[Program], None]) -> Iterator[None]:
+    """Calls `listener` with every program on Explicit axes that is lowered meanwhile."""
     _listeners.append(listener)
     try:
         yield
@@ -20,11 +165,6 @@ def listening(listener: Callable[[Any], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def announce(jaxpr: Any) -> None:
+def announce(program: Program) -> None:
     for listener in _listeners:
-        listener(jaxpr)
-
-
-def as_lowered(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """A program or the body of an op, with the types that its plans are made for."""
-    return widening.moved_first(narrowing.narrowed(jaxpr))
+        listener(program)

@@ -94,7 +94,7 @@ def _run(
         operands = [moves.drop_axes(x, avals.hidden_axes(), Why.VMAP) for x in operands]
         types = list(map(core.typeof, operands))
         plan = inference.plan_with(rule, name, types, results, {}, mesh)
-        policy.review(name, plan, types)
+        policy.forbid_moves(name, plan, types)
         # Resharding outside the shard_map lets reports show whole arrays, and gives the reason.
         operands = [
             moves.match(x, avals.with_spec(aval, mesh, spec), Why.RULE)

@@ -1,6 +1,7 @@
 """Views of any dtype as integers, so that collectives keep every bit."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,10 @@ ArrayFn = Callable[[Array], Array]
 
 def is_key(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def has_two_bits(dtype: Any) -> bool:
+    return dtype in (jnp.int2, jnp.uint2)
 
 
 def on_key_data(fn: ArrayFn, x: Array) -> Array:

@@ -1,16 +1,14 @@
-"""Collectives that take every dtype, and the steps of a route made of them."""
+"""Collectives that take every dtype."""
 
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules.kernels import bits, blocks, platform
-from sharding_rules.planning import routes
+from sharding_rules.kernels import bits, platform
 from sharding_rules.planning.factors import Combine
 from sharding_rules.planning.layout import Axes, Grid, Spec, placed
 
@@ -18,7 +16,7 @@ from sharding_rules.planning.layout import Axes, Grid, Spec, placed
 def permute(x: Array, grid: Grid, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
     """Sends blocks between shards numbered along `axes`. Those that get none get zeros."""
     ordered = tuple(axis for axis in grid.sizes if axis in axes)  # as ppermute wants them
-    number = {index: n for n, (index,) in enumerate(_block_indices(grid, ordered, (axes,)))}
+    number = {index: n for n, (index,) in enumerate(block_indices(grid, ordered, (axes,)))}
     perm = [(number[sender], number[receiver]) for sender, receiver in pairs]
     return _carried(partial(lax.ppermute, axis_name=ordered, perm=perm), x)
 
@@ -43,9 +41,13 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
 
 
 def _carried(collective: bits.ArrayFn, x: Array) -> Array:
-    """`collective(x)`, for one that only moves data. On a CPU, XLA would send bf16 as f32."""
+    """`collective(x)`, for one that only moves data.
+
+    On a CPU, XLA would send bf16 as f32, and garble integers of two bits.
+    """
     is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
-    return (bits.on_bits if is_narrow and platform.is_cpu() else bits.on_key_data)(collective, x)
+    as_bits = platform.is_cpu() and (is_narrow or bits.has_two_bits(x.dtype))
+    return (bits.on_bits if as_bits else bits.on_key_data)(collective, x)
 
 
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
@@ -60,41 +62,11 @@ def _must_lead(dim: int) -> bool:
     return dim > 0 and platform.is_cpu()
 
 
-def follow(
-    x: Array, grid: Grid, route: routes.Route, combine: Combine = "sum", dtype: Any = None
-) -> Array:
-    """Takes one device's block along `route`. It becomes a `dtype` once it has been reduced."""
-    for step in route:
-        if dtype is not None and x.dtype != dtype and step.kind not in routes.REDUCTIONS:
-            x = x.astype(dtype)
-        x = _take(x, grid, step, combine)
-    return x if dtype is None or x.dtype == dtype else x.astype(dtype)
+def reduce_scatter(x: Array, axes: Axes, dim: int, combine: Combine) -> Array:
+    return _add_up(partial(_reduce_scatter, axes=axes, dim=dim), x, combine)
 
 
-def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
-    axes = step.axes
-    source, target = (dict(placed(spec)).get(axes[0], 0) for spec in (step.before, step.after))
-    match step.kind:
-        case routes.SLICE:
-            size = x.shape[target] // grid.count(axes)
-            index = lax.axis_index(axes).astype(blocks.index_type(*x.shape))
-            return lax.dynamic_slice_in_dim(x, index * size, size, target)
-        case routes.KEEP_ONE:
-            return blocks.select(lax.axis_index(axes) == 0, x, blocks.zero(x))
-        case routes.EMBED:
-            shape = (*x.shape[:source], x.shape[source] * grid.count(axes), *x.shape[source + 1 :])
-            start = lax.axis_index(axes).astype(blocks.index_type(*shape)) * x.shape[source]
-            return lax.dynamic_update_slice_in_dim(blocks.zeros(shape, x), x, start, source)
-        case routes.ALL_GATHER:
-            return all_gather(x, axes, source)
-        case routes.ALL_TO_ALL:
-            return all_to_all(x, axes, target, source)
-        case routes.PERMUTE:
-            before, after = (_block_indices(grid, axes, spec) for spec in (step.before, step.after))
-            receiver = {index: n for n, index in enumerate(after)}
-            return permute(x, grid, axes, [(n, receiver[index]) for n, index in enumerate(before)])
-        case routes.REDUCE_SCATTER:
-            return _add_up(partial(_reduce_scatter, axes=axes, dim=target), x, combine)
+def all_reduce(x: Array, axes: Axes, combine: Combine) -> Array:
     if combine in ("max", "min"):
         return _extreme(x, axes, combine == "max")
     return _add_up(partial(lax.psum, axis_name=axes), x, combine)
@@ -120,10 +92,11 @@ def _extreme(x: Array, axes: Axes, largest: bool) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         # XLA's all-reduce of floats drops NaNs.
         return bits.on_ranks(collective, x, nan_is_high=largest)
-    return collective(x)
+    is_narrow = x.dtype == bool or jnp.iinfo(x.dtype).bits < 8
+    return collective(x.astype(jnp.int8)).astype(x.dtype) if is_narrow else collective(x)
 
 
-def _block_indices(grid: Grid, axes: Axes, spec: Spec) -> list[tuple[int, ...]]:
+def block_indices(grid: Grid, axes: Axes, spec: Spec) -> list[tuple[int, ...]]:
     """For each device along `axes`, its block's index in each dim of `spec`."""
     indices = []
     for position in itertools.product(*(range(grid.sizes[axis]) for axis in axes)):

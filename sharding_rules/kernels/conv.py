@@ -9,11 +9,12 @@ from jax import Array, lax
 from sharding_rules.kernels import blocks, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor
+from sharding_rules.planning.spans import Geometry
 
 
 def convolve(
     space: Sequence[Factor],
-    geometries: Mapping[int, halo.Geometry],
+    geometries: Mapping[int, Geometry],
     groups: Factor,
     shards: Shards,
     image: Array,
@@ -33,8 +34,11 @@ def convolve(
         # of groups, and aborts. An extra output, cut off again, tells them apart.
         if ends[i] == (0, 0) and dilation == kernel.shape[kernel_dims[i]] == stride + 1:
             ends[i] = (0, stride)
+    frame = shards.frame(groups)
     counts = {
-        name: params[name] // shards.count(groups) or 1
+        name: frame.length
+        if frame and params[name] > 1
+        else params[name] // shards.count(groups) or 1
         for name in ("feature_group_count", "batch_group_count")
     }
     bind = partial(shards.bind, padding=tuple(ends), **counts)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from sharding_rules.kernels import blocks, collectives
+from sharding_rules.kernels import blocks, travel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Kind, RuleError
-from sharding_rules.planning.layout import Axes, Spec, to_partition_spec
+from sharding_rules.planning.layout import Axes, Shape, Spec, to_partition_spec
 from sharding_rules.planning.plan import Plan
 
 
@@ -85,7 +85,7 @@ def execute(
         dtypes: The dtypes of its results.
         operands: Its operands, sharded as the plan expects.
     """
-    problem, grid, rule = plan.problem, plan.problem.grid, plan.problem.rule
+    problem, grid = plan.problem, plan.problem.grid
     shapes = [
         grid.block(tensor.layout.shape, spec)
         for tensor, spec in zip(problem.results, plan.computed, strict=True)
@@ -95,30 +95,11 @@ def execute(
         if not block.size:
             shape = grid.block(problem.operands[index].layout.shape, plan.operands[index])
             return blocks.zeros(shape, block)
-        return collectives.follow(block, grid, plan.operand_routes[index])
-
-    def leave(index: int, block: Array) -> Array:
-        if not block.size:
-            shape = grid.block(problem.results[index].layout.shape, plan.results[index])
-            return blocks.zeros(shape, block)
-        return collectives.follow(
-            block, grid, plan.result_routes[index], rule.combine, dtypes[index]
-        )
+        return travel.follow(block, grid, plan.operand_routes[index])
 
     def on_device(*given: Array) -> list[Array]:
-        moved, settings = (
-            [arrive(index, block) for index, block in enumerate(given)],
-            dict(params()),
-        )
-        if is_wide := widens(plan):
-            if "preferred_element_type" in settings:
-                settings["preferred_element_type"] = jnp.dtype(jnp.float32)
-            else:
-                moved = [block.astype(jnp.float32) for block in moved]
-        shards = Shards(grid, plan.assignment, shapes, op, settings, index_type(plan))
-        results = jax.tree.leaves((rule.local or Shards.bind)(shards, *moved))
-        _check_blocks(name, results, shapes, [jnp.float32] * len(shapes) if is_wide else dtypes)
-        return [leave(index, block) for index, block in enumerate(results)]
+        moved = [arrive(index, block) for index, block in enumerate(given)]
+        return compute(plan, name, shards_of(plan, shapes, op, params()), dtypes, moved)
 
     return jax.shard_map(
         on_device,
@@ -130,6 +111,36 @@ def execute(
         axis_names=set(grid.sizes) - problem.hidden,
         check_vma=False,
     )(*operands)
+
+
+def shards_of(
+    plan: Plan, shapes: Sequence[Shape], op: Callable[..., Any], params: Mapping[str, Any]
+) -> Shards:
+    """One device's view of `plan`, under which it computes blocks of these shapes."""
+    if widens(plan) and "preferred_element_type" in params:
+        params = {**params, "preferred_element_type": jnp.dtype(jnp.float32)}
+    grid = plan.problem.grid
+    return Shards(grid, plan.assignment, shapes, op, params, index_type(plan), plan.frames)
+
+
+def compute(
+    plan: Plan, name: str, shards: Shards, dtypes: Sequence[Any], operands: Sequence[Array]
+) -> list[Array]:
+    """One device's part of the op, from its operands' blocks to the end of its results' routes."""
+    problem, rule, is_wide = plan.problem, plan.problem.rule, widens(plan)
+    if is_wide and "preferred_element_type" not in shards.params:
+        operands = [block.astype(jnp.float32) for block in operands]
+    results = jax.tree.leaves((rule.local or Shards.bind)(shards, *operands))
+    _check_blocks(name, results, shards.shapes, [jnp.float32] * len(dtypes) if is_wide else dtypes)
+
+    def leave(index: int, block: Array) -> Array:
+        if not block.size:
+            shape = problem.grid.block(problem.results[index].layout.shape, plan.results[index])
+            return blocks.zeros(shape, block).astype(dtypes[index])
+        route = plan.result_routes[index]
+        return travel.follow(block, problem.grid, route, rule.combine, dtypes[index])
+
+    return [leave(index, block) for index, block in enumerate(results)]
 
 
 def _tagged(spec: Spec, partial: Axes) -> jax.P:

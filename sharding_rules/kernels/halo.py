@@ -13,24 +13,36 @@ from sharding_rules.kernels import bits, blocks, collectives, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Factor, Kernel, Kind
-from sharding_rules.planning.spans import Span, Window
+from sharding_rules.planning.layout import Axes, Grid
+from sharding_rules.planning.spans import Frame, Geometry, Span, Window
 
-Geometry = Callable[[int], Window | None]
-"""From a number of shards to what each must read of a dim."""
+Reach = Callable[[int, Frame], Sequence[Frame] | None]
 
 
-def factor(geometry: Geometry, trips: Sequence[float] = (1,), kind: Kind = Kind.KERNEL) -> Factor:
-    """A factor whose shards need a halo of each operand so many times."""
+def factor(
+    geometry: Geometry,
+    trips: Sequence[float] = (1,),
+    kind: Kind = Kind.KERNEL,
+    reach: Reach | None = None,
+) -> Factor:
+    """A factor whose shards need a halo of each operand so many times.
+
+    Unless `reach` says otherwise, operands beyond those have the frame of the windows.
+    """
 
     def rows(count: int) -> list[float] | None:
-        window = geometry(count)
+        window = geometry.window(count)
         return None if window is None else [n * spans.rows(window.span) for n in trips]
 
     def region(count: int) -> Span | None:
-        window = geometry(count)
+        window = geometry.window(count)
         return window.span if window else None
 
-    return Factor(kind, kernel=Kernel("halo", rows, region=region))
+    def frames(count: int, frame: Frame) -> list[Frame] | None:
+        window = geometry.window(count, frame)
+        return None if window is None else [*[window.span.frame] * len(trips), frame]
+
+    return Factor(kind, kernel=Kernel("halo", rows, region=region, reach=reach or frames))
 
 
 def windows(
@@ -38,7 +50,7 @@ def windows(
 ) -> dict[int, Window]:
     """The window of each dim that the plan shards."""
     found = {
-        dim: geometries[dim](shards.count(f))
+        dim: geometries[dim].window(shards.count(f), shards.frame(f))
         for dim, f in shards.crossed(dims)
         if dim in geometries
     }
@@ -75,6 +87,16 @@ def fold(
 
 def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fill: Array) -> Array:
     """This device's rows of `span`, with `fill` beyond the ends of the dim."""
+    if not shards.frame(factor):
+        return exchange(shards.grid, shards.axes(factor), block, dim, span, fill)
+    rows = shards.rows(factor, span.frame)  # they have arrived already, with garbage for the fill
+    return blocks.select(
+        blocks.along((rows >= 0) & (rows < span.size), dim, block.ndim), block, fill
+    )
+
+
+def exchange(grid: Grid, axes: Axes, block: Array, dim: int, span: Span, fill: Array) -> Array:
+    """This device's rows of `span`, with `fill` for those that no shard along `axes` holds."""
 
     def filled(length: int) -> Array:
         return jnp.broadcast_to(fill, (*block.shape[:dim], length, *block.shape[dim + 1 :]))
@@ -82,7 +104,7 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
     if not span.length:
         return filled(0)
     if not span.is_aligned:
-        return paint(shards, factor, filled(span.length), block, dim, span)
+        return paint(grid, axes, filled(span.length), block, dim, span)
     pieces, parts, count = spans.pieces(span), [], span.shards
     for offset, low, high in pieces:
         part = lax.slice_in_dim(block, low, high, axis=dim)
@@ -91,15 +113,15 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
         elif offset % count:
             receivers = [j for j in range(count) if span.wrap or 0 <= j + offset < count]
             pairs = [((j + offset) % count, j) for j in receivers]
-            part = collectives.permute(part, shards.grid, shards.axes(factor), pairs)
-            if not span.wrap:
-                sender = shards.index(factor) + offset
+            part = collectives.permute(part, grid, axes, pairs)
+            if not span.wrap and not span.held:  # in a frame, such rows are garbage anyway
+                sender = lax.axis_index(axes) + offset
                 part = blocks.select((sender >= 0) & (sender < count), part, fill)
         parts.append(part)
     may_fuse = platform.is_cpu() and dim == block.ndim - 1 and not bits.is_key(block)
     for index, (offset, low, high) in enumerate(pieces if may_fuse else ()):
         is_own = offset % count == 0 if span.wrap else offset == 0
-        if is_own and span.length / 2 < high - low < span.block:
+        if is_own and span.length / 2 < high - low < block.shape[dim]:
             return _shifted(block, low, parts, index, fill)
     return lax.concatenate(parts, dim)
 
@@ -119,19 +141,18 @@ def _shifted(block: Array, low: int, parts: Sequence[Array], own: int, fill: Arr
     return joined
 
 
-def paint(
-    shards: Shards, factor: Factor, canvas: Array, block: Array, dim: int, span: Span
-) -> Array:
+def paint(grid: Grid, axes: Axes, canvas: Array, block: Array, dim: int, span: Span) -> Array:
     """`canvas` with this device's rows of `span` written on it, where the dim has them."""
-    me = shards.index(factor)
-    canvas = blocks.overlay(canvas, block, {dim: me * (span.block - span.step) - span.start})
+    dtype = blocks.index_type(span.size, span.step * span.shards, *block.shape)
+    me, (start, step, _) = lax.axis_index(axes).astype(dtype), span.source
+    canvas = blocks.overlay(canvas, block, {dim: me * (step - span.step) + (start - span.start)})
     for width, sends in spans.rounds(span):
-        cut, landing = (np.full(span.shards, n, shards.index_type) for n in (0, span.length))
+        cut, landing = (np.full(span.shards, n, dtype) for n in (0, span.length))
         for sender, (receiver, low) in sends.items():
             cut[sender] = low
-            landing[receiver] = sender * span.block + low - span.start - receiver * span.step
+            landing[receiver] = start + sender * step + low - span.start - receiver * span.step
         part = lax.dynamic_slice_in_dim(block, jnp.asarray(cut)[me], width, dim)
         pairs = [(sender, receiver) for sender, (receiver, _) in sends.items()]
-        part = collectives.permute(part, shards.grid, shards.axes(factor), pairs)
+        part = collectives.permute(part, grid, axes, pairs)
         canvas = blocks.overlay(canvas, part, {dim: jnp.asarray(landing)[me]})
     return canvas

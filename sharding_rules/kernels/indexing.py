@@ -158,9 +158,7 @@ def _localise(
 ) -> _Local:
     """A window may straddle shards, so along a sharded dim it becomes one index for each row."""
     crossed, sizes = dict(shards.crossed(dims)), numbers.window_sizes(block.ndim, slices)
-    lengths = [
-        n * shards.count(crossed[d]) if d in crossed else n for d, n in enumerate(block.shape)
-    ]
+    lengths = [shards.size(crossed[d], n) if d in crossed else n for d, n in enumerate(block.shape)]
     highest = np.array([lengths[d] - sizes[d] for d in numbers.index_map])
     highest = highest.reshape((1,) * (indices.ndim - 1) + highest.shape)
     clamped = blocks.clamp(indices, highest, shards.index_type)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.kernels.windows import skip_padding
+from sharding_rules.kernels.windows import identity, skip_padding
 from sharding_rules.planning.factors import Factor
 
 
@@ -18,11 +19,12 @@ def cumulative(
     dim: int,
     reverse: bool,
     join: Callable[[Array, Array], Array],
+    neutral: Callable[[Array], Array],
     shards: Shards,
     block: Array,
 ) -> Array:
     """Accumulates within the shard, then joins on the total of the shards before it."""
-    running = shards.bind(block)
+    running = shards.bind(shards.owned(factor, block, dim, neutral(block)) if reverse else block)
     if not shards.axes(factor):
         return running
     total = lax.index_in_dim(running, 0 if reverse else -1, dim)
@@ -45,6 +47,20 @@ def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> lis
     )
     values, chosen = shards.bind(values)
     return [values, jnp.take_along_axis(indices, chosen, dim, mode="promise_in_bounds")]
+
+
+def arg_extreme(kind: str, factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
+    """argmax or argmin: picks among every shard's best, in order, so ties fall as on one device."""
+    if not (axes := shards.axes(factor)):
+        return shards.bind(block)
+    block = shards.owned(factor, block, dim, identity(kind, block))
+    own = jnp.expand_dims(shards.bind(block, index_dtype=np.dtype(shards.index_type)), dim)
+    best = jnp.take_along_axis(block, own, dim, mode="promise_in_bounds")
+    places = own + shards.index(factor) * block.shape[dim]
+    best, places = (collectives.all_gather(x, axes, dim) for x in (best, places))
+    chosen = jnp.expand_dims(shards.bind(best, index_dtype=np.dtype(np.int32)), dim)
+    found = jnp.take_along_axis(places, chosen, dim, mode="promise_in_bounds")
+    return found.squeeze(dim).astype(shards.params["index_dtype"])
 
 
 def merged_reduction(dims: Sequence[Factor], shards: Shards, block: Array) -> Array:

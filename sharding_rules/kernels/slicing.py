@@ -8,22 +8,23 @@ from jax import Array, lax
 from sharding_rules.kernels import blocks, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor, Kernel, Kind
+from sharding_rules.planning.spans import Geometry
 
 
 def read_factor() -> Factor:
     """Each device reads what it owns, and the rule combines the parts by "owner"."""
-    return Factor(Kind.REDUCTION, kernel=Kernel("masked read"))
+    return Factor(Kind.REDUCTION, kernel=Kernel("masked read", takes_tail=True, is_sparse=True))
 
 
 def write_factor() -> Factor:
     """Each device writes the part of a whole update that it owns."""
-    return Factor(Kind.KERNEL, kernel=Kernel("masked write"))
+    return Factor(Kind.KERNEL, kernel=Kernel("masked write", takes_tail=True, is_sparse=True))
 
 
 def static_slice(
     dims: Sequence[Factor],
     ranges: Sequence[range],
-    geometries: Mapping[int, halo.Geometry],
+    geometries: Mapping[int, Geometry],
     shards: Shards,
     block: Array,
 ) -> Array:
@@ -86,7 +87,7 @@ def _local_starts(
     crossed, local = dict(shards.crossed(dims)), []
     for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):
         if factor := crossed.get(dim):
-            start = blocks.clamp(start, length * shards.count(factor) - size, shards.index_type)
+            start = blocks.clamp(start, shards.size(factor, length) - size, shards.index_type)
             local.append(start - shards.index(factor) * length)
         else:
             local.append(blocks.clamp(start, length - size, shards.index_type))

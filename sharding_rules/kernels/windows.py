@@ -13,7 +13,7 @@ from jax import Array, lax
 from sharding_rules.kernels import blocks, halo, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor, Kind
-from sharding_rules.planning.spans import Window
+from sharding_rules.planning.spans import Frame, Geometry, Span, Window
 
 Reducer = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -27,6 +27,8 @@ def identity(kind: str, like: Array) -> Array:
         return jnp.asarray(not low)
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.asarray(jnp.iinfo(dtype).min if low else jnp.iinfo(dtype).max, dtype)
+    if jnp.issubdtype(dtype, jnp.complexfloating):  # they are ordered by their real parts first
+        return jnp.asarray(complex(*[-np.inf if low else np.inf] * 2), dtype)
     end: Any = np.array(-np.inf if low else np.inf).astype(dtype)
     if not np.isinf(end):  # some 8-bit floats have no infinity
         end = _finite(kind, like)
@@ -43,7 +45,7 @@ class Pooling:
     """The local programs of one windowed op."""
 
     dims: Sequence[Factor]
-    geometries: Mapping[int, halo.Geometry]
+    geometries: Mapping[int, Geometry]
 
     def reduce(self, kind: str, shards: Shards, block: Array) -> Array:
         found = halo.windows(shards, self.dims, self.geometries)
@@ -111,20 +113,58 @@ class Pooling:
         )[1:]
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
-        found = halo.windows(shards, self.dims, self.geometries)
-        fill = identity(kind, block)
-        if found and platform.is_tpu() and jnp.issubdtype(block.dtype, jnp.floating):
+        fill, framed = (
+            identity(kind, block),
+            [d for d, f in shards.crossed(self.dims) if shards.frame(f)],
+        )
+        even = {dim: geometry for dim, geometry in self.geometries.items() if dim not in framed}
+        found = halo.windows(shards, self.dims, even)
+        if (found or framed) and platform.is_tpu() and jnp.issubdtype(block.dtype, jnp.floating):
             # A TPU never selects padding, so a real row must beat the halo that stands for it.
             block = lax.select(block == fill, jnp.full_like(block, _finite(kind, block)), block)
+        ends, crops = list(_padding(shards, found)), [(0, 0, 0)] * block.ndim
+        for dim in framed:
+            factor, geometry, count = (
+                self.dims[dim],
+                self.geometries[dim],
+                shards.count(self.dims[dim]),
+            )
+            own = shards.frames[factor][0]
+            windows, rows = scattering_frames(geometry, count, own) or ()
+            source = halo.fetch(
+                shards,
+                factor,
+                source,
+                dim,
+                Span(geometry.outputs, count, *windows),
+                blocks.zero(source),
+            )
+            block = halo.fetch(shards, factor, block, dim, Span(geometry.size, count, *rows), fill)
+            low = rows.start - own.start
+            ends[dim], crops[dim] = (0, 0), (low, own.length - rows.length - low, 0)
         extended = halo.extend(shards, self.dims, found, block, fill)
-        scattered = shards.bind(source, extended, padding=_padding(shards, found))
+        scattered = shards.bind(source, extended, padding=tuple(ends))
+        scattered = lax.pad(scattered, blocks.zero(scattered), crops) if framed else scattered
         if not found:
             return scattered
         # Bools have no transpose, and nor have narrow floats, which may travel as their bits.
         is_narrow = jnp.issubdtype(block.dtype, jnp.floating) and block.dtype.itemsize < 4
         dtype = jnp.int32 if block.dtype == bool else jnp.float32 if is_narrow else block.dtype
-        folded = halo.fold(shards, self.dims, found, block.astype(dtype), scattered.astype(dtype))
+        folded = halo.fold(
+            shards, self.dims, found, lax.full(shards.shapes[0], 0, dtype), scattered.astype(dtype)
+        )
         return folded.astype(block.dtype)
+
+
+def scattering_frames(geometry: Geometry, shards: int, own: Frame) -> tuple[Frame, Frame] | None:
+    """For a pooling's gradient in the frame `own`: the windows that reach it, and all their rows."""
+    low, stride, extent = geometry.low, geometry.stride, geometry.extent
+    first = -((extent - 1 - own.start - low) // stride)
+    last = (own.start + own.length - 1 + low) // stride
+    if own.step % stride or last < first:
+        return None
+    rows = Frame(first * stride - low, own.step, (last - first) * stride + extent)
+    return Frame(first, own.step // stride, last - first + 1), rows
 
 
 def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, int], ...]:

@@ -45,7 +45,7 @@ class Costing:
         if traffic > limit or any(rows is None for _, rows in crossed):
             return None
         kernels = [
-            self._kernel_use(factor, assignment[factor], rows or (), operands + computed)
+            kernel_use(problem, factor, assignment[factor], rows or (), operands + computed)
             for factor, rows in crossed
         ]
         traffic += sum(transfer.bytes for kernel in kernels for transfer in kernel.transfers)
@@ -108,29 +108,30 @@ class Costing:
             for s in route
         )
 
-    def _kernel_use(
-        self, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
-    ) -> KernelUse:
-        """Turns a kernel's slices of each operand and result into bytes."""
-        problem, grid, kernel, transfers = self.problem, self.problem.grid, factor.kernel, []
-        assert kernel
-        axes, tensors = grid.splitting(axes), problem.operands + problem.results
-        for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
-            transfer = Transfer(kernel.collective, axes, 0, None, None)
-            if count:
-                dim = tensor.dims.index((factor,))
-                row = (
-                    tensor.layout.nbytes
-                    / grid.shards(spec)
-                    / grid.block(tensor.layout.shape, spec)[dim]
+
+def kernel_use(
+    problem: Problem, factor: Factor, axes: Axes, rows: Sequence[float], specs: list[Spec]
+) -> KernelUse:
+    """Turns a kernel's slices of each operand and result into bytes."""
+    grid, kernel, transfers = problem.grid, factor.kernel, []
+    assert kernel
+    axes, tensors = grid.splitting(axes), problem.operands + problem.results
+    for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
+        transfer = Transfer(kernel.collective, axes, 0, None, None)
+        if count:
+            dim = tensor.dims.index((factor,))
+            row = (
+                tensor.layout.nbytes
+                / grid.shards(spec)
+                / grid.block(tensor.layout.shape, spec)[dim]
+            )
+            transfer = transfer._replace(bytes=count * row)
+            if kernel.region and index < len(problem.operands):
+                transfer = transfer._replace(
+                    operand=index, part=(spec, dim, kernel.region(grid.count(axes)))
                 )
-                transfer = transfer._replace(bytes=count * row)
-                if kernel.region and index < len(problem.operands):
-                    transfer = transfer._replace(
-                        operand=index, part=(spec, dim, kernel.region(grid.count(axes)))
-                    )
-            transfers.append(transfer)
-        return KernelUse(kernel.name, axes, transfers)
+        transfers.append(transfer)
+    return KernelUse(kernel.name, axes, transfers)
 
 
 def _bytes(tensor: Tensor, route: routes.Route) -> float:

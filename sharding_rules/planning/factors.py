@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from sharding_rules.planning.layout import Shape
+from sharding_rules.planning.spans import Frame
 
 
 class RuleError(ValueError):
@@ -45,12 +46,19 @@ class Kernel(NamedTuple):
         collective: How those slices travel.
         region: From a number of shards to what names those slices, if another op that
             fetches the same region of the same array can share them.
+        reach: For a kernel that works in any frame: from a number of shards and the frame of the
+            results to the frame in which each operand must then arrive, or to None if it cannot.
+        takes_tail: Whether it works in a frame whose only garbage is at the end of the dim.
+        is_sparse: Whether it touches only a small part of the arrays that hold the factor.
     """
 
     name: str
     rows: Callable[[int], Sequence[float] | None] = lambda shards: ()
     collective: str = "collective-permute"
     region: Callable[[int], Hashable] | None = None
+    reach: Callable[[int, Frame], Sequence[Frame] | None] | None = None
+    takes_tail: bool = False
+    is_sparse: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,16 +3,17 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 from typing import NamedTuple
 
 from jax.sharding import PartitionSpec
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Kind
+from sharding_rules.planning.factors import Factor, Kind
 from sharding_rules.planning.layout import Axes, Spec, placed, to_partition_spec
 from sharding_rules.planning.problem import Assignment, Problem, Tensor
 from sharding_rules.planning.routes import Route
+from sharding_rules.planning.spans import Frame
 
 
 class Transfer(NamedTuple):
@@ -51,7 +52,8 @@ class Plan:
     """How one op runs on a mesh.
 
     Each operand follows its route, the op runs on every device's blocks, and each result
-    follows its route, which starts with any reduction.
+    follows its route, which starts with any reduction. In a schedule, `frames` has the frame and
+    the size of each factor that its axes do not divide evenly.
     """
 
     problem: Problem
@@ -63,6 +65,7 @@ class Plan:
     result_routes: list[Route]
     kernels: list[KernelUse]
     traffic: float
+    frames: Mapping[Factor, tuple[Frame, int]] = dataclasses.field(default_factory=dict)
 
     @property
     def operand_specs(self) -> tuple[PartitionSpec, ...]:

@@ -17,6 +17,7 @@ from sharding_rules.planning.layout import (
     placed,
     with_dim,
 )
+from sharding_rules.planning.spans import Span
 
 SLICE = "slice"
 KEEP_ONE = "keep one"
@@ -42,6 +43,7 @@ class Step(NamedTuple):
         before: The array's sharding going in.
         after: Its sharding coming out.
         share: The fraction of the whole array that a device receives, by ring algorithms.
+        rows: For a step that changes only the frame of a dim, that dim and its new rows.
     """
 
     kind: str
@@ -49,6 +51,7 @@ class Step(NamedTuple):
     before: Spec
     after: Spec
     share: float
+    rows: tuple[int, Span] | None = None
 
 
 Route = tuple[Step, ...]

@@ -4,10 +4,28 @@ import functools
 from typing import NamedTuple
 
 
+class Frame(NamedTuple):
+    """Shard j of a dim holds `length` rows from `start + j * step` on.
+
+    Rows outside the dim are garbage. Where the shards overlap, they hold the same values, and
+    each row belongs to the last shard that has it among its first `step`, or else to the last.
+    """
+
+    start: int
+    step: int
+    length: int
+
+    @classmethod
+    def compact(cls, size: int, shards: int) -> "Frame":
+        """The shortest blocks that hold a dim. Any garbage is at its end."""
+        return cls(0, -(-size // shards), -(-size // shards))
+
+
 class Span(NamedTuple):
     """Shard j of `shards` needs `length` rows from `start + j * step` on, of a dim of `size`.
 
-    Rows outside the dim are padding, or wrap round if `wrap` is set.
+    Rows outside the dim are padding, or wrap round if `wrap` is set. The shards hold the rows
+    of the frame `held`, or else divide the dim evenly.
     """
 
     size: int
@@ -16,15 +34,20 @@ class Span(NamedTuple):
     step: int
     length: int
     wrap: bool = False
+    held: Frame | None = None
 
     @property
-    def block(self) -> int:
-        return self.size // self.shards
+    def source(self) -> Frame:
+        return self.held or Frame.compact(self.size, self.shards)
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.start, self.step, self.length)
 
     @property
     def is_aligned(self) -> bool:
         """Whether every shard needs the same rows of the same neighbours."""
-        return self.step == self.block
+        return self.step == self.source.step or self.shards == 1
 
 
 class Piece(NamedTuple):
@@ -51,16 +74,18 @@ class Window(NamedTuple):
 
 def pieces(span: Span, receiver: int = 0, existing: bool = False) -> list[Piece]:
     """What `receiver` needs, in order, cut at the edges of shards; or only its `existing` rows."""
-    first = span.start + receiver * (span.step - span.block)
-    end, block = first + span.length, span.block
+    start, step, length = span.source
+    origin = start + receiver * step
+    row = span.start + receiver * span.step - origin
+    end, found = row + span.length, []
     if existing:
-        first, end = max(first, -receiver * block), min(end, span.size - receiver * block)
-    if end <= first:
-        return []
-    return [
-        Piece(offset, max(first - offset * block, 0), min(end - offset * block, block))
-        for offset in range(first // block, (end - 1) // block + 1)
-    ]
+        row, end = max(row, -origin), min(end, span.size - origin)
+    while row < end:
+        offset = row // step if row < 0 else max((row - length) // step + 1, 0)
+        high = min(end - offset * step, step if offset < 0 else length)
+        found.append(Piece(offset, row - offset * step, high))
+        row = offset * step + high
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -77,7 +102,7 @@ def rounds(span: Span) -> tuple[Round, ...]:
         free = (s for s in schedule if sender not in s[0].sends and receiver not in s[1])
         if (slot := next(free, None)) is None:
             schedule.append(slot := (Round(width, {}), set()))
-        slot[0].sends[sender] = receiver, min(low, span.block - slot[0].width)
+        slot[0].sends[sender] = receiver, min(low, span.source.length - slot[0].width)
         slot[1].add(receiver)
     return tuple(slot[0] for slot in schedule)
 
@@ -93,14 +118,30 @@ def rows(span: Span) -> int:
     )
 
 
-def window(size: int, shards: int, low: int, dilation: int, step: int, reach: int) -> Window | None:
-    """The rows behind a range of a dilated and padded dim.
+class Geometry(NamedTuple):
+    """How the windows of an op lie on one dim of its operand.
 
-    Shard j reads `reach` places from `j * step` on, after the dim is dilated and then padded
-    by `low`. Gives None if the shards would start at different phases of the dilation.
+    The dim has `size` rows, which are dilated and then padded by `low`. There are `outputs`
+    windows, `stride` apart, of `extent` places each.
     """
-    first, last = -(low // dilation), (reach - 1 - low) // dilation
-    if step % dilation or last < first:
-        return None
-    padding = first * dilation + low, reach - 1 - low - last * dilation
-    return Window(Span(size, shards, first, step // dilation, last - first + 1), padding)
+
+    size: int
+    outputs: int
+    low: int = 0
+    dilation: int = 1
+    stride: int = 1
+    extent: int = 1
+
+    def window(self, shards: int, frame: Frame | None = None) -> Window | None:
+        """What each shard must read to compute the outputs in its frame, by default an even one.
+
+        Gives None if the shards would start at different phases of the dilation.
+        """
+        start, step, length = frame or Frame.compact(self.outputs, shards)
+        low, reach = self.low - start * self.stride, (length - 1) * self.stride + self.extent
+        first, last = -(low // self.dilation), (reach - 1 - low) // self.dilation
+        if step * self.stride % self.dilation or last < first:
+            return None
+        padding = first * self.dilation + low, reach - 1 - low - last * self.dilation
+        span = Span(self.size, shards, first, step * self.stride // self.dilation, last - first + 1)
+        return Window(span, padding)

@@ -1,6 +1,7 @@
 """From a function and its arguments to a report."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -10,12 +11,12 @@ import jax
 import numpy as np
 
 from sharding_rules import settings
-from sharding_rules.planning import routes
+from sharding_rules.compiler import programs
 from sharding_rules.reports import compiled as compiled_programs
-from sharding_rules.reports import sites as program_sites
+from sharding_rules.reports import sites
 from sharding_rules.reports.report import Report
-from sharding_rules.reports.rows import Move, Row, signature
-from sharding_rules.shim import switch
+from sharding_rules.reports.rows import Row
+from sharding_rules.shim import private, switch
 
 
 def explain(
@@ -28,7 +29,8 @@ def explain(
 ) -> Report:
     """Reports each op of `fn(*args, **kwargs)` that communicates or that stock JAX would refuse.
 
-    It runs nothing, and traces in the mode "resolve" whatever the present one is.
+    It runs nothing, and traces in the mode "resolve" whatever the present one is. It keeps the
+    mode's `machine` and `schedule`, and a jitted function's `out_shardings` and donation.
 
     Args:
         fn: Any function that `jax.jit` takes, or a jitted one.
@@ -39,13 +41,14 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, but got {fn!r}.")
+    machine = settings.current().machine or settings.from_environment().machine
     with (
         switch.in_this_thread(),
-        settings.mode("resolve", warn_bytes=math.inf),
+        settings.mode("resolve", warn_bytes=math.inf, machine=machine),
         _mesh_context((args, kwargs)),
     ):
         traced = _trace(fn, args, kwargs)
-        report = from_sites(program_sites.sites(traced))
+        report = _report(traced)
         if not compiled:
             return report
         if jax.sharding.get_mesh().empty and not jax.sharding.get_abstract_mesh().empty:
@@ -92,52 +95,28 @@ def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
     return jax.jit(on_arrays).trace(arrays)
 
 
-def from_sites(sites: Iterable[program_sites.Site]) -> Report:
-    return Report(sorted(map(_row, sites), key=lambda row: -row.bytes))
+def from_rows(rows: Iterable[Row]) -> Report:
+    return Report(sorted(rows, key=lambda row: -row.bytes))
 
 
-def _row(site: program_sites.Site) -> Row:
-    plan, moves = site.plan, []
-    if plan is None:
-        method, reason = site.transfers[0].collective, "It is written in a shard_map."
-    elif not site.is_used:
-        method, reason = "none", "Its result is not used, so it does not run."
-    else:
-        method, reason = plan.method, site.why or plan.reason
-        if site.only_moves and not site.why:
-            reason = "The program asks for it."
-        if len(site.transfers) < len(plan.transfers):
-            reason += " An earlier op has fetched some of it."
-        if site.retyped:
-            types = signature(*site.retyped)
-            reason = f"For the sake of the ops around it, it runs as {types}. {reason}"
-        problem = plan.problem
-        for role, tensors, taken in (
-            ("operand", problem.operands, plan.operand_routes),
-            ("result", problem.results, plan.result_routes),
-        ):
-            moves += [
-                Move(
-                    f"{role} {index}",
-                    tensor.layout.shape,
-                    route[0].before,
-                    route[-1].after,
-                    problem.grid.sizes,
-                )
-                for index, (tensor, route) in enumerate(zip(tensors, taken, strict=True))
-                if any(step.kind != routes.ALL_REDUCE for step in route)
-            ]
-    return Row(
-        op=site.op,
-        source=site.source,
-        backward=site.backward,
-        count=site.runs,
-        operands=site.operands,
-        results=site.results,
-        method=method,
-        reason=reason,
-        refused_by_stock=site.refused,
-        stock_fix=site.stock_fix,
-        transfers=site.transfers,
-        moves=moves,
+def _report(traced: Any) -> Report:
+    """The report on what `jax.jit(fn).trace(...)` returns."""
+    jaxpr, params = traced.lojax.jaxpr, traced.lojax._params
+    live = private.discharged(jaxpr)
+    devices = private.get_concrete_mesh()
+    program = programs.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
+    # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
+    dropped = _refusals(jaxpr)
+    for key in _refusals(live):
+        dropped.pop(key, None)
+    why = "Its result is not used, so it does not run."
+    unused = (
+        dataclasses.replace(row, method="none", reason=why, transfers=[], moves=[])
+        for row in dropped.values()
     )
+    return from_rows([*sites.rows(program), *unused])
+
+
+def _refusals(jaxpr: Any) -> dict[Any, Row]:
+    rows = sites.rows(programs.scheduled(jaxpr, is_free=False))
+    return {(r.op, r.source, r.backward, *r.operands): r for r in rows if r.refused_by_stock}

@@ -1,217 +1,155 @@
-"""Reads a traced program as the list of its planned ops and collectives."""
+"""From the sites of a scheduled program to the rows of its report."""
 
-import contextlib
-import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from sharding_rules import registry
-from sharding_rules.compiler import avals, inference, libraries, programs
+from sharding_rules.compiler import avals, inference, ledger
+from sharding_rules.compiler.ledger import Site
 from sharding_rules.compiler.moves import Why
-from sharding_rules.compiler.passes import rewriting, spreading
-from sharding_rules.diagnostics import policy
+from sharding_rules.compiler.programs import Program
+from sharding_rules.diagnostics import policy, source
 from sharding_rules.diagnostics.policy import short
-from sharding_rules.diagnostics.source import SourceLine, blame, call_stack, frames
 from sharding_rules.planning import routes
-from sharding_rules.planning.layout import Grid
-from sharding_rules.planning.plan import Plan, Transfer
-from sharding_rules.shim import private
-from sharding_rules.shim.private import core, pe
+from sharding_rules.planning.placements import Placement
+from sharding_rules.planning.plan import Plan
+from sharding_rules.reports.rows import Move, Row, signature
+from sharding_rules.shim.private import core
 
 
-class Site(NamedTuple):
-    """One op of a program that communicates, or that stock JAX would refuse.
-
-    Attributes:
-        plan: None for a collective inside a `shard_map`.
-        transfers: Those of one run, less what an earlier op has already fetched.
-        why: The reason for a reshard that a hook added.
-        stock_fix: What says the same in stock JAX, if stock would refuse.
-        retyped: The types of the operands and results that it runs with, if they are others.
-        is_used: False if nothing needs its results, so that it never runs.
-    """
-
-    op: str
-    source: SourceLine
-    backward: bool
-    runs: int
-    operands: list[str]
-    results: list[str]
-    plan: Plan | None
-    transfers: list[Transfer]
-    refused: bool
-    why: str | None
-    stock_fix: str | None
-    retyped: tuple[list[str], list[str]] | None
-    only_moves: bool
-    is_used: bool = True
+def rows(program: Program) -> Iterator[Row]:
+    """A row for each op that communicates, or that stock JAX would refuse."""
+    callers = source.call_stack()
+    for site in ledger.sites(program):
+        refused = _is_refused(site)
+        if site.transfers or refused:
+            yield _row(site, refused, callers)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    """What an op inherits from those around it.
-
-    XLA computes a repeated op once. So values are numbered, and `known` holds the ops and
-    transfers that are at hand; the body of a loop or a remat starts with none.
-    """
-
-    stack: Sequence[SourceLine]
-    names: str = ""
-    count: int = 1
-    known: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+def _is_refused(site: Site) -> bool:
+    if (eqn := site.origin.eqn) is None or site.origin.is_port or site.candidate.plan is None:
+        return False
+    if site.why:
+        return site.why is not Why.PIN
+    with eqn.ctx.manager:
+        return inference.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
 
 
-def sites(traced: Any) -> list[Site]:
-    """The sites of what `jax.jit(fn).trace(...)` returns."""
-    jaxpr = private.opened(traced.lojax.jaxpr)
-    live, everything = _sites(jaxpr), list[Site]()
-    _walk(jaxpr, jaxpr, (), _Scope(call_stack()), everything)
-    # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
-    refusals = {(s.op, s.source, s.backward, *s.operands): s for s in everything if s.refused}
-    for site in live:
-        refusals.pop((site.op, site.source, site.backward, *site.operands), None)
-    return live + [s._replace(transfers=[], retyped=None, is_used=False) for s in refusals.values()]
+def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
+    eqn, types = site.origin.eqn, site.program.reading.types
+    if eqn is None or site.origin.is_port:
+        operands = results = [types[move.value] for move in site.operand_moves + site.result_moves]
+    else:
+        operands, results = avals.of_equation(eqn)
+    return Row(
+        op=eqn.primitive.name if eqn else "result",
+        source=site.line(callers),
+        backward="transpose(" in site.names,
+        count=site.origin.count,
+        operands=list(map(short, operands)),
+        results=list(map(short, results)),
+        method=_method(site),
+        reason=_reason(site, operands, results),
+        refused_by_stock=refused,
+        stock_fix=_stock_fix(eqn) if eqn and refused else None,
+        transfers=site.transfers,
+        moves=list(_moves(site)),
+    )
 
 
-def _sites(jaxpr: Any) -> list[Site]:
-    jaxpr = private.opened(jaxpr)
-    live, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    found: list[Site] = []
-    _walk(live, spreading.spread(live), (), _Scope(call_stack()), found)
-    return found
+def _method(site: Site) -> str:
+    """The kernels and collectives, such as "halo + all-reduce"."""
+    plan = site.candidate.plan
+    own = plan.method if plan else " + ".join(t.collective for t in site.transfers)
+    before, after = (
+        ["halo" if step.rows else step.kind for move in side for step in move.route if step.share]
+        for side in (site.operand_moves, site.result_moves)
+    )
+    if not (before or after):
+        return own
+    is_idle = plan is None or not (plan.kernels or plan.transfers)
+    return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
 
 
-@contextlib.contextmanager
-def recording() -> Iterator[list[Site]]:
-    """Collects the sites of every program that is compiled meanwhile."""
-    found: list[Site] = []
-    with programs.listening(lambda jaxpr: found.extend(_sites(jaxpr))):
-        yield found
-
-
-def _walk(
-    jaxpr: core.Jaxpr, lowered: core.Jaxpr, inputs: Sequence[int], outer: _Scope, found: list[Site]
-) -> list[int]:
-    """Appends the sites of `jaxpr` to `found`, and gives the numbers of its results.
-
-    Types are read from `jaxpr`, and plans from `lowered`, in which values have been retyped.
-    """
-    lowered, written = programs.as_lowered(lowered), iter(jaxpr.eqns)
-    values: dict[Any, Any] = dict(zip(lowered.invars, inputs, strict=False))
-
-    def number(var: Any) -> Any:
-        if isinstance(var, core.Literal):
-            return (var.aval, repr(var.val)) if not np.ndim(var.val) else next(outer.numbers)
-        return values[var] if var in values else values.setdefault(var, next(outer.numbers))
-
-    for finer in lowered.eqns:
-        is_added = Why.within(str(finer.source_info.name_stack)) is Why.SPREAD
-        eqn = finer if is_added else next(written)
-        stack = frames(eqn.source_info.traceback)
-        scope = dataclasses.replace(
-            outer, stack=[*stack, *outer.stack], names=f"{outer.names}/{eqn.source_info.name_stack}"
+def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
+    eqn, candidate, plan = site.origin.eqn, site.candidate, site.candidate.plan
+    if eqn is None:
+        return "A result lies as its type, or jit's out_shardings, says."
+    if site.origin.is_port:
+        return f"The value passes through the {eqn.primitive.name} in another placement."
+    if plan is None:
+        is_written = registry.facts_of(eqn.primitive).collective
+        return (
+            "It is written in a shard_map."
+            if is_written
+            else "The op takes its operands as stated."
         )
-        with eqn.ctx.manager:
-            results = _visit(eqn, finer, tuple(map(number, finer.invars)), scope, found)
-        values.update(zip(finer.outvars, results, strict=False))
-    return list(map(number, lowered.outvars))
-
-
-def _visit(
-    eqn: core.JaxprEqn,
-    lowered: core.JaxprEqn,
-    inputs: tuple[int, ...],
-    scope: _Scope,
-    found: list[Site],
-) -> list[int]:
-    name, params = registry.facts_of(eqn.primitive).control, eqn.params
-    if inner := libraries.body(eqn.primitive, avals.of_equation(eqn)[0], params):
-        return _walk(*[private.opened(inner)] * 2, inputs, scope, found)
-    bodies = zip(_bodies(eqn), _bodies(lowered), strict=True)
-    if name == "call":
-        return _walk(*next(bodies), inputs, scope, found)
-    key = (eqn.primitive, tuple(sorted(params.items())), inputs)
-    if eqn.effects or key not in scope.known:
-        scope.known[key] = [next(scope.numbers) for _ in eqn.outvars]
-        if site := _site(eqn, lowered, inputs, scope):
-            found.append(site)
-        count = scope.count * (params["length"] if name == "scan" else 1)
-        for body, finer in bodies:
-            _walk(body, finer, (), dataclasses.replace(scope, count=count, known={}), found)
-    return scope.known[key]
-
-
-def _bodies(eqn: core.JaxprEqn) -> Iterator[core.Jaxpr]:
-    """The programs that an op runs."""
-    if registry.facts_of(eqn.primitive).control == "solve":
-        return iter([private.opened(eqn.params["jaxprs"].solve)])
-    return map(private.opened, core.jaxprs_in_params(eqn.params))
-
-
-def _site(
-    eqn: core.JaxprEqn, lowered: core.JaxprEqn, inputs: tuple[int, ...], scope: _Scope
-) -> Site | None:
-    operands, results = avals.of_equation(eqn)
-    plan = inference.planned(
-        eqn.primitive, *avals.of_equation(lowered), rewriting.unmarked(lowered.params)
-    )
-    why = Why.within(scope.names)
-    refused = (
-        why is not Why.SPREAD if why else inference.is_refused(eqn.primitive, operands, eqn.params)
-    )
-    transfers = []
-    for transfer in plan.transfers if plan else _collective(eqn, operands, results):
-        key = transfer.operand is not None and (
-            inputs[transfer.operand],
-            transfer._replace(operand=0),
+    if candidate.choice:
+        before, after = (
+            list(map(_placed, *side))
+            for side in ((operands, candidate.operands), (results, candidate.results))
         )
-        if not key or key not in scope.known:
-            transfers.append(transfer)
-            scope.known[key] = True
-    if not transfers and not (refused and plan):
-        return None
-    written, run = (
-        tuple(list(map(short, side)) for side in avals.of_equation(e)) for e in (eqn, lowered)
+        return f"For the sake of the ops around it, it runs as {signature(before, after)}."
+    if site.why:
+        return site.why.value
+    reason = (
+        "The program asks for it." if registry.facts_of(eqn.primitive).only_moves else plan.reason
     )
-    return Site(
-        op=eqn.primitive.name,
-        source=blame(scope.stack),
-        backward="transpose(" in scope.names,
-        runs=scope.count,
-        operands=written[0],
-        results=written[1],
-        plan=plan,
-        transfers=transfers,
-        only_moves=registry.facts_of(eqn.primitive).only_moves,
-        refused=refused,
-        why=why.value if why else None,
-        stock_fix=_stock_fix(eqn) if refused else None,
-        retyped=None if run == written else (run[0], run[1]),
-    )
+    if site.operand_moves and not plan.transfers:
+        return "The op takes its operands as their types say."
+    fetched = len(site.program.schedule.own_transfers[site.number]) < len(plan.transfers)
+    return reason + " An earlier op has fetched some of it." * fetched
 
 
-def _collective(eqn: core.JaxprEqn, operands: list[Any], results: list[Any]) -> list[Transfer]:
-    """The transfer of a collective that is written out in a `shard_map`."""
-    if (kind := registry.facts_of(eqn.primitive).collective) is None:
-        return []
-    names, grid = (
-        eqn.params.get("axes") or eqn.params.get("axis_name"),
-        Grid(operands[0].sharding.mesh.shape),
+def _placed(aval: core.ShapedArray, placement: Placement) -> str:
+    """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
+
+    def names(axes: Sequence[str]) -> str:
+        return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
+
+    frames = placement.frames or (None,) * aval.ndim
+    dims = (
+        f"{size}{'~' if frame else '@'}{names(axes)}" if axes else str(size)
+        for size, axes, frame in zip(aval.shape, placement.spec, frames, strict=True)
     )
-    axes = grid.splitting(
-        tuple(a for a in (names if isinstance(names, tuple) else (names,)) if a in grid.sizes)
-    )
-    size = routes.step(grid, kind, axes, (), ()).share * sum(
-        avals.layout_of(r).nbytes for r in results
-    )
-    return [Transfer(kind, axes, size, None, ())] if axes else []
+    combine = "sum" if placement.combine == "owner" else placement.combine
+    partial = f"{{{combine}:{names(placement.partial)}}}" if placement.partial else ""
+    return f"{short(aval).partition('[')[0]}[{','.join(dims)}]{partial}"
+
+
+def _moves(site: Site) -> Iterator[Move]:
+    """The arrays whose sharding changes round an op."""
+    graph, plan = site.program.reading.graph, site.candidate.plan
+    taken = [
+        (f"operand {m.operand}", graph.values[m.value].shape, m.route) for m in site.operand_moves
+    ]
+    if plan:
+        taken += _own_routes(plan)
+    for move in site.result_moves:
+        value = graph.values[move.value]
+        taken.append((f"result {value.index}", value.shape, move.route))
+    sizes = (plan.problem.grid if plan else graph.grid).sizes
+    for name, shape, route in taken:
+        if route and route[0].before != route[-1].after:
+            yield Move(name, shape, route[0].before, route[-1].after, sizes)
+
+
+def _own_routes(plan: Plan) -> Iterator[tuple[str, tuple[int, ...], routes.Route]]:
+    for role, tensors, taken in (
+        ("operand", plan.problem.operands, plan.operand_routes),
+        ("result", plan.problem.results, plan.result_routes),
+    ):
+        for index, (tensor, route) in enumerate(zip(tensors, taken, strict=True)):
+            yield f"{role} {index}", tensor.layout.shape, route
 
 
 def _stock_fix(eqn: core.JaxprEqn) -> str | None:
+    """The `reshard` or `out_sharding=` that gives stock JAX the op's own plan."""
+    with eqn.ctx.manager:
+        return _typed_fix(eqn)
+
+
+def _typed_fix(eqn: core.JaxprEqn) -> str | None:
     operands, results = avals.of_equation(eqn)
     if (plan := inference.planned(eqn.primitive, operands, results, eqn.params)) is None:
         return None

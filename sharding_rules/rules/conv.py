@@ -9,10 +9,9 @@ from jax.core import ShapedArray
 
 from sharding_rules.kernels import halo
 from sharding_rules.kernels.conv import convolve
-from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, whole
-from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules.shards import shard_count
+from sharding_rules.planning.spans import Geometry
+from sharding_rules.registry import Results, ShardCount, built_in, register
 
 
 @register(built_in("conv_general_dilated", accumulates=True))
@@ -21,6 +20,7 @@ def conv(
     rhs: ShapedArray,
     *,
     results: Results,
+    shard_count: ShardCount,
     window_strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int],
@@ -46,10 +46,12 @@ def conv(
         # The gradient of a kernel is a conv whose "kernel" is as long as the image. There the
         # taps are split, not the few outputs.
         by_taps = rhs.shape[b] > result.shape[c] and rhs.shape[b] % shard_count(lhs, a) == 0
-        geometries[i] = _geometry(
-            lhs.shape[a], rhs.shape[b], result.shape[c], by_taps,
-            window_strides[i], padding[i][0], lhs_dilation[i], rhs_dilation[i],
-        )  # fmt: skip
+        windows, rest = (result.shape[c], window_strides[i]), (rhs.shape[b], rhs_dilation[i])
+        (count, stride), (places, spacing) = (rest, windows) if by_taps else (windows, rest)
+        extent = (places - 1) * spacing + 1
+        geometries[i] = Geometry(
+            lhs.shape[a], count, padding[i][0], lhs_dilation[i], stride, extent
+        )
         space.append(halo.factor(geometries[i], kind=Kind.REDUCTION if by_taps else Kind.KERNEL))
         taps.append(space[i] if by_taps else whole())
 
@@ -63,25 +65,6 @@ def conv(
         flops=2 * result.size * rhs.size / (rhs.shape[rhs_order[0]] or 1),
         native=groups.size == 1,  # XLA gathers the batch of a grouped conv
     )
-
-
-def _geometry(
-    size: int,
-    taps: int,
-    outputs: int,
-    by_taps: bool,
-    stride: int,
-    low: int,
-    dilation: int,
-    spacing: int,
-) -> halo.Geometry:
-    def geometry(count: int) -> spans.Window | None:
-        my_taps, my_outputs = (taps // count, outputs) if by_taps else (taps, outputs // count)
-        step = my_taps * spacing if by_taps else my_outputs * stride
-        reach = (my_outputs - 1) * stride + (my_taps - 1) * spacing + 1
-        return spans.window(size, count, low, dilation, step, reach)
-
-    return geometry
 
 
 def _arranged(dims: Sequence[Dim], order: Sequence[int]) -> list[Dim]:

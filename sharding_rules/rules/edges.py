@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
@@ -12,14 +12,13 @@ from sharding_rules.kernels import blocks, collectives, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
-from sharding_rules.planning.spans import Span
-from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import window
-from sharding_rules.rules.shards import shard_count
+from sharding_rules.planning.spans import Frame, Geometry, Span
+from sharding_rules.registry import Results, ShardCount, built_in, register
+from sharding_rules.rules import parts
 
 
-def _exchanged(rows: Callable[[int], Sequence[float]]) -> Factor:
-    return Factor(Kind.KERNEL, kernel=Kernel("edge exchange", rows))
+def _exchanged(rows: Callable[[int], Sequence[float]], reach: halo.Reach | None = None) -> Factor:
+    return Factor(Kind.KERNEL, kernel=Kernel("edge exchange", rows, reach=reach))
 
 
 @register(built_in("pad"))
@@ -33,7 +32,7 @@ def pad(
 ) -> Rule:
     """A padded dim needs a halo; the others are parallel."""
     geometries = {
-        dim: partial(window.geometry, operand.shape[dim], results[0].shape[dim], low, gap + 1, 1, 1)
+        dim: Geometry(operand.shape[dim], results[0].shape[dim], low, gap + 1)
         for dim, (low, high, gap) in enumerate(padding_config)
         if low or high or gap
     }
@@ -51,8 +50,8 @@ def pad(
     return Rule([dims, []], [dims], local, native=True, linear=[(0, 1)])
 
 
-@register(built_in("concatenate"))
-def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
+@register(built_in("concatenate", folded=lambda values, _: np.concatenate(values)))
+def concatenate(*operands: ShapedArray, dimension: int, shard_count: ShardCount, **_: Any) -> Rule:
     """The joined dim exchanges edges; the others are parallel."""
     sizes = [x.shape[dimension] for x in operands]
     offsets = list(itertools.accumulate(sizes, initial=0))
@@ -63,35 +62,48 @@ def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
             sizes[index], count, -offsets[index], offsets[-1] // count, offsets[-1] // count
         )
 
-    joined = _exchanged(lambda n: [s and spans.rows(span(i, n)) for i, s in enumerate(split)])
+    joined = _exchanged(
+        lambda count: [s and spans.rows(span(i, count)) for i, s in enumerate(split)],
+        lambda _, frame: [frame._replace(start=frame.start - offset) for offset in offsets[:-1]],
+    )
 
-    def local(shards: Shards, *parts: Array) -> Array:
-        if not shards.axes(joined):
-            return shards.bind(*parts)
-        canvas = blocks.zeros(shards.shapes[0], parts[0])
-        for index, part in enumerate(parts):
-            if split[index]:
-                canvas = halo.paint(
-                    shards, joined, canvas, part, dimension, span(index, shards.count(joined))
-                )
-            elif part.size:
-                start = offsets[index] - shards.index(joined) * canvas.shape[dimension]
+    def local(shards: Shards, *pieces: Array) -> Array:
+        if not (axes := shards.axes(joined)):
+            return shards.bind(*pieces)
+        canvas, count = blocks.zeros(shards.shapes[0], pieces[0]), shards.count(joined)
+        frame = shards.frame(joined) or Frame.compact(offsets[-1], count)
+        for index, part in enumerate(pieces):
+            if not sizes[index]:
+                continue
+            if not split[index]:
+                start = offsets[index] - frame.start - shards.index(joined) * frame.step
                 canvas = blocks.overlay(canvas, part, {dimension: start})
+            elif shards.frame(joined):  # it has arrived in the result's frame
+                is_its = blocks.along(
+                    shards.rows(joined, frame) >= offsets[index], dimension, part.ndim
+                )
+                canvas = blocks.select(is_its, part, canvas)
+            else:
+                canvas = halo.paint(shards.grid, axes, canvas, part, dimension, span(index, count))
         return canvas
 
     dims = parallel_dims(operands[0])
     before, after = dims[:dimension], dims[dimension + 1 :]
-    parts = [[*before, joined if is_split else whole(), *after] for is_split in split]
+    described = [[*before, joined if is_split else whole(), *after] for is_split in split]
     return Rule(
-        parts, [[*before, joined, *after]], local, native=True, linear=[tuple(range(len(parts)))]
+        described,
+        [[*before, joined, *after]],
+        local,
+        native=True,
+        linear=[tuple(range(len(sizes)))],
     )
 
 
-@register(built_in("split"))
+@register(built_in("split", spelled_out=parts.split))
 def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) -> Rule:
     """The split dim exchanges edges; the others are parallel."""
 
-    def parts(count: int) -> list[Span]:
+    def pieces(count: int) -> list[Span]:
         starts = itertools.accumulate(map(int, sizes), initial=0)
         return [
             Span(operand.shape[axis], count, start, size // count, size // count)
@@ -99,14 +111,14 @@ def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) ->
         ]
 
     dims = parallel_dims(operand)
-    dims[axis] = cut = _exchanged(lambda count: [sum(map(spans.rows, parts(count)))])
+    dims[axis] = cut = _exchanged(lambda count: [sum(map(spans.rows, pieces(count)))])
 
     def local(shards: Shards, block: Array) -> list[Array]:
         if not shards.axes(cut):
             return shards.bind(block)
         fill = blocks.zero(block)
         return [
-            halo.fetch(shards, cut, block, axis, span, fill) for span in parts(shards.count(cut))
+            halo.fetch(shards, cut, block, axis, span, fill) for span in pieces(shards.count(cut))
         ]
 
     return Rule([dims], [dims] * len(sizes), local, native=True, linear=[(0,)])

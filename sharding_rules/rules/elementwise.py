@@ -36,6 +36,11 @@ def pointwise(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
     )
 
 
+def _small_index(values: Sequence[Any], _: Sequence[int]) -> Any:
+    """An index after a conversion, if every integer dtype of 32 bits or more can hold it."""
+    return values[0] if 0 <= values[0].min() <= values[0].max() < 2**31 else None
+
+
 def linear(
     sets: Sequence[Sequence[int]], *operands: ShapedArray, results: Results, **_: Any
 ) -> Rule:
@@ -49,7 +54,7 @@ def linear(
 register(built_in("add add_any complex sub"), partial(linear, [(0, 1)]))
 register(built_in("conj copy div imag neg real"), partial(linear, [(0,)]))
 register(built_in("mul"), partial(linear, [(0,), (1,)]))
-register(built_in("convert_element_type", converts=True), partial(linear, [(0,)]))
+register(built_in("convert_element_type", folded=_small_index), partial(linear, [(0,)]))
 
 
 @register(built_in("select_n"))

@@ -17,19 +17,19 @@ _OTHER_CALLS = """
     custom_jvp_call_jaxpr custom_lin custom_vmap_call linear_call program_order remat_opt run_state
     xla_metadata_call
 """
-register(built_in(_OTHER_CALLS), _CALL)
+register(built_in(_OTHER_CALLS, control="opaque"), _CALL)
 
-_IDENTITIES = """
-    create_linear dce_sink layout_constraint name optimization_barrier pin relayout stage
-    stop_gradient tie unpin with_memory_space_constraint xla_metadata_value zeros_like
+_UNCHANGED = NoRule("It returns its operands with their types unchanged.")
+register(built_in("name stage stop_gradient", is_identity=True), _UNCHANGED)
+_MARKERS = """
+    create_linear dce_sink layout_constraint optimization_barrier pin relayout tie unpin
+    with_memory_space_constraint xla_metadata_value zeros_like
 """
-register(built_in(_IDENTITIES), NoRule("It returns its operands with their types unchanged."))
+register(built_in(_MARKERS), _UNCHANGED)
 
 _STATED = NoRule("Its caller states the sharding, and it has no sharded operand to relate.")
-register(built_in("iota", by_position=True), _STATED)
-_PLACING = (
-    "device_put empty empty2 iota_2x32_shape rng_bit_generator rng_uniform sharding_constraint"
-)
+register(built_in("device_put", places=True), _STATED)
+_PLACING = "empty empty2 iota_2x32_shape rng_bit_generator rng_uniform sharding_constraint"
 register(built_in(_PLACING), _STATED)
 
 _TOKENS = """
@@ -44,12 +44,13 @@ register(built_in("all_gather all_gather_invariant", collective=routes.ALL_GATHE
 register(built_in("all_to_all", collective=routes.ALL_TO_ALL), _MANUAL)
 register(built_in("ppermute", collective=routes.PERMUTE), _MANUAL)
 register(built_in("reduce_scatter", collective=routes.REDUCE_SCATTER), _MANUAL)
+register(built_in("shard_map", control="closed"), _MANUAL)
 _OTHER_MANUAL = """
     all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done
     all_to_all_start axis_index pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
     pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced psend psum_done
     psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter_done
-    reduce_scatter_start reduced_vary_cast reduced_vary_cast_p shard_map unreduced_pmax
+    reduce_scatter_start reduced_vary_cast reduced_vary_cast_p unreduced_pmax
     unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
     unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
 """

@@ -12,9 +12,10 @@ from sharding_rules.kernels import indexing, slicing
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
 from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import parts
 
 
-@register(built_in("gather"))
+@register(built_in("gather", spelled_out=parts.gather))
 def gather(
     operand: ShapedArray,
     indices: ShapedArray,
@@ -73,10 +74,16 @@ def scatter(
     )
 
 
-register(built_in("scatter scatter-mul"), partial(scatter, None))
-register(built_in("scatter-add scatter-sub"), partial(scatter, "sum"))
-register(built_in("scatter-min"), partial(scatter, "min"))
-register(built_in("scatter-max"), partial(scatter, "max"))
+def _register_scatter(name: str, combine: Combine | None, join: Callable[..., Any]) -> None:
+    register(built_in(name, spelled_out=partial(parts.scatter, join)), partial(scatter, combine))
+
+
+_register_scatter("scatter", None, parts.replace)
+_register_scatter("scatter-mul", None, lax.mul)
+_register_scatter("scatter-add", "sum", lax.add)
+_register_scatter("scatter-sub", "sum", lax.sub)
+_register_scatter("scatter-min", "min", lax.min)
+_register_scatter("scatter-max", "max", lax.max)
 
 
 def _numbers(given: Sequence[Sequence[int]]) -> Numbers:

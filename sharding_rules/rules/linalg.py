@@ -19,6 +19,7 @@ from sharding_rules.planning.factors import (
     whole_dims,
 )
 from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import parts
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: Any) -> Rule:
@@ -55,7 +56,7 @@ def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@register(built_in("fft"))
+@register(built_in("fft", spelled_out=parts.fft))
 def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
     """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)

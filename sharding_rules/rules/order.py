@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from sharding_rules.kernels import order
+from sharding_rules.kernels.windows import identity
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
 from sharding_rules.registry import built_in, register
@@ -16,6 +17,7 @@ from sharding_rules.registry import built_in, register
 
 def cumulative(
     join: Callable[[Array, Array], Array],
+    neutral: Callable[[Array], Array],
     operand: ShapedArray,
     *,
     axis: int,
@@ -24,15 +26,17 @@ def cumulative(
 ) -> Rule:
     """Along the accumulated dim, each shard needs the totals of those before it."""
     dims = parallel_dims(operand)
-    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel("prefix", lambda n: [n - 1], routes.ALL_GATHER))
-    return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join))
+    dims[axis] = Factor(
+        Kind.KERNEL, kernel=Kernel("prefix", lambda n: [n - 1], routes.ALL_GATHER, takes_tail=True)
+    )
+    return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join, neutral))
 
 
-register(built_in("cumsum"), partial(cumulative, lax.add))
-register(built_in("cumprod"), partial(cumulative, lax.mul))
-register(built_in("cummax"), partial(cumulative, lax.max))
-register(built_in("cummin"), partial(cumulative, lax.min))
-register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp))
+register(built_in("cumsum"), partial(cumulative, lax.add, partial(identity, "sum")))
+register(built_in("cumprod"), partial(cumulative, lax.mul, partial(jnp.ones_like, shape=())))
+register(built_in("cummax"), partial(cumulative, lax.max, partial(identity, "max")))
+register(built_in("cummin"), partial(cumulative, lax.min, partial(identity, "min")))
+register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(identity, "max")))
 
 
 @register(built_in("sort"))

@@ -8,19 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
+from sharding_rules import registry
 from sharding_rules.kernels import order
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules.shards import shard_count
 
 
 def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """The reduced dims are a reduction; the others are parallel."""
-    if combine in ("max", "min") and jnp.issubdtype(operand.dtype, jnp.complexfloating):
+    if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         return _merged([operand], 1, axes)
-    if combine != "sum" and not jnp.issubdtype(operand.dtype, jnp.floating):
-        combine = "compiler"
     dims, kept = _reduced(operand, axes)
     return Rule([dims], [kept], combine=combine, native=True, linear=[(0,)] * (combine == "sum"))
 
@@ -28,21 +26,36 @@ def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: 
 register(built_in("reduce_sum", accumulates=True), partial(reduce, "sum"))
 register(built_in("reduce_max"), partial(reduce, "max"))
 register(built_in("reduce_min"), partial(reduce, "min"))
-register(built_in("reduce_prod argmax argmin"), partial(reduce, "compiler"))
 
 
-@register(built_in("reduce_xor"))
-def xor(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+@register(built_in("reduce_prod reduce_xor"))
+def pooled(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
     return _merged([operand], 1, axes)
 
 
-@register(built_in("reduce_and reduce_or"))
-def bitwise(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+def bitwise(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
     """The reduced dims are a reduction for bools; for integers the shards pool their results."""
     if operand.dtype == bool:
-        return reduce("compiler", operand, axes=axes)
+        return reduce(combine, operand, axes=axes)
     return _merged([operand], 1, axes)
+
+
+register(built_in("reduce_and"), partial(bitwise, "min"))
+register(built_in("reduce_or"), partial(bitwise, "max"))
+
+
+def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+    """Along the searched dim, the shards pool their best value and its index."""
+    (axis,), (dims, kept) = axes, _reduced(operand, axes)
+    width = 1 + 4 / operand.dtype.itemsize
+    kernel = Kernel("merge", lambda n: [(n - 1) * width], routes.ALL_GATHER, takes_tail=True)
+    dims[axis] = Factor(Kind.KERNEL, kernel=kernel)
+    return Rule([dims], [kept], partial(order.arg_extreme, kind, dims[axis], axis), native=True)
+
+
+register(built_in("argmax"), partial(arg_extreme, "max"))
+register(built_in("argmin"), partial(arg_extreme, "min"))
 
 
 @register(built_in("reduce"))
@@ -60,18 +73,15 @@ def _merged(
     shape = operands[0].shape
 
     def merged(dim: int) -> Factor:
-        share = 1 / (
-            math.prod(shape[d] // shard_count(operands[0], d) for d in axes if d != dim) or 1
-        )
-        return Factor(
-            Kind.KERNEL,
-            kernel=Kernel("merge", lambda n: [(n - 1) * share] * count, routes.ALL_GATHER),
-        )
+        others = (shape[d] // registry.shard_count(operands[0], d) for d in axes if d != dim)
+        share = 1 / (math.prod(others) or 1)
+        kernel = Kernel("merge", lambda n: [(n - 1) * share] * count, routes.ALL_GATHER)
+        return Factor(Kind.KERNEL, kernel=kernel)
 
     dims, kept = _reduced(operands[0], axes)
     dims = [merged(d) if d in axes else factor for d, factor in enumerate(dims)]
-    local = partial(merge, dims)
-    return Rule([dims] * count + [[]] * (len(operands) - count), [kept] * count, local, native=True)
+    described = [dims] * count + [[]] * (len(operands) - count)
+    return Rule(described, [kept] * count, partial(merge, dims), native=True)
 
 
 def _reduced(operand: ShapedArray, axes: Sequence[int]) -> tuple[list[Factor], list[Factor]]:

@@ -4,9 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from jax import Array, lax
 from jax.core import ShapedArray
 
+from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Dim, Factor, Rule, parallel_dims, whole
+from sharding_rules.planning.spans import Frame
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -55,7 +59,14 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     return [tuple(dim) or whole() for dim in before], [tuple(dim) or whole() for dim in after]
 
 
-@register(built_in("broadcast_in_dim", broadcasts=True))
+@register(
+    built_in(
+        "broadcast_in_dim",
+        folded=lambda values, shape: (
+            np.broadcast_to(values[0], shape) if values[0].size == 1 else None
+        ),
+    )
+)
 def broadcast_in_dim(
     operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Rule:
@@ -69,6 +80,25 @@ def broadcast_in_dim(
         native=True,
         linear=[(0,)],
     )
+
+
+@register(built_in("iota"))
+def iota(*, results: Results, dimension: int, **_: Any) -> Rule:
+    """Every dim is parallel, and each shard counts from its own first row."""
+    (result,), dims = results, parallel_dims(results[0])
+
+    def local(shards: Shards) -> Array:
+        counted, (shape,) = dims[dimension], shards.shapes
+        if not shards.axes(counted):
+            return shards.bind(shape=shape)
+        frame = shards.frame(counted) or Frame.compact(
+            result.shape[dimension], shards.count(counted)
+        )
+        return lax.broadcast_in_dim(
+            shards.rows(counted, frame).astype(result.dtype), shape, (dimension,)
+        )
+
+    return Rule([], [dims], local, native=True)
 
 
 @register(built_in("transpose"))

@@ -9,9 +9,9 @@ from jax.core import ShapedArray
 
 from sharding_rules.kernels import halo, slicing
 from sharding_rules.planning.factors import Factor, Rule, whole
-from sharding_rules.registry import built_in, register
-from sharding_rules.rules import window
-from sharding_rules.rules.shards import shard_count
+from sharding_rules.planning.spans import Geometry
+from sharding_rules.registry import ShardCount, built_in, register
+from sharding_rules.rules import parts
 
 
 @register(built_in("slice"))
@@ -21,6 +21,7 @@ def static_slice(
     start_indices: Sequence[int],
     limit_indices: Sequence[int],
     strides: Sequence[int] | None,
+    shard_count: ShardCount,
     **_: Any,
 ) -> Rule:
     """A sliced dim exchanges edges if its axes divide the slice; otherwise its owners read it."""
@@ -33,9 +34,7 @@ def static_slice(
         elif len(rows) % shard_count(operand, dim):
             dims.append(slicing.read_factor())
         else:
-            geometries[dim] = partial(
-                window.geometry, size, len(rows), -rows.start, 1, rows.step, 1
-            )
+            geometries[dim] = Geometry(size, len(rows), -rows.start, stride=rows.step)
             dims.append(halo.factor(geometries[dim], [math.prod(kept[:dim] + kept[dim + 1 :])]))
     local = partial(slicing.static_slice, dims, ranges, geometries)
     return Rule([dims], [dims], local, "owner", native=True, linear=[(0,)])
@@ -59,7 +58,7 @@ def dynamic_slice(
     )
 
 
-@register(built_in("dynamic_update_slice"))
+@register(built_in("dynamic_update_slice", spelled_out=parts.dynamic_update_slice))
 def dynamic_update_slice(
     operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: Any
 ) -> Rule:

@@ -9,9 +9,9 @@ from jax import lax
 from jax.core import ShapedArray
 
 from sharding_rules.kernels import halo
-from sharding_rules.kernels.windows import Pooling
-from sharding_rules.planning import spans
+from sharding_rules.kernels.windows import Pooling, scattering_frames
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
+from sharding_rules.planning.spans import Geometry
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -51,7 +51,7 @@ def select_and_gather(
 @register(built_in("select_and_scatter_add"))
 def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
-    pooling = _pooling(operand, source, params, trips=(0, 1, 1))
+    pooling = _pooling(operand, source, params, trips=(0, 1, 1), scatters=True)
     local = partial(pooling.select_and_scatter, _extreme(params))
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
@@ -75,6 +75,7 @@ def _pooling(
     params: Mapping[str, Any],
     trips: Sequence[int],
     reduces: bool = False,
+    scatters: bool = False,
 ) -> Pooling:
     dims, geometries, ones = [], {}, (1,) * operand.ndim
     for dim, size in enumerate(operand.shape):
@@ -90,16 +91,7 @@ def _pooling(
             dims.append(Factor(Kind.REDUCTION))
         else:
             extent = (width - 1) * spacing + 1
-            geometries[dim] = partial(
-                geometry, size, pooled.shape[dim], low, dilation, stride, extent
-            )
-            dims.append(halo.factor(geometries[dim], trips))
+            geometries[dim] = Geometry(size, pooled.shape[dim], low, dilation, stride, extent)
+            reach = partial(scattering_frames, geometries[dim]) if scatters else None
+            dims.append(halo.factor(geometries[dim], trips, reach=reach))
     return Pooling(dims, geometries)
-
-
-def geometry(
-    size: int, outputs: int, low: int, dilation: int, stride: int, extent: int, count: int
-) -> spans.Window | None:
-    """What each of `count` shards must read, to compute its part of `outputs` windows."""
-    mine = outputs // count
-    return spans.window(size, count, low, dilation, mine * stride, (mine - 1) * stride + extent)

@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import operator
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,18 +25,21 @@ from jax._src import (
     util,
 )
 from jax._src import layout as memory_layout
-from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.convolution import conv_general_dilated_p
 from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
 from jax._src.lax.windowed_reductions import reduce_window_sum_p
+from jax._src.mesh import get_concrete_mesh
 from jax._src.named_sharding import DuplicateSpecError
 from jax._src.numpy.lax_numpy import _repeat as repeat
 from jax._src.state.discharge import transform_array
+from jax._src.state.types import RefEffect
 
 __all__ = [
     "ad", "ad_util", "api_util", "batching", "config", "conv_general_dilated_p", "core",
-    "dispatch", "linear_util", "mlir", "pe", "reduce_window_sum_p", "repeat", "select_and_scatter",
+    "dispatch", "get_concrete_mesh",
+    "linear_util", "mlir", "pe", "reduce_window_sum_p", "repeat", "select_and_scatter",
     "sharding_impls",
     "source_info_util", "traceback_util", "transform_array", "util",
 ]  # fmt: skip
@@ -53,6 +58,18 @@ COLLECTIVE_ERRORS: tuple[type[Exception], ...] = tuple(
     filter(None, [getattr(core, "ForbiddenCollectiveError", None)])
 )
 """What `no_collectives` raises. jax 0.10 has neither."""
+
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+PLUMBING = tuple(
+    f"_src{os.sep}{name}.py".replace("/", os.sep)
+    for name in """
+        api api_util core flattree interpreters/partial_eval linear_util numpy/ufunc_api pjit
+        profiler traceback_util tree tree_util util
+    """.split()
+)
+"""The files whose frames only pass a call on, between the user and a function of JAX's API."""
 
 
 def module(name: str) -> Any:
@@ -234,6 +251,54 @@ def opened(jaxpr: Any) -> core.Jaxpr:
 def closed_like(original: Any, jaxpr: core.Jaxpr) -> Any:
     """The inverse of `opened`."""
     return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
+
+
+def discharged(jaxpr: Any) -> Any:
+    """A traced program as it reaches lowering: with arrays for its refs, and no unused op."""
+    if any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects):
+        has_own = any(isinstance(e, RefEffect) for e in jaxpr.effects)
+        jaxpr = pxla._discharge_refs(jaxpr)[0] if has_own else pxla._discharge_internal_refs(jaxpr)
+    body = opened(jaxpr)
+    return closed_like(jaxpr, pe.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)[0])
+
+
+def states_placement(params: dict[str, Any]) -> bool:
+    """Whether a call has shardings or layouts of its own, as a nested jit may."""
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    is_stated = any(not isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
+    return is_stated or any(layout is not None for layout in layouts)
+
+
+def is_barrier(eqn: core.JaxprEqn) -> bool:
+    """Whether an op is a remat whose recomputation XLA must not share with the forward pass."""
+    stops = eqn.params.get("prevent_cse")
+    return bool(eqn.params.get("differentiated")) and (
+        any(stops) if type(stops) is tuple else bool(stops)
+    )
+
+
+def linear_solver(params: dict[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that `custom_linear_solve` runs, and those of its operands that that takes."""
+    counts = params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    end = start + counts.solve
+    return params["jaxprs"].solve, [*operands[start:end], *operands[end + counts.transpose_solve :]]
+
+
+def call_source(eqn: core.JaxprEqn) -> source_info_util.SourceInfo:
+    """The source of a call, with the name that lowering gives to the ops inside it."""
+    source, name = eqn.source_info, eqn.params.get("name")
+    return source.replace(name_stack=source.name_stack.extend(f"jit({name})")) if name else source
+
+
+def nested_source(
+    call: source_info_util.SourceInfo, inner: source_info_util.SourceInfo
+) -> source_info_util.SourceInfo:
+    """The source of an op inside a call, as seen from outside it."""
+    stacks = [stack for stack in (inner.traceback, call.traceback) if stack is not None]
+    traceback = functools.reduce(operator.add, stacks) if stacks else None
+    return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

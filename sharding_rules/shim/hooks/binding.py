@@ -1,6 +1,7 @@
 """`Primitive`: every op is typed and bound through two of its attributes."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, libraries, partial_sums, review
+from sharding_rules.compiler import avals, inference, libraries, partial_sums, pins, review
 from sharding_rules.diagnostics import policy
 from sharding_rules.shim import private
 from sharding_rules.shim.hooks import transforms
@@ -98,12 +99,15 @@ def around(stock: Bind) -> Bind:
                 raise
             results = handler(primitive, trace, args, types, params := repaired)
         if handler is stock:
-            may_be_ours = primitive.name in _ever_refused
-            if may_be_ours and inference.is_refused(primitive, types, params):
+            if primitive.name in _ever_refused and inference.is_refused(primitive, types, params):
                 first = results[0] if primitive.multiple_results else results
                 private.check_on_entry(first, primitive, _require_plugin)
-            if policy.needs_review(types) or (may_be_ours and not registry.lookup(primitive)):
-                review.staged(primitive, types, params)
+                if not registry.lookup(primitive):
+                    policy.report_missing_rule(primitive)
+            review.op(primitive, types, params)
+        if avals.requested(params) and pins.is_stated_by_user(sys._getframe(1)):
+            with core.set_current_trace(trace):
+                results = jax.tree.map(pins.mark, results)
         return results
 
     return bind_with_trace

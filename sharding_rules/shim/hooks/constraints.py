@@ -6,7 +6,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding_rules import settings
-from sharding_rules.compiler import avals
+from sharding_rules.compiler import avals, pins
 from sharding_rules.compiler.moves import Why
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.shim.patching import Fn
@@ -71,6 +71,7 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
                 return stock(x, sharding)
         with jax.named_scope(Why.CONSTRAINT.scope):
             x = jax.reshard(x, NamedSharding(mesh, to_partition_spec(tuple(spec))))
+    x = pins.mark(x)
     if not mesh.auto_axes:
         return x
     if not isinstance(x, core.Tracer) and not free:

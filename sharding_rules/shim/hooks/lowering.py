@@ -2,24 +2,26 @@
 
 from typing import Any
 
-from sharding_rules.compiler import avals, inference, lowering, programs
-from sharding_rules.compiler.passes import rewriting, spreading
+from jax.sharding import Mesh
+
+from sharding_rules.compiler import avals, inference, lowering, programs, review
 from sharding_rules.shim import private
 from sharding_rules.shim.patching import Fn
 from sharding_rules.shim.private import core
 
 
 def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
-    """Hooks `lower_jaxpr_to_module`, to retype the whole program first."""
-    programs.announce(jaxpr)
-    body = private.opened(jaxpr)
-    finer = spreading.spread(body)
-    return stock(name, jaxpr if finer is body else private.closed_like(jaxpr, finer), **options)
-
-
-def lower_jaxpr(stock: Fn, ctx: Any, jaxpr: core.Jaxpr, /, *args: Any, **kwargs: Any) -> Any:
-    """Hooks `jaxpr_subcomp`, to retype each body first."""
-    return stock(ctx, programs.as_lowered(jaxpr), *args, **kwargs)
+    """Hooks `lower_jaxpr_to_module`, to schedule a program on Explicit axes before it is lowered."""
+    results = options.get("result_shardings") or ()
+    if programs.mesh_of(jaxpr, results) is None:
+        return stock(name, jaxpr, **options)
+    meshes = [getattr(s, "mesh", None) for s in (*(options.get("arg_shardings") or ()), *results)]
+    devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
+    donated = options["donated_args"][options["num_const_args"] :]
+    program = programs.scheduled(jaxpr, results, donated, devices)
+    programs.announce(program)
+    review.program(program)
+    return stock(name, program.emitted(), **options)
 
 
 def lower_op(
@@ -38,7 +40,6 @@ def lower_op(
 
     An op that XLA would refuse, get wrong or gather for is lowered as its plan's `shard_map`.
     """
-    params = rewriting.unmarked(params)
     if (results := lowering.lower(primitive, ctx, args, params)) is not None:
         return tuple(results)
     return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)

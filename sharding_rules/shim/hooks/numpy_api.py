@@ -38,7 +38,7 @@ def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedShardin
     """The sharding that the sum of such arrays would have."""
     result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
     plan = inference.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
-    policy.review("broadcast", plan, types)
+    policy.forbid_moves("broadcast", plan, types)
     return NamedSharding(mesh, plan.result_specs[0])
 
 

@@ -8,7 +8,6 @@ import jax
 from sharding_rules import registry, settings
 from sharding_rules.compiler import avals, inference, moves, review
 from sharding_rules.compiler.moves import Why
-from sharding_rules.diagnostics import policy
 from sharding_rules.shim import private
 from sharding_rules.shim.private import batching, core
 
@@ -75,8 +74,7 @@ def batched(
         if (expected := _expected(primitive, types, params)) is None:
             return stock(primitive, trace, args, types, params)
         if expected.chosen:
-            if policy.needs_review(types):
-                review.op(primitive, types, params)
+            review.op(primitive, types, params)
             specs = zip(args, expected.chosen.operands, strict=True)
             args = [moves.to(x, spec, Why.OPERAND) for x, spec in specs]
             types = [core.typeof(x) for x in args]

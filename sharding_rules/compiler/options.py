@@ -1,0 +1,175 @@
+"""From an equation to the scheduler's `Options` for it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from sharding_rules import registry
+from sharding_rules.compiler import avals, inference
+from sharding_rules.planning.factors import Factor, Kind, Rule, whole_dims
+from sharding_rules.planning.layout import Grid, Layout
+from sharding_rules.scheduling.candidates import Limits, Options, Role
+from sharding_rules.shim import private
+from sharding_rules.shim.private import core, util
+
+_SUMMABLE = ("bfloat16", "float32", "float64", "complex64", "complex128")
+"""The dtypes whose range is wide enough for a sum to be left pending."""
+
+
+def is_placeable(aval: Any, mesh: AbstractMesh) -> bool:
+    """Whether the schedule may lay out a value of this type as it likes."""
+    if type(aval) is not core.ShapedArray or not core.is_constant_shape(aval.shape):
+        return False
+    if not aval.sharding.mesh.empty and avals.explicit_mesh([aval]) != mesh:
+        return False
+    is_plain = aval.memory_space is jax.memory.Space.Device and not private.has_layout(aval)
+    has_bytes = aval.size and hasattr(aval.dtype, "itemsize") and aval.dtype != jax.dtypes.float0
+    return bool(is_plain and has_bytes and not avals.is_tagged(aval.sharding))
+
+
+def is_unconstrained(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:
+    """Whether nothing in an op's context ties it to its types, as `no_collectives` does."""
+    with eqn.ctx.manager:
+        context = jax.sharding.get_abstract_mesh()
+        on_mesh = context.empty or context == mesh
+        return on_mesh and not private.forbidden_axes() and private.annotations()[1] is None
+
+
+def layout_of(aval: Any, mesh: AbstractMesh) -> Layout:
+    """As `avals.layout_of`. What is not an array on `mesh` is whole, and never moves."""
+    if type(aval) is not core.ShapedArray or not core.is_constant_shape(aval.shape):
+        return Layout((), 0, ())
+    spec = avals.spec_of(aval) if aval.sharding.mesh == mesh else ((),) * aval.ndim
+    return Layout(tuple(map(int, aval.shape)), getattr(aval.dtype, "itemsize", 0), spec)
+
+
+def fixed(
+    operands: Sequence[Any], results: Sequence[Any], mesh: AbstractMesh, role: Role
+) -> Options:
+    """For an op with no plan, whose values lie as their types say."""
+    before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
+    return Options(avals.grid_of(mesh), before, after, role)
+
+
+@util.cache(max_size=4096)
+def of_port(
+    operands: tuple[Any, ...], results: tuple[Any, ...], mesh: AbstractMesh, is_free: bool
+) -> Options:
+    """For a value that crosses a region's boundary. A scan's stacked arrays have one more dim."""
+    if not is_free or not all(is_placeable(aval, mesh) for aval in operands + results):
+        return fixed(operands, results, mesh, Role.PORT)
+    shared = [Factor() for _ in range(min(aval.ndim for aval in operands + results))]
+    dims = [
+        [whole_dims(x.ndim - len(shared)) + shared for x in side] for side in (operands, results)
+    ]
+    rule = Rule(*dims, linear=[tuple(range(len(operands)))])  # type: ignore[misc,arg-type]
+    before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
+    limits = Limits(deferring=operands[0].dtype.name in _SUMMABLE)
+    return Options(avals.grid_of(mesh), before, after, Role.PORT, None, [rule], limits)
+
+
+def of_op(
+    eqn: core.JaxprEqn, literals: Sequence[Any], mesh: AbstractMesh, is_free: bool
+) -> Options:
+    """For an op that runs no body. `literals` has the value of each literal operand, else None."""
+    operands, results = avals.of_equation(eqn)
+    if not registry.rule_of(eqn.primitive):
+        with eqn.ctx.manager:
+            plan = inference.planned(eqn.primitive, operands, results, eqn.params)
+        before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
+        return Options(avals.grid_of(mesh), before, after, Role.HEAVY, plan)
+    scales = tuple(x is not None and bool(np.all(np.isfinite(x) & (x != 0))) for x in literals)
+    is_free = is_free and not eqn.effects and is_unconstrained(eqn, mesh)
+    with eqn.ctx.manager:
+        types = tuple(operands), tuple(results)
+        return _of_op(eqn.primitive, *types, tuple(eqn.params.items()), scales, mesh, is_free)
+
+
+@util.cache(max_size=4096)
+def _of_op(
+    primitive: core.Primitive,
+    operands: inference.Avals,
+    results: inference.Avals,
+    items: inference.Items,
+    scales: tuple[bool, ...],
+    mesh: AbstractMesh,
+    is_free: bool,
+) -> Options:
+    """`scales` says which operands are finite literals other than zero."""
+    params, grid, entry = dict(items), avals.grid_of(mesh), registry.lookup(primitive)
+    assert entry
+    before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
+    plan = inference.planned(primitive, operands, results, params)
+    if not all(is_placeable(aval, mesh) for aval in operands + results):
+        return Options(grid, before, after, Role.HEAVY, plan)
+    rules = _rules(entry, operands, results, params, grid)
+    role = Role.PORT if entry.facts.only_moves else _role(rules[0])
+    is_drawn = entry.facts.by_position and private.config.threefry_partitionable.value
+    is_known = rules[0].combine != "compiler" or is_drawn
+    if not is_free or not is_known or params.get("reduction_order") is not None:
+        return Options(grid, before, after, role, plan)
+    linear = _deferrable(rules[0], operands, results, scales)
+    rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
+    # What a user's kernel makes of garbage is unknown, and random bits go by their place.
+    uneven = entry.origin == "built-in" and not is_drawn
+    limits = Limits(uneven, bool(linear), inference.widening(primitive, results))
+    return Options(grid, before, after, role, plan, rules, limits)
+
+
+def _rules(
+    entry: registry.Entry,
+    operands: inference.Avals,
+    results: inference.Avals,
+    params: Any,
+    grid: Grid,
+) -> list[Rule]:
+    """The op's rule. One that has two ways gives it for operands in many shards, and in one."""
+    fn, devices = entry.rule, math.prod(grid.sizes.values())
+    assert fn
+    if not registry.has_two_ways(fn):
+        return [registry.apply(fn, entry.name, operands, results, params)]
+    counts: list[registry.ShardCount] = [
+        lambda x, dim: devices if x.shape[dim] > 1 else 1,
+        lambda x, dim: 1,
+        registry.shard_count,
+    ]
+    rules = (registry.apply(fn, entry.name, operands, results, params, count) for count in counts)
+    return list({str(rule): rule for rule in rules}.values())
+
+
+def _role(rule: Rule) -> Role:
+    if not rule.native or rule.flops:
+        return Role.HEAVY
+    held = {factor for dims in rule.results for dim in dims for factor in np.ravel(dim)}  # type: ignore[arg-type]
+    reduces = any(f.kind is not Kind.WHOLE and f not in held for f in rule.factors)
+    return Role.REDUCING if reduces else Role.LIGHT
+
+
+def _deferrable(
+    rule: Rule, operands: inference.Avals, results: inference.Avals, scales: Sequence[bool]
+) -> Sequence[int]:
+    """The operands through which partial sums can pass with the same result, up to rounding.
+
+    That rules out a narrower dtype, and a factor that may be zero or infinite: a device's term
+    can be zero where the sum is not.
+    """
+    for group in rule.linear:
+        dtypes = [operands[index].dtype for index in group]
+        others = [
+            (x, scale)
+            for i, (x, scale) in enumerate(zip(operands, scales, strict=True))
+            if i not in group
+        ]
+        if not all(dtype.name in _SUMMABLE for dtype in [*dtypes, *(x.dtype for x in results)]):
+            continue
+        if jnp.finfo(results[0].dtype).bits < max(jnp.finfo(dtype).bits for dtype in dtypes):
+            continue
+        if all(scale or not jnp.issubdtype(x.dtype, jnp.inexact) for x, scale in others):
+            return group
+    return ()

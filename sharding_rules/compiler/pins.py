@@ -1,0 +1,55 @@
+"""Marks the values whose sharding the user has stated, so that the schedule leaves them there.
+
+JAX's own functions and our hooks state shardings too, and those bind nothing. The mark is a
+reshard that moves nothing, in a named scope. Every transform knows it, and its transpose marks the
+cotangent.
+"""
+
+import inspect
+import os
+import types
+from typing import Any
+
+import jax
+
+from sharding_rules import registry
+from sharding_rules.compiler import avals, moves
+from sharding_rules.compiler.moves import Why
+from sharding_rules.shim import private
+from sharding_rules.shim.private import core
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def mark(x: Any) -> Any:
+    """`x`, pinned to the sharding in its type, if it is being traced on Explicit axes."""
+    if not isinstance(x, core.Tracer) or (aval := avals.type_of(x)) is None or not aval.ndim:
+        return x
+    return moves.reshard(x, aval.sharding.mesh, aval.sharding.spec, Why.PIN)
+
+
+def is_pin(eqn: core.JaxprEqn) -> bool:
+    is_reshard = registry.facts_of(eqn.primitive).only_moves
+    return is_reshard and Why.within(str(eqn.source_info.name_stack)) is Why.PIN
+
+
+def is_stated_by_user(frame: types.FrameType | None) -> bool:
+    """Whether the op that `frame` binds has its sharding from the user's `reshard` or `out_sharding=`.
+
+    That is so if the outermost of the JAX functions that lead to it was given one.
+    """
+    outermost = None
+    while frame and (file := frame.f_code.co_filename).startswith((private.JAX_FOLDER, _PACKAGE)):
+        if file.startswith(_PACKAGE):
+            if frame.f_code.co_name in ("bind_with_trace", "reshard"):
+                return False  # a transform's rule, or a hook, is binding it
+        elif frame.f_code is inspect.unwrap(jax.reshard).__code__ or not file.endswith(
+            private.PLUMBING
+        ):
+            outermost = frame
+        frame = frame.f_back
+    if outermost is None:
+        return False
+    return any(
+        outermost.f_locals.get(name) is not None for name in ("out_sharding", "out_shardings")
+    )

@@ -1,0 +1,100 @@
+"""The primitive that a scheduled op or move is emitted as, and its lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from sharding_rules import registry
+from sharding_rules.compiler import avals, inference, lowering
+from sharding_rules.kernels import blocks, placed
+from sharding_rules.planning.layout import Shape, to_partition_spec
+from sharding_rules.planning.placements import Placement
+from sharding_rules.scheduling.candidates import Candidate
+from sharding_rules.shim.private import core, mlir
+
+step_p = registry.OwnPrimitive("scheduled_step")
+step_p.multiple_results = True
+step_p.def_abstract_eval(lambda *_, task, mesh, types: list(types))
+registry.register(
+    registry.built_in(step_p.name),
+    registry.NoRule("It is an op or a move whose placements the schedule has chosen."),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Transport:
+    """Moves a value of this shape between placements."""
+
+    shape: Shape
+    source: Placement
+    target: Placement
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """Runs an op as `candidate` says."""
+
+    primitive: core.Primitive
+    params: inference.Items
+    candidate: Candidate
+
+
+@functools.cache
+def define() -> None:
+    """Enters `step_p` in JAX's table of lowerings, where it is inert unless it is emitted."""
+    mlir.register_lowering(step_p, _lower)
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    task: Transport | Compute | None,
+    mesh: AbstractMesh,
+    types: Sequence[core.ShapedArray],
+) -> Sequence[Any]:
+    """With no task, it only gives its operand another name and type."""
+    if task is None:
+        return args
+    sizes = (size for aval in (*ctx.avals_in, *types) for size in aval.shape)
+    program = _transport(task, mesh) if isinstance(task, Transport) else _compute(task, mesh, types)
+    return lowering.lower_program(
+        program, ctx, args, mesh, blocks.index_type(*sizes) == jnp.int64, False
+    )
+
+
+def _transport(task: Transport, mesh: AbstractMesh) -> lowering.Program:
+    if not any(p.partial or p.frames for p in (task.source, task.target)):
+        return lambda x: [jax.reshard(x, to_partition_spec(task.target.spec))]
+    return lambda x: [placed.move(avals.grid_of(mesh), task.shape, task.source, task.target, x)]
+
+
+def _compute(
+    task: Compute, mesh: AbstractMesh, types: Sequence[core.ShapedArray]
+) -> lowering.Program:
+    candidate, plan, params = task.candidate, task.candidate.plan, dict(task.params)
+    assert plan
+    bind = lowering.bound_as_written(task.primitive)
+    if plan.problem.rule.combine == "compiler":
+        # On Auto axes, XLA draws only the random bits that the result's sharding asks for.
+        return jax.sharding.auto_axes(
+            lambda *operands: jax.tree.leaves(bind(*operands, **avals.unrequested(params))),
+            axes=mesh.explicit_axes,
+            out_sharding=[aval.sharding for aval in types],
+        )
+    before, after = (
+        [(tensor.layout.shape, placement) for tensor, placement in zip(*side, strict=True)]
+        for side in (
+            (plan.problem.operands, candidate.operands),
+            (plan.problem.results, candidate.results),
+        )
+    )
+    local_params = functools.partial(lowering.local_params, params)
+    dtypes = [aval.dtype for aval in types]
+    return lambda *operands: placed.compute(
+        plan, before, after, task.primitive.name, bind, local_params, dtypes, operands
+    )

@@ -1,0 +1,322 @@
+"""The ways in which one op can run: its candidates, which are made as the solver asks for them."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sharding_rules.planning import routes
+from sharding_rules.planning.costing import kernel_use
+from sharding_rules.planning.factors import Factor, Kind, Rule, factors_of
+from sharding_rules.planning.layout import Axes, Grid, Layout, Shape
+from sharding_rules.planning.placements import Placement
+from sharding_rules.planning.plan import Plan
+from sharding_rules.planning.problem import Problem, Tensor
+from sharding_rules.planning.spans import Frame
+
+
+class Role(enum.Enum):
+    """What an op does with memory, as far as the estimates need to know."""
+
+    LIGHT = "XLA can fuse it into its consumers."
+    REDUCING = "XLA can fuse its producers into it, and writes its results."
+    HEAVY = "It reads its operands from memory, and writes its results."
+    PORT = "It computes nothing."
+
+
+class Split(NamedTuple):
+    """How one factor is divided. Without a frame, it is divided evenly."""
+
+    axes: Axes = ()
+    frame: Frame | None = None
+
+
+class Choice(NamedTuple):
+    """A split for each factor of an op, and the axes along which partial sums pass through it."""
+
+    splits: tuple[Split, ...]
+    deferred: Axes = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to run an op.
+
+    Attributes:
+        operands: How its operands must lie.
+        results: How it leaves its results.
+        plan: Its kernels and their traffic; for a typed candidate, also its moves.
+        flops: One device's arithmetic.
+        touched: The bytes that one device reads and writes, before any fusion.
+        choice: None for the typed candidate, which takes and gives the shardings in the op's types.
+    """
+
+    operands: tuple[Placement, ...]
+    results: tuple[Placement, ...]
+    plan: Plan | None
+    flops: float
+    touched: float
+    choice: Choice | None = None
+
+
+class Limits(NamedTuple):
+    """What an op's dtypes and primitive rule out, which its rule does not say.
+
+    Attributes:
+        uneven: Whether garbage in its operands is harmless, so that it can run on uneven shards.
+        deferring: Whether partial sums may pass through the operands in which it is linear.
+        widening: How much wider than its results its partial sums are.
+    """
+
+    uneven: bool = True
+    deferring: bool = True
+    widening: float = 1
+
+
+class Options:
+    """The candidates of an op, shared by all ops of the same primitive, parameters and types.
+
+    Args:
+        grid: The mesh's Explicit axes.
+        operands: The op's operands, with the shardings in their types.
+        results: The same for its results.
+        role: What it does with memory.
+        typed: Its plan between those shardings, if it has one.
+        rules: Its rule, or one for each way that the rule has. With none, it runs only as typed.
+        limits: What its dtypes and primitive rule out.
+
+    Attributes:
+        factors: Those of the first rule that can be sharded. A `Choice` follows their order.
+        sizes: The size of each.
+        places: For each operand and then each result, the index of each dim's major factor, or -1.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        operands: Sequence[Layout],
+        results: Sequence[Layout],
+        role: Role,
+        typed: Plan | None = None,
+        rules: Sequence[Rule] = (),
+        limits: Limits = Limits(),  # noqa: B008
+    ) -> None:
+        self.grid, self.operands, self.results = grid, operands, results
+        self.role, self.limits = role, limits
+        self.problems = [
+            Problem(grid, rule, operands, results, True, frozenset(), limits.widening)
+            for rule in rules
+        ]
+        self._made: dict[Choice, Candidate | None] = {}
+        self.factors = [f for f in (rules[0].factors if rules else ()) if f.kind is not Kind.WHOLE]
+        spots = [_spot(self.problems[0], factor) for factor in self.factors]
+        self.sizes = [size for _, size in spots]
+        self._spots = [spot for spot, _ in spots]
+        numbers = {factor: index for index, factor in enumerate(self.factors)}
+        self.places = [
+            [numbers.get(dim[0], -1) for dim in tensor.dims]
+            for problem in self.problems[:1]
+            for tensor in problem.operands + problem.results
+        ]
+        self.typed = self._typed(typed)
+        self.start = (rules and self.candidate(self._choice_of(typed))) or self.typed
+
+    @property
+    def is_free(self) -> bool:
+        return self.start is not self.typed
+
+    def candidate(self, choice: Choice) -> Candidate | None:
+        """The op under `choice`, by the way that touches least; None if no way allows it."""
+        if choice not in self._made:
+            ways = (self._built(problem, choice) for problem in self.problems)
+            found = [candidate for candidate in ways if candidate]
+            self._made[choice] = min(found, key=lambda c: c.touched, default=None)
+        return self._made[choice]
+
+    def minor_of(self, index: int) -> int | None:
+        """The factor that follows the one at `index` within a dim, if any does."""
+        problem, factor = self.problems[0], self.factors[index]
+        for dim in (dim for tensor in problem.operands + problem.results for dim in tensor.dims):
+            if factor in dim[:-1] and (minor := dim[dim.index(factor) + 1]) in self.factors:
+                return self.factors.index(minor)
+        return None
+
+    def _typed(self, plan: Plan | None) -> Candidate:
+        before, after = (
+            tuple(Placement.of(self.grid, layout.spec) for layout in side)
+            for side in (self.operands, self.results)
+        )
+        if plan is None:
+            touched = sum(
+                x.nbytes / self.grid.shards(x.spec) for x in (*self.operands, *self.results)
+            )
+            return Candidate(before, after, None, 0, touched * (self.role is not Role.PORT))
+        problem, specs = plan.problem, plan.operands + plan.computed
+        tensors = problem.operands + problem.results
+        blocks = [
+            problem.grid.block(t.layout.shape, s) for t, s in zip(tensors, specs, strict=True)
+        ]
+        flops = problem.rule.flops / problem.grid.count(sum(plan.assignment.values(), ()))
+        return Candidate(before, after, plan, flops, self._touched(problem, blocks))
+
+    def _choice_of(self, plan: Plan | None) -> Choice:
+        """The splits of the typed plan or, for an op without one, of the first result's type."""
+        if plan is None:
+            problem = self.problems[0]
+            offer = problem.results[0].offer(self.grid)
+            axes = [offer.get(factor, ()) for factor in self.factors]
+        else:
+            axes = [plan.assignment.get(_at(plan.problem, spot), ()) for spot in self._spots]  # type: ignore[arg-type]
+        return Choice(tuple(Split(self.grid.splitting(each)) for each in axes))
+
+    def _built(self, problem: Problem, choice: Choice) -> Candidate | None:
+        rule = problem.rule
+        splits: dict[Factor, Split] = {}
+        frames: dict[Factor, tuple[Frame, int]] = {}
+        for spot, size, split in zip(self._spots, self.sizes, choice.splits, strict=True):
+            if split.axes:
+                if (factor := _at(problem, spot)) is None or factor.kind is Kind.WHOLE:
+                    return None
+                splits[factor] = split
+                if split.frame:
+                    frames[factor] = split.frame, size
+        assignment = {factor: split.axes for factor, split in splits.items()}
+        even = {factor: axes for factor, axes in assignment.items() if factor not in frames}
+        if not problem.constraints.allows(even) or (frames and not self.limits.uneven):
+            return None
+        if choice.deferred and not (self.limits.deferring and problem.linear):
+            return None
+        reduced = [f for f in assignment if f.kind is Kind.REDUCTION]
+        if choice.deferred and reduced and rule.combine != "sum":
+            return None
+        operands = []
+        for index, tensor in enumerate(problem.operands):
+            lacking = (assignment[f] for f in reduced if not problem.holders.get(f, 0) >> index & 1)
+            partial = sum(lacking, choice.deferred) if index in problem.linear else ()
+            operands.append(self._placement(tensor, index, splits, frames, partial, "sum"))
+        summed = sum((assignment[factor] for factor in reduced), ())
+        # Partial sums that are wider than the results are added up before they leave the op.
+        pending = choice.deferred + (summed if problem.widening == 1 else ())
+        kept = {factor: split for factor, split in splits.items() if factor not in reduced}
+        combine = rule.combine if reduced and pending else "sum"
+        results = [
+            self._placement(t, None, kept, frames, pending, combine) for t in problem.results
+        ]
+        placed = [placement for placement in operands + results if placement]
+        if len(placed) < len(operands + results):
+            return None
+        return self._costed(
+            problem, choice, assignment, frames, placed, summed if problem.widening > 1 else ()
+        )
+
+    def _placement(
+        self,
+        tensor: Tensor,
+        operand: int | None,
+        splits: dict[Factor, Split],
+        frames: dict[Factor, tuple[Frame, int]],
+        partial: Axes,
+        combine: str,
+    ) -> Placement | None:
+        """How an operand or result lies under these splits; None if a frame cannot hold there."""
+        spec, found = [], []
+        for (major, *minors), size in zip(tensor.dims, tensor.layout.shape, strict=True):
+            axes = sum((splits[f].axes for f in (major, *minors) if f in splits), ())
+            frame = None
+            if any(f in frames and f in splits for f in minors):
+                return None
+            if major in frames and major in splits:
+                if axes != splits[major].axes:
+                    return None
+                count = self.grid.count(axes)
+                if (frame := _frame_of(major, *frames[major], count, operand)) is None:
+                    return None
+                frame = Frame(*(n * math.prod(f.size or 1 for f in minors) for n in frame))
+                if frame == Frame.compact(size, count) and size % count == 0:
+                    frame = None
+            spec.append(axes)
+            found.append(frame)
+        ordered = tuple(axis for axis in self.grid.sizes if axis in partial)
+        return Placement(tuple(spec), ordered, combine, tuple(found) if any(found) else ())  # type: ignore[arg-type]
+
+    def _costed(
+        self,
+        problem: Problem,
+        choice: Choice,
+        assignment: dict[Factor, Axes],
+        frames: dict[Factor, tuple[Frame, int]],
+        placed: list[Placement],
+        summed_inside: Axes,
+    ) -> Candidate | None:
+        grid, tensors, count = self.grid, problem.operands + problem.results, len(problem.operands)
+        specs, kernels = [placement.spec for placement in placed], []
+        for factor, axes in assignment.items():
+            if factor.kernel and not (factor in frames and factor.kernel.reach):
+                if (rows := factor.kernel.rows(grid.count(axes))) is None:
+                    return None
+                kernels.append(kernel_use(problem, factor, axes, rows, specs))
+        after: list[routes.Route] = [()] * len(problem.results)
+        if summed_inside:
+            steps = (
+                routes.step(grid, routes.ALL_REDUCE, summed_inside, s, s) for s in specs[count:]
+            )
+            after = [(step._replace(share=step.share * problem.widening),) for step in steps]
+        plan = Plan(
+            problem, assignment, specs[:count], specs[count:], specs[count:],
+            [()] * count, after, kernels, 0, frames,
+        )  # fmt: skip
+        part = 1 / grid.count(sum(assignment.values(), ()))
+        for factor, (frame, size) in frames.items():
+            part *= frame.length * grid.count(assignment[factor]) / size
+        blocks = [p.block(grid, t.layout.shape) for p, t in zip(placed, tensors, strict=True)]
+        work = problem.rule.flops * part, self._touched(problem, blocks)
+        return Candidate(tuple(placed[:count]), tuple(placed[count:]), plan, *work, choice)
+
+    def _touched(self, problem: Problem, blocks: Sequence[Shape]) -> float:
+        """The bytes of the blocks, but for an array of which a kernel touches only a small part."""
+        total = 0.0
+        for index, (tensor, block) in enumerate(
+            zip(problem.operands + problem.results, blocks, strict=True)
+        ):
+            sparse = [f for dim in tensor.dims for f in dim if f.kernel and f.kernel.is_sparse]
+            is_read = index >= len(problem.operands) and all(
+                f.kind is Kind.REDUCTION for f in sparse
+            )
+            if is_read or not sparse:
+                total += math.prod(block) * tensor.layout.itemsize
+        return total * (self.role is not Role.PORT)
+
+
+Spot = tuple[int, int, int]
+"""A factor's place: among the operands and results, among the dims, and within its dim."""
+
+
+def _spot(problem: Problem, factor: Factor) -> tuple[Spot, int]:
+    """The last place that holds `factor`, and its size there. A reduction is sized by an operand."""
+    tensors = problem.operands + ([] if factor.kind is Kind.REDUCTION else problem.results)
+    for slot, tensor in reversed(list(enumerate(tensors))):
+        for dim, factors in enumerate(tensor.dims):
+            if factor in factors:
+                size = tensor.layout.shape[dim] if len(factors) == 1 else factor.size or 1
+                return (slot, dim, factors.index(factor)), size
+    return (len(problem.operands), 0, 0), 1
+
+
+def _at(problem: Problem, spot: Spot) -> Factor | None:
+    slot, dim, position = spot
+    factors = factors_of((problem.operands + problem.results)[slot].dims[dim])
+    return factors[position] if position < len(factors) else None
+
+
+def _frame_of(
+    factor: Factor, frame: Frame, size: int, count: int, operand: int | None
+) -> Frame | None:
+    """The frame of an operand, or else of a result, when `factor` has `frame`."""
+    if factor.kernel is None:
+        return None if factor.kind is Kind.KERNEL else frame
+    if factor.kernel.reach:
+        needed = factor.kernel.reach(count, frame)
+        return needed and (frame if operand is None else needed[operand])  # type: ignore[return-value]
+    is_tail = frame.start == 0 and frame.step == frame.length
+    return frame if factor.kernel.takes_tail and is_tail else None

@@ -1,0 +1,104 @@
+"""The changes that the solver proposes to an op's candidate."""
+
+import enum
+from typing import NamedTuple
+
+from sharding_rules.planning.layout import Axes
+from sharding_rules.planning.spans import Frame
+from sharding_rules.scheduling.candidates import Candidate, Choice, Options, Split
+
+
+class Alignment(enum.Enum):
+    """Where a dim lies among blocks that were cut for a dim of nearly its size."""
+
+    OWN = "It is cut for its own size: evenly if it can be."
+    CENTRE = "It lies in the middle, as the result of a VALID conv does."
+    START = "It starts with the first block, as `x[:-1]` does."
+    END = "It ends with the last block, as `x[1:]` does."
+
+
+def put(
+    options: Options, old: Candidate, index: int, axes: Axes, extent: int, alignment: Alignment
+) -> Candidate:
+    """`old` with `axes` moved onto the factor at `index`, as far as they fit there.
+
+    `extent` is the size that the blocks are cut for, unless the alignment is OWN.
+    """
+    assert old.choice
+    grid, base = options.grid, _stripped(options, old.choice, axes)
+    held = base.splits[index].axes
+    joined = tuple(axis for axis in grid.sizes if axis in held + axes) if held else axes
+    target = _Target(index, extent, alignment)
+    for wanted in dict.fromkeys([joined, *(axes[:n] for n in range(len(axes), 0, -1))]):
+        if new := _with_split(options, base, target, wanted):
+            return new
+    return old
+
+
+def cleared(options: Options, old: Candidate, axes: Axes) -> Candidate:
+    """`old` with every device along `axes` doing the same work."""
+    assert old.choice
+    return options.candidate(_stripped(options, old.choice, axes)) or old
+
+
+def deferred(options: Options, old: Candidate, axes: Axes) -> Candidate:
+    """`old` working on partial sums along `axes`, which leaves their reduction for later."""
+    assert old.choice
+    if not options.limits.deferring or set(axes) <= set(old.results[0].partial):
+        return old
+    base = _stripped(options, old.choice, axes)
+    both = tuple(axis for axis in options.grid.sizes if axis in base.deferred + axes)
+    return options.candidate(base._replace(deferred=both)) or old
+
+
+class _Target(NamedTuple):
+    index: int
+    extent: int
+    alignment: Alignment
+
+
+def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> Candidate | None:
+    """The first that the op allows: an even split, one that spills over, or an uneven one."""
+    index, size, count = target.index, options.sizes[target.index], options.grid.count(axes)
+
+    def trying(*changes: tuple[int, Split]) -> Candidate | None:
+        splits = list(base.splits)
+        for place, split in changes:
+            splits[place] = split
+        return options.candidate(base._replace(splits=tuple(splits)))
+
+    if (frame := _aligned(size, count, target)) and (found := trying((index, Split(axes, frame)))):
+        return found
+    if found := trying((index, Split(axes))):
+        return found
+    if (minor := options.minor_of(index)) is not None:
+        for cut in range(1, len(axes)):
+            if found := trying((index, Split(axes[:cut])), (minor, Split(axes[cut:]))):
+                return found
+    return trying((index, Split(axes, Frame.compact(size, count)))) if size > 1 else None
+
+
+def _aligned(size: int, count: int, target: _Target) -> Frame | None:
+    """The frame of a dim among blocks that are cut for another size, if that is what is wanted."""
+    extent, step = target.extent, target.extent // count
+    if target.alignment is Alignment.OWN or extent == size or extent % count:
+        return None
+    if size > extent:  # the shards overlap
+        return Frame(0, step, step + size - extent)
+    spare = {Alignment.START: 0, Alignment.CENTRE: (extent - size) // 2}
+    return Frame(-spare.get(target.alignment, extent - size), step, step)
+
+
+def _stripped(options: Options, choice: Choice, axes: Axes) -> Choice:
+    """`choice` without `axes`, nor any on a factor whose major one they have left."""
+    splits = list(choice.splits)
+    for index, (held, frame) in enumerate(choice.splits):
+        if not set(held).isdisjoint(axes):
+            rest = tuple(axis for axis in splits[index].axes if axis not in axes)
+            size, count = options.sizes[index], options.grid.count(rest)
+            is_uneven = frame and rest and size % count
+            splits[index] = Split(rest, Frame.compact(size, count) if is_uneven else None)
+            minor = options.minor_of(index)
+            while minor is not None and splits[minor].axes:
+                splits[minor], minor = Split(), options.minor_of(minor)
+    return Choice(tuple(splits), tuple(axis for axis in choice.deferred if axis not in axes))

@@ -1,0 +1,45 @@
+"""Minimises a sum of costs over binary variables, as a minimum cut."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+_LARGEST = 2**29
+"""SciPy's flows are 32-bit integers."""
+
+
+class Pairs(NamedTuple):
+    """Costs that are paid where the variable `ones` is 1 and the variable `zeros` is 0."""
+
+    ones: np.ndarray
+    zeros: np.ndarray
+    costs: np.ndarray
+
+
+def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
+    """The variables that are 1 in the best assignment with the fewest ones.
+
+    Args:
+        gains: What each variable saves by being 1. It may be negative.
+        pairs: Costs that are zero or more, and may be infinite.
+    """
+    count, most = len(gains), gains[gains > 0].sum()
+    if not most > 0:
+        return np.zeros(count, bool)
+    # No cut is worth more than all the gains, so any cost beyond them is as good as infinite.
+    scale, source, sink = _LARGEST / 2 / most, count, count + 1
+    good, bad = np.flatnonzero(gains > 0), np.flatnonzero(gains < 0)
+    tails = np.concatenate([np.full(len(good), source), bad, pairs.ones])
+    heads = np.concatenate([good, np.full(len(bad), sink), pairs.zeros])
+    costs = np.concatenate([gains[good], -gains[bad], pairs.costs])
+    capacity = sparse.csr_array(
+        (np.minimum(costs, 2 * most) * scale, (tails, heads)), (count + 2,) * 2
+    )
+    capacity.data = np.minimum(np.rint(capacity.data), _LARGEST).astype(np.int32)
+    residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow
+    residual.eliminate_zeros()
+    reached = np.zeros(count + 2, bool)
+    reached[csgraph.breadth_first_order(residual, source, return_predecessors=False)] = True
+    return reached[:count]

@@ -1,0 +1,134 @@
+"""Picks one candidate for each op, with the moves between them as costs on the edges.
+
+It is a local search with very large steps. A proposal changes every op that it can at once, such
+as by putting (x, y) on the batch, and a minimum cut finds the best subset of ops to take it. That
+repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from sharding_rules.planning.layout import Axes
+from sharding_rules.scheduling import changes, classes
+from sharding_rules.scheduling.candidates import Candidate, Options
+from sharding_rules.scheduling.changes import Alignment
+from sharding_rules.scheduling.costs import Costs, State, by_pairs
+
+MOST_SWEEPS = 8
+
+LEAST_GAIN = 1e-3
+"""The part of the cost that a sweep through all the proposals must save, to earn another."""
+
+Change = Callable[[Options, Candidate], Candidate]
+
+
+class Proposal(NamedTuple):
+    """A change to each of some ops, by its number among the solver's changes."""
+
+    ops: np.ndarray
+    changes: np.ndarray
+
+
+class Solver:
+    """Improves states of one program.
+
+    Args:
+        costs: The program and its costs.
+        axis_sets: The axes that proposals move together.
+        only_refines: Whether to leave axes where they are, and only give idle ones work.
+    """
+
+    def __init__(self, costs: Costs, axis_sets: Sequence[Axes], only_refines: bool = False) -> None:
+        self._costs, self._only_refines = costs, only_refines
+        self._changes: list[Change] = []
+        self._numbers: dict[tuple, int] = {}
+        self._outcomes: dict[tuple[int, int], int] = {}
+        self.proposals = list(self._proposals(axis_sets))
+
+    def improved(self, state: State) -> State:
+        """A state that costs no more than `state`, and that no proposal improves by much."""
+        costs, cost = self._costs, self._costs.total(state)
+        # A proposal is tried again only once something near its ops has changed.
+        stirred, tried, time = np.zeros(len(state), np.int64), [-1] * len(self.proposals), 0
+        for _ in range(MOST_SWEEPS):
+            before = cost
+            for index, proposal in enumerate(self.proposals):
+                if stirred[proposal.ops].max() <= tried[index]:
+                    continue
+                tried[index] = time = time + 1
+                if (proposed := self.proposed(state, proposal)) is None:
+                    continue
+                mixed = costs.mixture(state, proposed)
+                if (mixed != state).any() and (new_cost := costs.total(mixed)) < cost:
+                    stirred[costs.neighbours(mixed != state)] = time
+                    state, cost = mixed, new_cost
+            if cost > (1 - LEAST_GAIN) * before:
+                break
+        return state
+
+    def proposed(self, state: State, proposal: Proposal) -> State | None:
+        """`state` with every op changed as `proposal` says; None if that changes nothing."""
+        outcomes = by_pairs(self._outcome, state[proposal.ops], proposal.changes)
+        if (outcomes == state[proposal.ops]).all():
+            return None
+        proposed = state.copy()
+        proposed[proposal.ops] = outcomes
+        return proposed
+
+    def _outcome(self, number: int, change: int) -> int:
+        if (number, change) not in self._outcomes:
+            options, old = self._costs.candidates[number]
+            new = self._changes[change](options, old)
+            if self._only_refines and not _refines(new, options.start):
+                new = old
+            self._outcomes[number, change] = self._costs.number(options, new)
+        return self._outcomes[number, change]
+
+    def _number(self, fn: Callable[..., Candidate], **arguments: object) -> int:
+        key = fn, *arguments.values()
+        if key not in self._numbers:
+            self._numbers[key] = len(self._changes)
+            self._changes.append(partial(fn, **arguments))
+        return self._numbers[key]
+
+    def _proposals(self, axis_sets: Sequence[Axes]) -> Iterator[Proposal]:
+        graph = self._costs.graph
+        for group in classes.groups(graph):
+            ops = np.array([member.op for member in group], np.int64)
+            kinds = [(f, extent, graph.ops[op].options.sizes[f]) for op, f, extent in group]
+            distinct = {kind: index for index, kind in enumerate(dict.fromkeys(kinds))}
+            which = np.array([distinct[kind] for kind in kinds])
+            is_uneven = not self._only_refines and any(
+                extent != size for _, extent, size in distinct
+            )
+            for alignment in Alignment if is_uneven else [Alignment.OWN]:
+                for axes in axis_sets:
+                    numbers = [
+                        self._number(
+                            changes.put,
+                            index=factor,
+                            axes=axes,
+                            extent=extent
+                            if alignment is not Alignment.OWN and extent != size
+                            else 0,
+                            alignment=alignment if extent != size else Alignment.OWN,
+                        )
+                        for factor, extent, size in distinct
+                    ]
+                    yield Proposal(ops, np.array(numbers, np.int64)[which])
+        free = np.flatnonzero([op.options.is_free for op in graph.ops])
+        for fn in (changes.deferred, changes.cleared) if free.size else ():
+            for axes in axis_sets:
+                yield Proposal(free, np.full(len(free), self._number(fn, axes=axes)))
+
+
+def _refines(new: Candidate, old: Candidate) -> bool:
+    """Whether `new` only adds axes to those of `old`, evenly."""
+    assert new.choice and old.choice
+    return not new.choice.deferred and all(
+        not split.frame and split.axes[: len(held.axes)] == held.axes
+        for split, held in zip(new.choice.splits, old.choice.splits, strict=True)
+    )
