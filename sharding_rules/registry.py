@@ -44,6 +44,7 @@ class Facts(NamedTuple):
         is_identity: It is lowered as nothing at all.
         by_position: XLA can make any part of its result without the rest.
         accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
+        other_way: A further rule that the scheduler may use, and that decides no type.
         spelled_out: Gives it as simpler ops; see `rules/parts.py`.
         folded: From its operands' values and its result's shape to its value, for constant indices.
     """
@@ -55,6 +56,7 @@ class Facts(NamedTuple):
     is_identity: bool = False
     by_position: bool = False
     accumulates: bool = False
+    other_way: RuleFn | None = None
     spelled_out: Callable[..., Callable[..., Any] | None] | None = None
     folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
 

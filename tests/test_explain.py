@@ -24,8 +24,12 @@ class ExplainTest(MeshTest):
         super().setUp()
         self.x, self.w = self.f32((64, 64), "x", "y"), self.f32((64, 8), "y")
 
+    def typed(self):
+        return sharding_rules.mode("resolve", schedule=False)
+
     def test_rows(self):
-        report = explain(model, self.x, self.w)
+        with self.typed():
+            report = explain(model, self.x, self.w)
         summary = [(row.op, row.method, row.bytes, row.source.text) for row in report.rows]
         self.assertEqual(
             summary,
@@ -65,7 +69,10 @@ class ExplainTest(MeshTest):
             body = jax.checkpoint(lambda c: jnp.sin(jnp.cumsum(c, 1)))
             return lax.scan(lambda c, _: (body(c), None), x, length=5)[0].sum()
 
-        report = explain(jax.grad(loss), self.x, compiled=True)
+        scheduled = explain(jax.grad(loss), self.x, compiled=True)
+        self.assertEqual(scheduled.total_bytes, scheduled.compiled.bytes)
+        with self.typed():
+            report = explain(jax.grad(loss), self.x, compiled=True)
         rows = sorted((row.op, row.backward, row.count) for row in report.rows)
         self.assertEqual(rows, [("cumsum", False, 5), ("cumsum", True, 5), ("cumsum", True, 5)])
         self.assertEqual(report.total_bytes, report.compiled.bytes)
@@ -82,7 +89,7 @@ class ExplainTest(MeshTest):
     def test_an_op_that_runs_with_other_types_says_so(self):
         rows = {row.op: row for row in explain(jnp.fft.fft, self.x).rows}
         self.assertIn(
-            "it runs as f32[64@x,64@y] -> c64[64@(x,y),64]", rows["convert_element_type"].reason
+            "it runs as f32[64@(x,y),64] -> c64[64@(x,y),64]", rows["convert_element_type"].reason
         )
 
     def test_more_bytes_than_a_line_predicts_are_marked(self):
@@ -135,7 +142,8 @@ class ExplainTest(MeshTest):
 
     @parameterized.parameters(40, 80, 200)
     def test_the_table_fits_the_terminal(self, width):
-        text = explain(model, self.x, self.w, compiled=True).to_text(width, limit=2)
+        with self.typed():
+            text = explain(model, self.x, self.w, compiled=True).to_text(width, limit=2)
         self.assertLessEqual(max(map(len, text.splitlines())), width)
         self.assertIn("and 1 more", text)
 

@@ -115,13 +115,13 @@ class ModeTest(MeshTest):
             )
 
     def test_a_large_gather_warns_once_for_each_line(self):
-        def fn(x):
+        def fn(x, y):
             first = jnp.sort(x)
-            return first, jnp.sort(x + 1)
+            return first, jnp.sort(y)
 
         with warnings.catch_warnings(record=True, action="always") as caught:
             for size in (2**25, 2**26):
-                jax.eval_shape(fn, self.f32((size,), "y"))
+                jax.jit(fn).lower(*[self.f32((size,), "y")] * 2)
         start = fn.__code__.co_firstlineno
         found = [(w.category, w.filename, w.lineno - start) for w in caught]
         self.assertEqual(found, [(GatherWarning, __file__, 1), (GatherWarning, __file__, 2)])
@@ -131,9 +131,9 @@ class ModeTest(MeshTest):
 
     def test_the_limit_can_be_set(self):
         with warnings.catch_warnings(action="error"):
-            jax.eval_shape(lambda x: jnp.sort(x), self.f32((1024,), "y"))
+            jax.jit(lambda x: jnp.sort(x)).lower(self.f32((1024,), "y"))
             with mode("resolve", warn_bytes=1000), self.assertRaises(GatherWarning):
-                jax.eval_shape(lambda x: jnp.sort(x), self.f32((1024,), "y"))
+                jax.jit(lambda x: jnp.sort(x)).lower(self.f32((1024,), "y"))
 
     def test_an_unknown_mode_lists_the_valid_ones(self):
         with self.assertRaisesWithLiteralMatch(

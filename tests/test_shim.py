@@ -143,7 +143,7 @@ class CoverageTest(absltest.TestCase):
 
     def test_imports_run_one_way(self):
         order = [
-            *("errors", "shim.private", "settings", "planning", "scheduling", "kernels"),
+            *("errors", "shim.private", "planning", "scheduling", "settings", "kernels"),
             *("registry", "rules", "diagnostics", "compiler", "shim", "reports"),
         ]
 

@@ -71,7 +71,10 @@ class _Emitter:
             self._schedule.chosen[number],
             self._reading.origins[number].eqn,
         )
-        assert eqn
+        if eqn is None:
+            (value,) = op.results
+            self._step(self._reading.constants[value], [], [self._define(value)], None)
+            return
         operands = [
             self._operand((number, slot), atom.aval) for slot, atom in enumerate(eqn.invars)
         ]

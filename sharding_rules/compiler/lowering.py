@@ -110,6 +110,9 @@ def _program(
         i for i, x in enumerate(operands) if x.sharding.mesh.empty and any(plan.operands[i])
     }
 
+    if registry.facts_of(primitive).only_moves:
+        unplaced = set()
+
     def run(*args: jax.Array) -> list[jax.Array]:
         placed = [
             jax.reshard(x, plan.operand_specs[index]) if index in unplaced else x

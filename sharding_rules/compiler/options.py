@@ -132,15 +132,24 @@ def _rules(
     """The op's rule. One that has two ways gives it for operands in many shards, and in one."""
     fn, devices = entry.rule, math.prod(grid.sizes.values())
     assert fn
-    if not registry.has_two_ways(fn):
-        return [registry.apply(fn, entry.name, operands, results, params)]
-    counts: list[registry.ShardCount] = [
-        lambda x, dim: devices if x.shape[dim] > 1 else 1,
-        lambda x, dim: 1,
-        registry.shard_count,
+    counts: list[registry.ShardCount] = [registry.shard_count]
+    if registry.has_two_ways(fn):
+        counts += [lambda x, dim: devices if x.shape[dim] > 1 else 1, lambda x, dim: 1]
+    ways = [(fn, count) for count in counts]
+    if entry.facts.other_way:
+        ways.append((entry.facts.other_way, registry.shard_count))
+    rules = [
+        registry.apply(way, entry.name, operands, results, params, count) for way, count in ways
     ]
-    rules = (registry.apply(fn, entry.name, operands, results, params, count) for count in counts)
-    return list({str(rule): rule for rule in rules}.values())
+    if len(rules) == 1:
+        return rules
+    return sorted({str(rule): rule for rule in rules}.values(), key=_severed)
+
+
+def _severed(rule: Rule) -> tuple[int, int]:
+    """How many factors lead nowhere. The rule with the fewest goes first, and defines the classes."""
+    kinds = [factor.kind for factor in rule.factors]
+    return kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION)
 
 
 def _role(rule: Rule) -> Role:

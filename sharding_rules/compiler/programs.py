@@ -110,8 +110,10 @@ def scheduled(
 
 
 def _is_worth_solving(read: Reading, typed: Schedule) -> bool:
-    """The planner has already done what can be done for a single op."""
-    return sum(op.options.is_free for op in read.graph.ops) + bool(typed.moves) > 1
+    """The planner has already done what can be done for a single op that has a single rule."""
+    free = [eqn for number, eqn in read.equations() if read.graph.ops[number].options.is_free]
+    has_choice = any(registry.facts_of(eqn.primitive).other_way for eqn in free)
+    return len(free) + bool(typed.moves) + has_choice > 1
 
 
 def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:

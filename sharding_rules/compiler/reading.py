@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, libraries, options, pins
+from sharding_rules.compiler import avals, libraries, options, pins, steps
 from sharding_rules.compiler.structure import Body, Control, Origin, Reading, Slot
 from sharding_rules.scheduling.candidates import Options, Role
 from sharding_rules.scheduling.graph import Graph, Op, Region, Use
@@ -114,6 +114,8 @@ class _Reader:
         ).results
         if atom is not None:
             self.out.constants[value] = atom
+        if isinstance(atom, steps.Constant):
+            scope.body.steps.append(self.graph.now - 1)
         if isinstance(constant, np.ndarray) and _may_be_index(aval):
             self._indices[value] = constant
         return value
@@ -194,7 +196,7 @@ class _Reader:
     ) -> list[Ref]:
         body = private.opened(jaxpr)
         consts = [
-            self.source(var.aval, scope, core.Literal(value, var.aval), value)
+            self.source(var.aval, scope, steps.Constant(value), value)
             for var, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True)
         ]
         inner = dataclasses.replace(scope, call=private.call_source(eqn))

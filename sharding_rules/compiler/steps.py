@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference, lowering
 from sharding_rules.kernels import blocks, placed
-from sharding_rules.planning.layout import Shape, to_partition_spec
+from sharding_rules.planning.layout import Shape
 from sharding_rules.planning.placements import Placement
 from sharding_rules.scheduling.candidates import Candidate
 from sharding_rules.shim.private import core, mlir
@@ -44,6 +44,13 @@ class Compute:
     candidate: Candidate
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """Gives a constant of a call that has been opened."""
+
+    value: Any
+
+
 @functools.cache
 def define() -> None:
     """Enters `step_p` in JAX's table of lowerings, where it is inert unless it is emitted."""
@@ -53,13 +60,15 @@ def define() -> None:
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *args: Any,
-    task: Transport | Compute | None,
+    task: Transport | Compute | Constant | None,
     mesh: AbstractMesh,
     types: Sequence[core.ShapedArray],
 ) -> Sequence[Any]:
     """With no task, it only gives its operand another name and type."""
     if task is None:
         return args
+    if isinstance(task, Constant):
+        return mlir.lower_fun(lambda: [task.value])(ctx)
     sizes = (size for aval in (*ctx.avals_in, *types) for size in aval.shape)
     program = _transport(task, mesh) if isinstance(task, Transport) else _compute(task, mesh, types)
     return lowering.lower_program(
@@ -68,8 +77,7 @@ def _lower(
 
 
 def _transport(task: Transport, mesh: AbstractMesh) -> lowering.Program:
-    if not any(p.partial or p.frames for p in (task.source, task.target)):
-        return lambda x: [jax.reshard(x, to_partition_spec(task.target.spec))]
+    """Even a slice states its source, or XLA might shard that too and gather it for other ops."""
     return lambda x: [placed.move(avals.grid_of(mesh), task.shape, task.source, task.target, x)]
 
 

@@ -70,7 +70,7 @@ class Reading:
         origins: For each op of the graph, where it comes from.
         types: For each value, its type.
         literals: The operands that are literals.
-        constants: The atoms that stand for the values which no op computes.
+        constants: What stands for each constant: its atom, or the task that gives it.
         is_spelled_out: Whether some ops were read as the simpler ones that they are made of.
     """
 

@@ -1,13 +1,14 @@
 """Dot products."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array
 from jax.core import ShapedArray
 
+from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import (
     Factor,
@@ -47,8 +48,8 @@ def extended_dot(
     return Rule([left, right, *others], [result], combine="compiler", leader=0)
 
 
-@register(built_in("ragged_dot_general", accumulates=True))
 def ragged_dot_general(
+    splits_groups: bool,
     lhs: ShapedArray,
     rhs: ShapedArray,
     group_sizes: ShapedArray,
@@ -57,34 +58,39 @@ def ragged_dot_general(
     ragged_dot_dimension_numbers: Any,
     **_: Any,
 ) -> Rule:
-    """As a dot. A shard of the ragged dim takes its part of each group; groups are whole."""
+    """As a dot. A shard of the ragged dim takes its part of each group, and experts can stay put."""
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
     (contracted, _), (batch, _) = numbers
     (ragged,) = ragged_dot_dimension_numbers.lhs_ragged_dimensions
-    groups = ragged_dot_dimension_numbers.rhs_group_dimensions
-    left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs, whole=groups), numbers)
+    held = ragged_dot_dimension_numbers.rhs_group_dimensions
+    left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs, whole=held), numbers)
     result = [factor for factor in result if factor.kind is not Kind.WHOLE]
-    if ragged in contracted:
-        result, order = [whole(), *result], [*batch, *contracted]
+    is_contracted = ragged in contracted
+    groups = whole()
+    if splits_groups and group_sizes.ndim == 1 and ragged not in batch:
+        groups = Factor(
+            Kind.KERNEL if is_contracted else Kind.REDUCTION, kernel=Kernel("own groups")
+        )
+    right = [groups if d in held else factor for d, factor in enumerate(right)]
+    if is_contracted:
+        result, order = [groups, *result], [*batch, *contracted]
     else:
         order = [*batch, *(d for d in range(lhs.ndim) if d not in (*batch, *contracted))]
-    kind = Kind.REDUCTION if ragged in contracted else Kind.KERNEL
+    kind = Kind.REDUCTION if is_contracted else Kind.KERNEL
     rows, old = Factor(kind, kernel=Kernel("split groups")), left[ragged]
     left, right, result = (
         [rows if f is old else f for f in dims] for dims in (left, right, result)
     )
     prefix = [left[d] for d in order[: group_sizes.ndim - 1]]
-
-    def local(shards: Shards, a: Array, b: Array, sizes: Array) -> Array:
-        if shards.axes(rows):
-            length = a.shape[ragged]
-            ends = jnp.cumsum(sizes, -1, shards.index_type) - shards.index(rows) * length
-            ends = jnp.clip(ends, 0, length)
-            sizes = jnp.diff(ends, prepend=0).astype(sizes.dtype)
-        return shards.bind(a, b, sizes)
-
     flops = 2 * results[0].size * math.prod(lhs.shape[d] for d in contracted)
-    return Rule([left, right, [*prefix, whole()]], [result], local, leader=0, flops=flops)
+    rule = Rule([left, right, [*prefix, whole()]], [result], Shards.bind, leader=0, flops=flops)
+    return dataclasses.replace(rule, local=partial(ragged_kernel.dot, rule, rows, groups))
+
+
+register(
+    built_in("ragged_dot_general", accumulates=True, other_way=partial(ragged_dot_general, True)),
+    partial(ragged_dot_general, False),
+)
 
 
 def _relate(

@@ -62,8 +62,15 @@ def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
     return Rule([dims], [result] * 2, local, heirs={dims[axis]: result[axis]})
 
 
-@register(built_in("approx_top_k"))
+def pooled_approx_top_k(operand: ShapedArray, **params: Any) -> Rule:
+    """As `top_k`, where the op gives exactly k values."""
+    if not params["aggregate_to_topk"]:
+        return approx_top_k(operand, **params)
+    return top_k(operand, k=params["k"], axis=params["reduction_dimension"] % operand.ndim)
+
+
+@register(built_in("approx_top_k", other_way=pooled_approx_top_k))
 def approx_top_k(operand: ShapedArray, *, reduction_dimension: int, **_: Any) -> Rule:
-    """Rows are independent; each needs its whole searched dim."""
-    dims = parallel_dims(operand, whole={reduction_dimension % operand.ndim})
+    """Rows are independent. Each has its whole searched dim, unless a schedule pools the best."""
+    dims = parallel_dims(operand, whole={reduction_dimension})
     return Rule([dims], [dims] * 2)

@@ -180,6 +180,8 @@ class Options:
                     return None
                 splits[factor] = split
                 if split.frame:
+                    if _spot(problem, factor)[1] != size:  # the frame is another dim's
+                        return None
                     frames[factor] = split.frame, size
         assignment = {factor: split.axes for factor, split in splits.items()}
         even = {factor: axes for factor, axes in assignment.items() if factor not in frames}

@@ -58,7 +58,7 @@ class _Target(NamedTuple):
 
 
 def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> Candidate | None:
-    """The first that the op allows: an even split, one that spills over, or an uneven one."""
+    """The aligned split; or the leanest of an even one, one that spills over, and an uneven one."""
     index, size, count = target.index, options.sizes[target.index], options.grid.count(axes)
 
     def trying(*changes: tuple[int, Split]) -> Candidate | None:
@@ -69,13 +69,13 @@ def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> 
 
     if (frame := _aligned(size, count, target)) and (found := trying((index, Split(axes, frame)))):
         return found
-    if found := trying((index, Split(axes))):
-        return found
+    found_splits = [trying((index, Split(axes)))]
     if (minor := options.minor_of(index)) is not None:
-        for cut in range(1, len(axes)):
-            if found := trying((index, Split(axes[:cut])), (minor, Split(axes[cut:]))):
-                return found
-    return trying((index, Split(axes, Frame.compact(size, count)))) if size > 1 else None
+        cuts = range(1, len(axes))
+        found_splits += [trying((index, Split(axes[:n])), (minor, Split(axes[n:]))) for n in cuts]
+    if size > 1 and (size % count or options.factors[index].kernel):  # an operand may not divide
+        found_splits.append(trying((index, Split(axes, Frame.compact(size, count)))))
+    return min(filter(None, found_splits), key=lambda candidate: candidate.touched, default=None)
 
 
 def _aligned(size: int, count: int, target: _Target) -> Frame | None:
@@ -95,9 +95,10 @@ def _stripped(options: Options, choice: Choice, axes: Axes) -> Choice:
     for index, (held, frame) in enumerate(choice.splits):
         if not set(held).isdisjoint(axes):
             rest = tuple(axis for axis in splits[index].axes if axis not in axes)
-            size, count = options.sizes[index], options.grid.count(rest)
-            is_uneven = frame and rest and size % count
-            splits[index] = Split(rest, Frame.compact(size, count) if is_uneven else None)
+            if frame and rest:  # the blocks that remain are whole runs of the old ones
+                step = frame.step * options.grid.count(held) // options.grid.count(rest)
+                frame = Frame(frame.start, step, frame.length - frame.step + step)
+            splits[index] = Split(rest, frame if rest else None)
             minor = options.minor_of(index)
             while minor is not None and splits[minor].axes:
                 splits[minor], minor = Split(), options.minor_of(minor)

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import scipy  # It loads `sparse` on first use, which takes longer than importing all of ours.
 
 _LARGEST = 2**29
 """SciPy's flows are 32-bit integers."""
@@ -34,10 +33,11 @@ def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
     tails = np.concatenate([np.full(len(good), source), bad, pairs.ones])
     heads = np.concatenate([good, np.full(len(bad), sink), pairs.zeros])
     costs = np.concatenate([gains[good], -gains[bad], pairs.costs])
-    capacity = sparse.csr_array(
+    capacity = scipy.sparse.csr_array(
         (np.minimum(costs, 2 * most) * scale, (tails, heads)), (count + 2,) * 2
     )
     capacity.data = np.minimum(np.rint(capacity.data), _LARGEST).astype(np.int32)
+    csgraph = scipy.sparse.csgraph
     residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow
     residual.eliminate_zeros()
     reached = np.zeros(count + 2, bool)

@@ -46,7 +46,7 @@ def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
     found, peaks, rise = [baseline], list[int](), 1.0
     for attempt in range(2 + MOST_RISES):
         costs.set_prices(rise * _price(found[-1]) * _spread(len(graph.ops) + 1, peaks))
-        state = solver.improved(state)
+        state = solver.improved(state) if attempt else solver.solved(state)
         found.append(Schedule(graph, lifetimes, clock, costs.chosen(state)))
         peaks.append(found[-1].memory.peak_time)
         if attempt and _fits(found[-1]):

@@ -48,14 +48,24 @@ class Solver:
         self._outcomes: dict[tuple[int, int], int] = {}
         self.proposals = list(self._proposals(axis_sets))
 
-    def improved(self, state: State) -> State:
+    def solved(self, start: State) -> State:
+        """The best mixture of two descents from `start`, which take the proposals in either order.
+
+        One tries all the axes on the batch first, as FSDP has them. The other adds them singly.
+        """
+        first = self.improved(start)
+        second = self.improved(start, self.proposals[::-1])
+        better, other = sorted((first, second), key=self._costs.total)
+        return self._costs.mixture(better, other) if (better != other).any() else better
+
+    def improved(self, state: State, proposals: Sequence[Proposal] | None = None) -> State:
         """A state that costs no more than `state`, and that no proposal improves by much."""
-        costs, cost = self._costs, self._costs.total(state)
+        costs, cost, proposals = self._costs, self._costs.total(state), proposals or self.proposals
         # A proposal is tried again only once something near its ops has changed.
-        stirred, tried, time = np.zeros(len(state), np.int64), [-1] * len(self.proposals), 0
+        stirred, tried, time = np.zeros(len(state), np.int64), [-1] * len(proposals), 0
         for _ in range(MOST_SWEEPS):
             before = cost
-            for index, proposal in enumerate(self.proposals):
+            for index, proposal in enumerate(proposals):
                 if stirred[proposal.ops].max() <= tried[index]:
                     continue
                 tried[index] = time = time + 1

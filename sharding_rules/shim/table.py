@@ -59,6 +59,7 @@ class Hook(NamedTuple):
 
 _CONV = "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count"
 _WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
+_FORWARD = "symbolic_zeros debug_primal debug_fwd in_tree maybe_out_type *args"
 _SEARCH = Whole(sorted_arr=lambda call: [call["dimension"]], always=True)
 
 # fmt: off
@@ -88,10 +89,10 @@ HOOKS = (
     Hook("custom_derivatives:_flatten_jvp",
          "f store primal_name jvp_name in_tree maybe_out_type *args", autodiff.custom_jvp),
     Hook("custom_derivatives:_flatten_fwd",
-         "f store nondiff_argnums symbolic_zeros debug_primal debug_fwd in_tree maybe_out_type *args",
+         f"f store nondiff_argnums {_FORWARD}",
          autodiff.custom_vjp_forward, before=(0, 12)),
     Hook("custom_derivatives:_flatten_fwd",
-         "f store symbolic_zeros debug_primal debug_fwd in_tree maybe_out_type *args",
+         f"f store {_FORWARD}",
          autodiff.custom_vjp_forward, since=(0, 12)),
     Hook("custom_derivatives:_flatten_bwd", "f in_tree in_avals ...", autodiff.custom_vjp_backward),
     # The rule is a tree of slices that the axes do not divide, so they leave the dim once.
@@ -152,6 +153,9 @@ HOOKS = (
     Hook("numpy.indexing:NDIndexer.is_sharded", "arr", numpy_api.is_sharded),
     Hook("numpy.indexing:_index_to_gather", "indexer * x_sharding ...", numpy_api.index_to_gather),
     Hook("ops.scatter:_scatter_impl", "x y ...", Within(numpy_api.guessing)),
+    Hook("ops.scatter:_scatter_update",
+         "x idx y scatter_op indices_are_sorted unique_indices mode normalize_indices out_sharding",
+         numpy_api.indexed_update, before=(0, 12, 1)),
     Hook("numpy.lax_numpy:roll", "a shift axis", numpy_api.roll),
     Hook("numpy.lax_numpy:repeat", "a repeats axis * total_repeat_length out_sharding",
          numpy_api.repeat, before=(0, 12, 1)),

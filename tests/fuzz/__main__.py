@@ -25,14 +25,14 @@ def work(*args, verbose=False):
     )
 
 
-def run_batch(batch, first, last, tally, verbose):
+def run_batch(kind, batch, first, last, tally, verbose):
     def count(verdict):
         tally[verdict] += 1
         if verdict.startswith("apart: "):
             print(f"{batch}:{first - 1} {verdict}", flush=True)
 
     while first < last:
-        done = work(batch, first, last, verbose=verbose)
+        done = work(kind, batch, first, last, verbose=verbose)
         program, line = None, ""
         for line in done.stdout.splitlines():
             if line.startswith("try "):
@@ -46,7 +46,7 @@ def run_batch(batch, first, last, tally, verbose):
             sys.exit(f"The worker did not start:\n{done.stderr}")
         if done.returncode and line.startswith("try "):
             tally["skip: fails on one device"] += 1
-        elif done.returncode and work(batch, first - 1, first, "auto").returncode:
+        elif done.returncode and work(kind, batch, first - 1, first, "auto").returncode:
             count("apart: XLA aborts on the Auto axis, also in stock")
         elif done.returncode:
             tally["aborted"] += 1
@@ -60,6 +60,9 @@ def run_batch(batch, first, last, tally, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--kind", choices=("chains", "graphs"), default="chains", help="a few ops, or 10 to 50"
+    )
     parser.add_argument("--programs", type=int, default=BATCH)
     parser.add_argument("--seed", type=int, default=0, help="the number of the first batch")
     parser.add_argument("--only", metavar="BATCH:INDEX")
@@ -67,10 +70,11 @@ def main():
     tally = collections.Counter()
     if options.only:
         batch, index = map(int, options.only.split(":"))
-        run_batch(batch, index, index + 1, tally, verbose=True)
+        run_batch(options.kind, batch, index, index + 1, tally, verbose=True)
     else:
         for start in range(0, options.programs, BATCH):
             run_batch(
+                options.kind,
                 options.seed + start // BATCH,
                 0,
                 min(BATCH, options.programs - start),

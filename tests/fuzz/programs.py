@@ -174,7 +174,7 @@ def on_keys(fn):
 
 def layout(d, shape, mesh):
     dims = [[] for _ in shape]
-    for axis in d.draw(st.permutations(mesh.axis_names)):
+    for axis in (mesh.axis_names[i] for i in d.order(len(mesh.axis_names))):
         fits = [
             i
             for i, n in enumerate(shape)
@@ -234,7 +234,7 @@ def programs(draw):
     d = ops.Draw(draw)
     mesh, dtype = draw_mesh(d), d.one(*d.one(COMMON, COMMON, RARE))
     flags = tuple(name for name in FLAGS if d.int(0, 7) == 3 or (name == "x64" and dtype in WIDE))
-    shape = [d.one(*ops.SIZES) for _ in range(d.one(2, 3, 3, 1, 4))]
+    shape = [d.one(*ops.SIZES, 7, 13) for _ in range(d.one(2, 3, 3, 1, 4))]
     assume(math.prod(shape) <= LARGEST)
     if is_huge := d.int(0, 11) == 5:
         shape[d.dim(shape)] = d.one(*HUGE)

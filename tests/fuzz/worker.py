@@ -5,15 +5,15 @@ import contextlib
 import os
 import sys
 import traceback
-from unittest import mock
+import warnings
 
 import jax
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import sharding_rules
-from sharding_rules.compiler.passes import spreading
-from sharding_rules.testing import assert_same_values
+from sharding_rules.testing import assert_same_values, poisoned_padding
+from tests.fuzz import graphs, schedules
 from tests.fuzz.causes import on_auto_axes_alone, other_cause
 from tests.fuzz.programs import place, programs, struct, under
 
@@ -85,16 +85,6 @@ def check_values(program):
     return "right, and stock accepts it" if stock else "right, and stock refuses it"
 
 
-@contextlib.contextmanager
-def spreading_at_any_cost():
-    """Few programs this small are worth spreading, but every one must survive it."""
-    with (
-        mock.patch.multiple(spreading, LEAST_SAVING=0, _may_move=lambda *_: True),
-        mock.patch.object(spreading._Cost, "is_worth", lambda *_: True),
-    ):
-        yield
-
-
 def control(program):
     """Runs without the plugin what may have made a program abort."""
     if program.mesh.auto_axes:
@@ -102,10 +92,26 @@ def control(program):
             jax.block_until_ready(on_auto_axes_alone(program))
 
 
-def main(batch, first, last, check):
-    jax.config.update("jax_num_cpu_devices", 8)
-    sharding_rules.enable()
-    np.seterr(all="ignore")
+def attempt(program, number, check):
+    """Two programs in three get a random schedule. All run with their padding poisoned."""
+    print(f"try {program.text}", flush=True)
+    try:
+        with (
+            poisoned_padding(),
+            schedules.at_random(number) if number % 3 else contextlib.nullcontext(),
+        ):
+            print(check(program), flush=True)
+    except Exception as error:
+        traceback.print_exc()
+        print(f"fail {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
+
+
+def try_graphs(batch, first, last, check):
+    for number in range(1000 * batch + first, 1000 * batch + last):
+        attempt(graphs.graph(number), number, check)
+
+
+def try_chains(batch, first, last, check):
     seen, kinds = set(), collections.Counter()
 
     @seed(batch)
@@ -126,18 +132,15 @@ def main(batch, first, last, check):
         if len(seen) > last:
             os._exit(0)  # Hypothesis would take SystemExit for a failure, and replay it
         if len(seen) > first:
-            print(f"try {program.text}", flush=True)
-            try:
-                with spreading_at_any_cost() if len(seen) % 3 == 0 else contextlib.nullcontext():
-                    print(check(program), flush=True)
-            except Exception as error:
-                traceback.print_exc()
-                print(
-                    f"fail {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True
-                )
+            attempt(program, 1000 * batch + len(seen), check)
 
     each()
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:4]), control if "auto" in sys.argv else check)
+    jax.config.update("jax_num_cpu_devices", 8)
+    sharding_rules.enable()
+    np.seterr(all="ignore")
+    warnings.simplefilter("error", sharding_rules.ScheduleWarning)
+    run = try_graphs if sys.argv[1] == "graphs" else try_chains
+    run(*map(int, sys.argv[2:5]), control if "auto" in sys.argv else check)

@@ -18,6 +18,7 @@ from sharding_rules.diagnostics import policy
 from sharding_rules.planning.layout import to_spec
 from sharding_rules.rules.elementwise import pointwise
 from sharding_rules.shim import private
+from sharding_rules.shim.hooks import rows
 from sharding_rules.shim.patching import Fn
 from sharding_rules.shim.private import core
 
@@ -69,6 +70,23 @@ def guessing() -> Iterator[None]:
         yield
     finally:
         _is_a_guess.reset(token)
+
+
+def indexed_update(stock: Fn, *args: Any, **kwargs: Any) -> Any:
+    """Hooks `_scatter_update`, where stock has XLA make an `unreduced` result, on Auto axes.
+
+    XLA may count the operand once on each device. We keep the op on the Explicit axes.
+    """
+    call = rows.bound(stock, args, kwargs)
+    sharding = call.arguments["out_sharding"]
+    if (
+        not avals.is_tagged(sharding)
+        or not sharding.spec.unreduced
+        or not private.is_sum(sharding.spec)
+    ):
+        return stock(*args, **kwargs)
+    call.arguments.update(x=jax.reshard(call.arguments["x"], sharding), out_sharding=None)
+    return jax.reshard(stock(*call.args, **call.kwargs), sharding)
 
 
 def is_sharded(stock: Fn, arr: Any) -> bool:

@@ -1,0 +1,34 @@
+"""Random valid schedules: few programs this small are worth scheduling, but all must survive it."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+
+from sharding_rules.scheduling import search
+from sharding_rules.scheduling.costs import Costs
+from sharding_rules.scheduling.memory import Lifetimes
+from sharding_rules.scheduling.schedule import Schedule
+from sharding_rules.scheduling.solver import Solver
+
+
+def random_schedule(graph, baseline, frugal, seed):
+    """Some of the solver's proposals, each taken by a random part of its ops, whatever it costs."""
+    rng, lifetimes = np.random.default_rng(seed), Lifetimes(graph)
+    costs = Costs(graph, lifetimes, baseline.clock)
+    solver = Solver(costs, search.axis_sets(graph), frugal)
+    state = costs.state([op.options.start for op in graph.ops])
+    for index in rng.permutation(len(solver.proposals))[: rng.integers(2, 12)]:
+        if (proposed := solver.proposed(state, solver.proposals[index])) is not None:
+            state = np.where(rng.random(len(state)) < rng.choice([0.6, 0.9, 1]), proposed, state)
+    return Schedule(graph, lifetimes, baseline.clock, costs.chosen(state))
+
+
+@contextlib.contextmanager
+def at_random(seed):
+    """Every program that is lowered meanwhile gets a random schedule, even one of a single op."""
+    with (
+        mock.patch.object(search, "best", lambda *args: random_schedule(*args, seed)),
+        mock.patch("sharding_rules.compiler.programs._is_worth_solving", lambda *_: True),
+    ):
+        yield
