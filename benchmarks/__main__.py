@@ -12,9 +12,10 @@ import sys
 import jax
 
 from benchmarks import output
-from benchmarks.models import MODELS
 from benchmarks.suites import SUITES
 from benchmarks.training import LAYOUTS
+
+DEVICES = {"scaling": 64, "real": 16, "scheduler": 16}
 
 
 def main():
@@ -27,38 +28,34 @@ def main():
     parser.add_argument("--layout", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="of models")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("build/benchmarks"))
     options = parser.parse_args()
-    jax.config.update("jax_num_cpu_devices", 64 if "scaling" in options.suite else 8)
+    jax.config.update("jax_num_cpu_devices", max(DEVICES.get(suite, 8) for suite in options.suite))
     options.out.mkdir(parents=True, exist_ok=True)
     machine = (
         f"jax {jax.__version__}, Python {platform.python_version()}, and CPU devices on "
         f"{platform.machine()}"
     )
-    results, tables = (
-        {},
-        [f"# Benchmark results\n\n`python -m benchmarks` with {machine}. Sizes are per device."],
-    )
+    stored = options.out / "results.json"
+    results, measured = json.loads(stored.read_text()) if stored.exists() else {}, {}
 
     def wanted(name):
         left_out = tuple(f" {layout}" for layout in LAYOUTS if layout not in options.layout)
-        is_model = name.split()[0] in MODELS
-        return any(text in name for text in options.match) and not (
-            is_model and name.endswith(left_out)
-        )
+        return any(text in name for text in options.match) and not name.endswith(left_out)
 
     for suite in options.suite:
         for name, figures in SUITES[suite](wanted, options.seconds):
-            results.setdefault(suite, {})[name] = figures
+            measured.setdefault(suite, {})[name] = figures
             print(f"{suite}: {name}", file=sys.stderr, flush=True)
-        if suite in results:
-            tables.append(output.table(suite, results[suite]))
-    if not results:
+    if not measured:
         sys.exit(f"Nothing matches {options.match}.")
-    print(text := "\n\n".join(tables))
-    (options.out / "results.md").write_text(text + "\n")
-    (options.out / "results.json").write_text(
-        json.dumps({"machine": machine, **results}, indent=1) + "\n"
-    )
-    if "ops" in results:
+    results |= measured
+    machines = results.setdefault("machines", {})
+    machines |= dict.fromkeys(measured, machine)
+    tables = {s: output.table(s, results[s], machines[s]) for s in SUITES if s in results}
+    print("\n\n".join(tables[suite] for suite in measured))
+    title = "# Benchmark results\n\nFrom `python -m benchmarks`. Sizes are per device."
+    (options.out / "results.md").write_text("\n\n".join([title, *tables.values()]) + "\n")
+    stored.write_text(json.dumps(results, indent=1) + "\n")
+    if "ops" in measured:
         output.plot(results["ops"], options.out / "ops.png")
 
 

@@ -9,12 +9,12 @@ from jax.sharding import AxisType
 import sharding_rules
 from sharding_rules.reports import hlo
 
-VARIANTS = ("plugin", "stock", "auto", "by hand")
+VARIANTS = ("plugin", "stock", "auto", "by hand", "expert")
 TURN_SECONDS = 0.05
 
 
 def mesh_for(variant, shape=(2, 4)):
-    kind = AxisType.Auto if variant == "auto" else AxisType.Explicit
+    kind = AxisType.Auto if variant in ("auto", "expert") else AxisType.Explicit
     return jax.make_mesh(
         shape, ("x", "y"), (kind, kind), devices=jax.devices()[: shape[0] * shape[1]]
     )
@@ -30,7 +30,7 @@ def compile_variant(variant, jitted, args, mesh):
         try:
             program = jitted.lower(*args).compile()
         except Exception as error:
-            if variant in ("plugin", "by hand"):
+            if variant in ("plugin", "by hand", "expert"):
                 raise
             return None, {"refused": type(error).__name__}
     return program, {

@@ -7,18 +7,27 @@ from sharding_rules.errors import format_bytes
 
 COLUMNS = {
     "bytes": ("received", format_bytes),
+    "flops": ("GFLOP", lambda flops: f"{flops / 1e9:.3g}"),
     "scratch": ("scratch", format_bytes),
     "compile_seconds": ("compile, s", lambda seconds: f"{seconds:.2f}"),
     "seconds": ("run, ms", lambda seconds: f"{1000 * seconds:.2f}"),
+    "ops": ("ops", str),
+    "schedule_seconds": ("scheduling, s", lambda seconds: f"{seconds:.2f}"),
+    "schedule_memory": ("its memory", format_bytes),
+    "xla_seconds": ("XLA, s", lambda seconds: f"{seconds:.2f}"),
 }
 
+BASELINES = {"models": ["auto"], "real": ["expert", "auto"], "uneven": ["expert", "auto"]}
 
-def table(suite, results):
+
+def table(suite, results, machine):
     """A cell holds one figure for each variant, in the order of the heading."""
     variants = [v for v in VARIANTS if any(v in figures for figures in results.values())]
     keys = [key for key in COLUMNS if any(key in figures["plugin"] for figures in results.values())]
     lines = [
         f"## {suite}: {' / '.join(variants)}",
+        "",
+        f"With {machine}.",
         "",
         f"| | {' | '.join(COLUMNS[key][0] for key in keys)} |",
     ]
@@ -28,23 +37,22 @@ def table(suite, results):
             " / ".join(
                 "refused" if "refused" in figures[v] else COLUMNS[key][1](figures[v][key])
                 for v in variants
-                if v in figures
+                if v in figures and (key in figures[v] or "refused" in figures[v])
             )
             for key in keys
         )
         lines.append(f"| {name} | {' | '.join(cells)} |")
-    if suite == "models":
-        for key in ("bytes", "flops", "scratch", "seconds"):
-            ratios = [
-                max(f["plugin"][key], 1e-9) / max(f["auto"][key], 1e-9)
-                for f in results.values()
-                if key in f["auto"]
-            ]
-            lines += [
-                "",
-                f"Against Auto, {key}: geometric mean "
-                f"{statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}.",
-            ]
+    for baseline in BASELINES.get(suite, ()):
+        lines += [
+            "",
+            f"| plugin against {baseline} | geometric mean | median | worst |",
+            "|---" * 4 + "|",
+        ]
+        for key in (key for key in keys if key != "compile_seconds"):
+            known = (f for f in results.values() if key in f[baseline])
+            ratios = [max(f["plugin"][key], 1e-9) / max(f[baseline][key], 1e-9) for f in known]
+            summary = statistics.geometric_mean(ratios), statistics.median(ratios), max(ratios)
+            lines.append(f"| {COLUMNS[key][0]} | {' | '.join(f'{x:.2f}' for x in summary)} |")
     return "\n".join(lines)
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax import P, lax
 
 import sharding_rules
-from benchmarks import measure, training
-from benchmarks.models import MODELS
+from benchmarks import measure, real_suites, training
 from benchmarks.workloads import Array, workloads
 from sharding_rules.planning import routes
 from sharding_rules.planning.planner import plan
@@ -48,6 +47,8 @@ def ops(wanted, seconds):
 
 def models(wanted, seconds):
     """Every variant must hand back the parameters and their moments as they were placed."""
+    from benchmarks.models import MODELS  # only this suite needs Flax
+
     for model, build in MODELS.items():
         layouts = [
             name
@@ -206,4 +207,10 @@ def overhead(wanted, seconds):
             )
 
 
-SUITES = {suite.__name__: suite for suite in (overhead, planner, ops, models, scaling)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(real_suites.real, real_suites.uneven, real_suites.scheduler),
+        *(overhead, planner, ops, models, scaling),
+    )
+}

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import sharding_rules
 from sharding_rules.reports import catalogue
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, needs_flax, python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -32,6 +32,7 @@ class ExampleTest(parameterized.TestCase):
     def test_pallas_kernel(self):
         self.assertIn("holds under all 55 layouts", self.output("examples/pallas_kernel.py"))
 
+    @needs_flax()
     def test_vit_report(self):
         self.assertRegex(
             self.output("-m", "examples.vit_report"), r"costliest line is transformers.py:\d+"

@@ -4,7 +4,12 @@ from tests.helpers import python
 
 
 class FuzzTest(absltest.TestCase):
-    def test_a_seeded_batch_of_random_programs(self):
+    def test_seeded_chains_of_ops(self):
         run = python("-m", "tests.fuzz", "--programs", 60, "--seed", 1000)
         self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
         self.assertRegex(run.stdout, r"60 programs: .*'right, and stock refuses it': \d\d")
+
+    def test_seeded_graphs_under_random_schedules(self):
+        run = python("-m", "tests.fuzz", "--kind", "graphs", "--programs", 12, "--seed", 1000)
+        self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
+        self.assertRegex(run.stdout, r"12 programs: .*'right, and stock refuses it': 1\d")

@@ -5,13 +5,11 @@ import functools
 import jax
 import numpy as np
 from absl.testing import parameterized
-from flax import nnx
 
 import sharding_rules
 from benchmarks import training
-from benchmarks.models import MODELS
 from sharding_rules.testing import ConformanceTest
-from tests.helpers import XY, MeshTest, collectives
+from tests.helpers import XY, MeshTest, collectives, needs_flax
 
 PAIRS = [
     *((model, layout) for model in ("moe", "gnn", "decoder") for layout in training.LAYOUTS[1:]),
@@ -23,6 +21,8 @@ PAIRS = [
 
 @functools.cache
 def task_of(model):
+    from benchmarks.models import MODELS  # they import Flax
+
     with jax.set_mesh(None):
         return MODELS[model]()
 
@@ -40,6 +40,7 @@ def numbers(tree):
     ]
 
 
+@needs_flax()
 class ModelTest(ConformanceTest):
     @parameterized.named_parameters((f"{model}_{layout}", model, layout) for model, layout in PAIRS)
     def test_a_step_matches_one_device_and_keeps_its_types(self, model, layout):
@@ -63,15 +64,18 @@ class ModelTest(ConformanceTest):
                 sizes.append(jitted._cache_size())
         self.assertEqual(sizes[1], sizes[3])
 
-    def test_data_parallelism_moves_only_reductions(self):
-        step, args = training.prepare(task_of("resnet"), "data", self.mesh)
-        self.assertEqual(list(sharding_rules.explain(step, *args).by_collective), ["all-reduce"])
-
-    def test_fsdp_gathers_weights_and_never_the_batch(self):
-        step, args = training.prepare(task_of("resnet"), "fsdp", self.mesh)
-        moves = [move for row in sharding_rules.explain(step, *args).rows for move in row.moves]
-        self.assertNotEmpty(moves)
-        self.assertEmpty([move for move in moves if XY in move.before])
+    @parameterized.parameters("data", "fsdp")
+    def test_the_batch_is_never_gathered(self, layout):
+        step, args = training.prepare(task_of("resnet"), layout, self.mesh)
+        report = sharding_rules.explain(step, *args)
+        images = [
+            move
+            for row in report.rows
+            for move in row.moves
+            if move.shape[:1] == (16,) and len(move.shape) == 4
+        ]
+        self.assertEmpty([move for move in images if move.before[0] == XY and not move.after[0]])
+        self.assertLess(report.total_bytes, 3 * sum(x.nbytes for x in jax.tree.leaves(args[0])))
 
 
 class LayerTest(MeshTest):
@@ -80,7 +84,10 @@ class LayerTest(MeshTest):
         found = collectives(lambda x, up, down: jax.nn.relu(x @ up) @ down, *args)
         self.assertEqual(found, {"all-reduce": 1.5 * 32 * 32 * 4})
 
+    @needs_flax()
     def test_nnx_eval_shape_gives_the_types_of_a_real_run(self):
+        from flax import nnx
+
         def build():
             init = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, None, "y"))
             return nnx.Conv(8, 16, (3,), padding="VALID", kernel_init=init, rngs=nnx.Rngs(0))

@@ -176,10 +176,14 @@ class ControlTest(MeshTest):
 
     def test_the_schedule_and_the_machine_are_in_the_key_of_the_lowering(self):
         traced = jax.jit(sorted_twice).trace(self.x)
-        texts = [traced.lower().as_text()]
-        with mode("resolve", schedule=False):
-            texts.append(traced.lower().as_text())
-        self.assertEqual([text.count("all_to_all") for text in texts], [2, 4])
+
+        def moved(**changes):
+            with mode("resolve", **changes):
+                return hlo.bytes_received(traced.lower().compile().as_text())
+
+        self.assertEqual([moved(), moved(schedule=False), moved()], [3072, 6144, 3072])
+        slow = Machine(flops=1e12, memory=2**40, memory_bandwidth=1e12, link=Link(1e12, 1))
+        self.assertEqual(moved(machine=slow), 6144)  # one gather, for it has the least latency
 
     @parameterized.named_parameters(
         ("failure", lambda: mock.patch.object(search, "best", side_effect=KeyError(7)), "KeyError"),

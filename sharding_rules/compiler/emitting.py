@@ -83,7 +83,8 @@ class _Emitter:
             return
         results, typed = list(map(self._define, op.results)), op.options.typed
         is_as_typed = (candidate.operands, candidate.results) == (typed.operands, typed.results)
-        if is_as_typed and not (candidate.choice and typed.plan and typed.plan.moved_operands):
+        has_routes = typed.plan and any((*typed.plan.operand_routes, *typed.plan.result_routes))
+        if candidate is typed or (is_as_typed and not has_routes):
             self._eqns.append(
                 eqn.replace(operands, results, params=self._params.get(number, eqn.params))
             )

@@ -146,10 +146,10 @@ def _rules(
     return sorted({str(rule): rule for rule in rules}.values(), key=_severed)
 
 
-def _severed(rule: Rule) -> tuple[int, int]:
+def _severed(rule: Rule) -> tuple[int, int, int]:
     """How many factors lead nowhere. The rule with the fewest goes first, and defines the classes."""
     kinds = [factor.kind for factor in rule.factors]
-    return kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION)
+    return kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION), -len(kinds)
 
 
 def _role(rule: Rule) -> Role:

@@ -86,16 +86,13 @@ def scheduled(
     """
     mesh, now = mesh_of(jaxpr, out_shardings) or _NO_MESH, settings.current()
     results = _result_types(jaxpr, out_shardings, mesh)
-    read = reading.read(jaxpr, mesh, results, donated)
-    schedule = search.typed(read.graph, machines.clock_for(mesh, devices))
     is_free = is_free and now.schedule
     # Beside an Auto axis, only XLA knows how the arrays really lie.
     frugal = now.mode == "strict" or bool(mesh.auto_axes)
+    finer = reading.read(jaxpr, mesh, results, donated, spell_out=is_free and not frugal)
+    read = reading.read(jaxpr, mesh, results, donated) if finer.is_spelled_out else finer
+    schedule = search.typed(read.graph, machines.clock_for(mesh, devices))
     if is_free and _is_worth_solving(read, schedule):
-        may_spell = not frugal and any(
-            registry.facts_of(e.primitive).spelled_out for _, e in read.equations()
-        )
-        finer = reading.read(jaxpr, mesh, results, donated, spell_out=True) if may_spell else read
         if (solved := _solved(finer, schedule, frugal)) is not schedule:
             read, schedule = finer, solved
     inner = {

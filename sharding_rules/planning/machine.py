@@ -122,7 +122,7 @@ _KNOWN = {
         _chip("h100", 990, 80, 3.35, Link(450e9, 1e-5), 50, 8),
         _chip("b200", 2250, 192, 8, Link(900e9, 1e-5), 50, 8),
         # Simulated devices. Arithmetic is dear, so that small programs still divide their work.
-        Machine(name="cpu", flops=32e9, memory=2**40, memory_bandwidth=256e9, link=Link(1e9, 1e-7)),
+        Machine(name="cpu", flops=16e9, memory=2**40, memory_bandwidth=256e9, link=Link(1e9, 1e-7)),
     )
 }
 

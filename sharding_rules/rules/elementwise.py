@@ -69,7 +69,7 @@ def iterated(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
     return dataclasses.replace(pointwise(*operands, results=results), native=False)
 
 
-@register(built_in("reshard", only_moves=True))
+@register(built_in("reshard", only_moves=True, folded=_small_index))
 def reshard(operand: ShapedArray, **_: Any) -> Rule:
     """Slices, all-to-alls and permutes come before any gather, so no whole copy is made."""
     dims = parallel_dims(operand)

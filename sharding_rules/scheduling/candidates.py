@@ -158,7 +158,7 @@ class Options:
             problem.grid.block(t.layout.shape, s) for t, s in zip(tensors, specs, strict=True)
         ]
         flops = problem.rule.flops / problem.grid.count(sum(plan.assignment.values(), ()))
-        return Candidate(before, after, plan, flops, self._touched(problem, blocks))
+        return Candidate(before, after, plan, *self._work(problem, flops, blocks))
 
     def _choice_of(self, plan: Plan | None) -> Choice:
         """The splits of the typed plan or, for an op without one, of the first result's type."""
@@ -272,22 +272,26 @@ class Options:
         for factor, (frame, size) in frames.items():
             part *= frame.length * grid.count(assignment[factor]) / size
         blocks = [p.block(grid, t.layout.shape) for p, t in zip(placed, tensors, strict=True)]
-        work = problem.rule.flops * part, self._touched(problem, blocks)
+        work = self._work(problem, problem.rule.flops * part, blocks)
         return Candidate(tuple(placed[:count]), tuple(placed[count:]), plan, *work, choice)
 
-    def _touched(self, problem: Problem, blocks: Sequence[Shape]) -> float:
-        """The bytes of the blocks, but for an array of which a kernel touches only a small part."""
-        total = 0.0
-        for index, (tensor, block) in enumerate(
-            zip(problem.operands + problem.results, blocks, strict=True)
-        ):
+    def _work(self, problem: Problem, flops: float, blocks: Sequence[Shape]) -> tuple[float, float]:
+        """One device's arithmetic, at least a step for each element, and the bytes that it touches.
+
+        An array of which a kernel reads or writes only a small part does not count.
+        """
+        if self.role is Role.PORT:
+            return 0, 0
+        touched = 0.0
+        for index, tensor in enumerate(problem.operands + problem.results):
             sparse = [f for dim in tensor.dims for f in dim if f.kernel and f.kernel.is_sparse]
             is_read = index >= len(problem.operands) and all(
                 f.kind is Kind.REDUCTION for f in sparse
             )
             if is_read or not sparse:
-                total += math.prod(block) * tensor.layout.itemsize
-        return total * (self.role is not Role.PORT)
+                flops = max(flops, math.prod(blocks[index]))
+                touched += math.prod(blocks[index]) * tensor.layout.itemsize
+        return flops, touched
 
 
 Spot = tuple[int, int, int]

@@ -41,6 +41,21 @@ def cleared(options: Options, old: Candidate, axes: Axes) -> Candidate:
     return options.candidate(_stripped(options, old.choice, axes)) or old
 
 
+def swapped(options: Options, old: Candidate, axes: Axes) -> Candidate:
+    """`old` with two axes in each other's places, which no move of one alone could reach."""
+    assert old.choice
+    if old.choice.deferred or any(split.frame for split in old.choice.splits):
+        return old
+    other = dict(zip(axes, axes[::-1], strict=True))
+    splits = (
+        Split(tuple(other.get(axis, axis) for axis in held)) if len(held) == 1 else Split(held)
+        for held, _ in old.choice.splits
+    )
+    choice = Choice(tuple(splits))
+    used = [axis for split in choice.splits for axis in split.axes]
+    return (len(used) == len(set(used)) and options.candidate(choice)) or old
+
+
 def deferred(options: Options, old: Candidate, axes: Axes) -> Candidate:
     """`old` working on partial sums along `axes`, which leaves their reduction for later."""
     assert old.choice
@@ -73,7 +88,7 @@ def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> 
     if (minor := options.minor_of(index)) is not None:
         cuts = range(1, len(axes))
         found_splits += [trying((index, Split(axes[:n])), (minor, Split(axes[n:]))) for n in cuts]
-    if size > 1 and (size % count or options.factors[index].kernel):  # an operand may not divide
+    if (size > 1 and size % count) or options.factors[index].kernel:  # an operand may not divide
         found_splits.append(trying((index, Split(axes, Frame.compact(size, count)))))
     return min(filter(None, found_splits), key=lambda candidate: candidate.touched, default=None)
 

@@ -5,6 +5,7 @@ as by putting (x, y) on the batch, and a minimum cut finds the best subset of op
 repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -130,9 +131,13 @@ class Solver:
                     ]
                     yield Proposal(ops, np.array(numbers, np.int64)[which])
         free = np.flatnonzero([op.options.is_free for op in graph.ops])
-        for fn in (changes.deferred, changes.cleared) if free.size else ():
-            for axes in axis_sets:
-                yield Proposal(free, np.full(len(free), self._number(fn, axes=axes)))
+        singles = [axes[0] for axes in axis_sets if len(axes) == 1]
+        everywhere = [
+            *itertools.product((changes.deferred, changes.cleared), axis_sets),
+            *((changes.swapped, pair) for pair in itertools.combinations(singles, 2)),
+        ]
+        for fn, axes in everywhere if free.size else ():
+            yield Proposal(free, np.full(len(free), self._number(fn, axes=axes)))
 
 
 def _refines(new: Candidate, old: Candidate) -> bool:

@@ -93,7 +93,7 @@ class UnevenTest(ConformanceTest):
                 x = jax.ShapeDtypeStruct((size, size), np.float32, sharding=P("x", "y"))
                 return sharding_rules.explain(heat, x).total_bytes
 
-        self.assertEqual(moved(4096), 4 * moved(1024))
+        self.assertAlmostEqual(moved(4096) / moved(1024), 4, delta=0.01)
 
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""

@@ -1,0 +1,112 @@
+"""The measurements on whole programs at real sizes. Each yields `(name, figures)`."""
+
+import time
+import tracemalloc
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+import sharding_rules
+from benchmarks import measure, real_jobs
+from benchmarks.real_jobs import XY
+from sharding_rules.compiler import programs
+from sharding_rules.planning import placements
+from sharding_rules.shim import private
+
+
+def prepared(job, variant, mesh):
+    """The jitted step of one variant, and its arguments as types."""
+
+    def pin(x, *spec):
+        return jax.lax.with_sharding_constraint(x, jax.P(*spec)) if variant == "expert" else x
+
+    args = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, x.spec)),
+        (job.state, *job.inputs),
+        is_leaf=lambda x: isinstance(x, real_jobs.Given),
+    )
+    step = job.by_hand if variant == "expert" and job.by_hand else partial(job.step, pin)
+    return jax.jit(step, out_shardings=(jax.tree.map(lambda x: x.sharding, args[0]), None)), args
+
+
+def real(wanted, seconds):
+    """Compiled only, for 16 devices, and scheduled for a TPU v5p."""
+    for name in filter(wanted, real_jobs.JOBS):
+        job, figures = real_jobs.JOBS[name](), {}
+        for variant in ("plugin", "auto", "expert"):
+            mesh = measure.mesh_for(variant, job.mesh)
+            with sharding_rules.mode("resolve", machine="v5p"):
+                figures[variant] = measure.compile_variant(
+                    variant, *prepared(job, variant, mesh), mesh
+                )[1]
+        yield name, figures
+
+
+def uneven(wanted, seconds):
+    """Run, on 8 devices: the jobs whose sizes no axis divides, shrunk."""
+    jobs = {
+        "heat equation": real_jobs.heat(2048),
+        "VALID conv net": real_jobs.audio_net(2**14),
+        "spectral step": real_jobs.spectral(2048),
+    }
+    for name in filter(wanted, jobs):
+        variants = {}
+        for variant in ("plugin", "auto", "expert"):
+            jitted, types = prepared(jobs[name], variant, mesh := measure.mesh_for(variant))
+            rng = np.random.default_rng(0)
+            args = jax.tree.map(
+                lambda x: jax.device_put(rng.random(x.shape, x.dtype), x.sharding), types
+            )  # noqa: B023
+            variants[variant] = jitted, args, mesh
+        yield name, measure.compare(variants, seconds)
+
+
+def scheduler(wanted, seconds):
+    """The time and memory that scheduling takes, for the gradient of an unrolled transformer."""
+    square = AbstractMesh((4, 4), XY, (AxisType.Explicit,) * 2)
+    large = AbstractMesh((16, 8, 8, 4), tuple("abcd"), (AxisType.Explicit,) * 4)
+    cases = {
+        "32 layers": (real_jobs.unrolled(32), square),
+        "320 layers": (real_jobs.unrolled(320), square),
+        "32 layers, 4,096 devices on four axes": (
+            real_jobs.unrolled(32, (("a", "b", "d"), "c")),
+            large,
+        ),
+    }
+    for name in filter(wanted, cases):
+        job, mesh = cases[name]
+        with sharding_rules.enable(), sharding_rules.mode("resolve", machine="v5p"):
+            with jax.sharding.use_abstract_mesh(mesh):
+                jitted, args = prepared(job, "plugin", mesh)
+                jaxpr = private.discharged(jitted.trace(*args).jaxpr)
+                figures = _scheduling(jaxpr, weighs=name == "32 layers")
+            if name == "32 layers":
+                with jax.set_mesh(devices := measure.mesh_for("plugin", (4, 4))):
+                    jitted, args = prepared(job, "plugin", devices)
+                    lowered, start = jitted.lower(*args), time.perf_counter()
+                    lowered.compile()
+                    figures["xla_seconds"] = time.perf_counter() - start
+        yield name, {"plugin": figures}
+
+
+def _scheduling(jaxpr, weighs):
+    """Reading, solving and emitting, with nothing cached. Tracing allocations slows it, so twice."""
+    figures = {}
+    for traces in (False, True)[: 1 + weighs]:
+        jax.clear_caches()
+        placements.route.cache_clear()
+        if traces:
+            tracemalloc.start()
+        start = time.perf_counter()
+        program = programs.scheduled(jaxpr)
+        program.emitted()
+        if traces:
+            figures["schedule_memory"] = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        else:
+            figures.update(
+                schedule_seconds=time.perf_counter() - start, ops=len(program.schedule.chosen)
+            )
+    return figures
