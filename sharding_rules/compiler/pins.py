@@ -19,6 +19,8 @@ from sharding_rules.shim import private
 from sharding_rules.shim.private import core
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_OWN_BINDERS = ("bind_with_trace", "reshard", "lower_op", "lower_program")
+"""Under these, an op comes from a transform's rule, a hook or a lowering."""
 
 
 def mark(x: Any) -> Any:
@@ -41,8 +43,8 @@ def is_stated_by_user(frame: types.FrameType | None) -> bool:
     outermost = None
     while frame and (file := frame.f_code.co_filename).startswith((private.JAX_FOLDER, _PACKAGE)):
         if file.startswith(_PACKAGE):
-            if frame.f_code.co_name in ("bind_with_trace", "reshard"):
-                return False  # a transform's rule, or a hook, is binding it
+            if frame.f_code.co_name in _OUR_OWN_BINDERS:
+                return False
         elif frame.f_code is inspect.unwrap(jax.reshard).__code__ or not file.endswith(
             private.PLUMBING
         ):

@@ -118,13 +118,10 @@ def kernel_use(
     axes, tensors = grid.splitting(axes), problem.operands + problem.results
     for index, (tensor, spec, count) in enumerate(zip(tensors, specs, rows, strict=False)):
         transfer = Transfer(kernel.collective, axes, 0, None, None)
-        if count:
+        if count and tensor.layout.size:
             dim = tensor.dims.index((factor,))
-            row = (
-                tensor.layout.nbytes
-                / grid.shards(spec)
-                / grid.block(tensor.layout.shape, spec)[dim]
-            )
+            across = grid.shards(spec) // grid.count(spec[dim])
+            row = tensor.layout.nbytes / tensor.layout.shape[dim] / across
             transfer = transfer._replace(bytes=count * row)
             if kernel.region and index < len(problem.operands):
                 transfer = transfer._replace(
