@@ -27,7 +27,7 @@ class Given(NamedTuple):
 
 
 class Job(NamedTuple):
-    """`step(pin, state, *inputs)` gives the next state, which keeps its shardings, and a summary."""
+    """`step(pin, state, *inputs)` gives the next state, in the same shardings, and a summary."""
 
     mesh: tuple[int, int]
     step: Callable[..., tuple[Any, jax.Array]]

@@ -55,12 +55,13 @@ def uneven(wanted, seconds):
         variants = {}
         for variant in ("plugin", "auto", "expert"):
             jitted, types = prepared(jobs[name], variant, mesh := measure.mesh_for(variant))
-            rng = np.random.default_rng(0)
-            args = jax.tree.map(
-                lambda x: jax.device_put(rng.random(x.shape, x.dtype), x.sharding), types
-            )  # noqa: B023
+            args = jax.tree.map(at_random, types)
             variants[variant] = jitted, args, mesh
         yield name, measure.compare(variants, seconds)
+
+
+def at_random(x):
+    return jax.device_put(np.random.default_rng(0).random(x.shape, x.dtype), x.sharding)
 
 
 def scheduler(wanted, seconds):
@@ -92,7 +93,7 @@ def scheduler(wanted, seconds):
 
 
 def _scheduling(jaxpr, weighs):
-    """Reading, solving and emitting, with nothing cached. Tracing allocations slows it, so twice."""
+    """Reading, solving and emitting, uncached. It runs twice, as tracing allocations is slow."""
     figures = {}
     for traces in (False, True)[: 1 + weighs]:
         jax.clear_caches()

@@ -6,7 +6,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, overload
+from typing import Any, Literal, NamedTuple, Self, cast, overload
 
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -102,9 +102,8 @@ class Entry:
         """The first line of the rule's docstring, or the reason to have none."""
         if self.rule is None:
             return f"No rule. {self.reason}"
-        return (inspect.getdoc(definition(self.rule)) or "A rule without a docstring.").split("\n")[
-            0
-        ]
+        text = inspect.getdoc(definition(self.rule)) or "A rule without a docstring."
+        return text.partition("\n")[0]
 
     def __repr__(self) -> str:
         return f"<{self.name}, {self.origin}: {self.summary}>"
@@ -158,15 +157,15 @@ class Registration:
 
     def __init__(self, primitive: Primitive | BuiltIn, rule: RuleFn | NoRule) -> None:
         self.primitive, self.rule = primitive, rule
-        content = (None, rule.reason) if isinstance(rule, NoRule) else (rule, None)
+        fn, reason = (None, rule.reason) if isinstance(rule, NoRule) else (rule, None)
         self._entries: dict[str | Primitive, Entry]
         if isinstance(primitive, BuiltIn):
             names = primitive.names
             if twice := sorted({n for n in names if n in _table or names.count(n) > 1}):
                 raise RuleError(f"There is already a built-in entry for {', '.join(twice)}.")
-            self._entries = {n: Entry(n, *content, "built-in", primitive.facts) for n in names}
+            self._entries = {n: Entry(n, fn, reason, "built-in", primitive.facts) for n in names}
         else:
-            self._entries = {primitive: Entry(primitive.name, *content, "user", Facts())}
+            self._entries = {primitive: Entry(primitive.name, fn, reason, "user", Facts())}
         with _lock:
             for key, entry in self._entries.items():
                 _table[key] = (*_table.get(key, ()), entry)
@@ -235,7 +234,7 @@ def register(
             "`whole` and factor sizes go with a rule in notation, such as 'm n -> m n'."
         )
     if rule is None:
-        return functools.partial(register, primitive)
+        return lambda fn: cast(Registration, register(primitive, fn))
     if isinstance(rule, Rule):
         return Registration(primitive, _constant(rule))
     if not callable(rule) and not isinstance(rule, NoRule):
@@ -248,7 +247,8 @@ def register(
 def _require_primitive(caller: str, primitive: object, advice: str = "") -> None:
     if not isinstance(primitive, Primitive):
         raise TypeError(
-            f"{caller} takes a JAX primitive, such as jax.lax.sort_p, but got {primitive!r}.{advice}"
+            f"{caller} takes a JAX primitive, such as jax.lax.sort_p, "
+            f"but got {primitive!r}.{advice}"
         )
 
 

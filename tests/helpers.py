@@ -10,6 +10,7 @@ import unittest
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from sharding_rules.reports import hlo
@@ -22,12 +23,12 @@ YX = ("y", "x")
 
 @functools.cache
 def needs_flax():
-    """A decorator that skips a test, with the reason, where Flax does not import."""
+    """A decorator that marks a test `flax`, or skips it with the reason if Flax does not import."""
     try:
         importlib.import_module("flax.nnx")
     except (ImportError, AttributeError, TypeError) as error:
         return unittest.skip(f"Flax does not import with jax {jax.__version__}: {error}")
-    return lambda test: test
+    return pytest.mark.flax
 
 
 def floats(*shape, seed=0):

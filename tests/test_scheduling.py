@@ -250,7 +250,8 @@ class MachineTest(MeshTest):
 
     @parameterized.parameters(
         ("cpu", "cpu"), ("TPU v5 lite", "v5e"), ("TPU v5", "v5p"), ("TPU v6 lite", "v6e"),
-        ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA B200", "b200"), ("Radeon", "h100"), (None, "v5p"),
+        ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA B200", "b200"), ("Radeon", "h100"),
+        (None, "v5p"),
     )  # fmt: skip
     def test_the_machine_of_a_device(self, kind, name):
         self.assertEqual(Machine.of_device(kind).name, name)

@@ -115,7 +115,7 @@ class Boundary:
         return number
 
     def _carry(self, ref: Ref, inner: Any, result: Any, scopes: list[Scope]) -> int:
-        """A carry's port. It takes the first value and the next, and gives each body's and the last."""
+        """A carry's port: it takes the first and next values, and gives the body's and the last."""
         self._entries.append((number := self._graph.now, 0))
         types = [inner, inner], [*[inner] * len(scopes), result]
         op = self._builder.port([ref], types, self._eqn, self._scope)
@@ -141,7 +141,7 @@ class Boundary:
 
     def _exit(self, outputs: Sequence[tuple[Ref, Scope]], result: Any) -> int:
         """The port of a result, which each body gives, or gives a slice of on each trip."""
-        types = []
+        types: list[Any] = []
         for slot, (_, scope) in enumerate(outputs):
             types.append(private.opened(scope.body.jaxpr).outvars[len(scope.body.outputs)].aval)
             scope.body.outputs.append((self._graph.now, slot))

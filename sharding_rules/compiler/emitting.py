@@ -116,6 +116,7 @@ class _Emitter:
             self._schedule.chosen[number].operands[index],
         )
         wanted = self._stored(aval, target)
+        atom: Any
         if use is None:
             atom, source = self._reading.literals[slot], Placement(())
         else:

@@ -78,14 +78,14 @@ def sites(program: Program, outer: Origin | None = None) -> Iterator[Site]:
         (after[producer] if is_reduction else before[move.op]).append(move)
     for number, origin in enumerate(program.reading.origins):
         if outer and outer.eqn:
-            count = origin.count * outer.count * _length(outer.eqn)
-            origin = origin._replace(outer=(*outer.outer, outer.eqn, *origin.outer), count=count)
+            count = origin.runs * outer.runs * _length(outer.eqn)
+            origin = origin._replace(outer=(*outer.outer, outer.eqn, *origin.outer), runs=count)
         own = [*schedule.own_transfers[number], *_written(origin)]
         # A port's moves are on both sides of a loop's boundary, and so differ in their counts.
         for count in dict.fromkeys(
-            [origin.count, *(_count(program, origin, number, m) for m in before[number])]
+            [origin.runs, *(_count(program, origin, number, m) for m in before[number])]
         ):
-            is_main = count == origin.count
+            is_main = count == origin.runs
             moves = (
                 [m for m in before[number] if _count(program, origin, number, m) == count],
                 after[number] * is_main,
@@ -96,7 +96,7 @@ def sites(program: Program, outer: Origin | None = None) -> Iterator[Site]:
             yield Site(
                 program,
                 number,
-                origin._replace(count=count),
+                origin._replace(runs=count),
                 *moves,
                 [*first, *own * is_main, *last],
             )
@@ -113,7 +113,7 @@ def _count(program: Program, origin: Origin, number: int, move: Move) -> int:
     """How often a move for the op `number` runs."""
     graph = program.reading.graph
     is_inside = graph.values[move.value].region is not graph.ops[number].region
-    return origin.count * (_length(origin.eqn) if is_inside and origin.eqn else 1)
+    return origin.runs * (_length(origin.eqn) if is_inside and origin.eqn else 1)
 
 
 def _written(origin: Origin) -> list[Transfer]:

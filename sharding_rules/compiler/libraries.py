@@ -18,7 +18,7 @@ from sharding_rules.shim.private import core
 def body(
     primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]
 ) -> Any | None:
-    """The closed jaxpr that another library's op on Explicit axes is lowered as, if there is one."""
+    """The closed jaxpr that another library's op on Explicit axes is lowered as, if any."""
     if registry.lookup(primitive) or not avals.explicit_mesh(operands):
         return None
     if primitive in private.jax_primitives() or not (fn := private.lowered_function(primitive)):

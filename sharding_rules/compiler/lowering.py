@@ -80,7 +80,7 @@ def _kernel_settings(mesh: AbstractMesh, platforms: Sequence[str]) -> Iterator[N
         yield
 
 
-def _plain(aval: core.ShapedArray) -> core.ShapedArray:
+def _plain(aval: Any) -> core.ShapedArray:
     """A type without what changes nothing in a kernel: its memory space, layout and `reduced`."""
     spec = aval.sharding.spec.update(reduced=frozenset())
     return private.plain_storage(aval).update(sharding=aval.sharding.update(spec=spec))
@@ -95,7 +95,8 @@ def _program(
     refused: bool,
 ) -> Program | None:
     """What to lower in the op's place, if anything."""
-    operands, results = ctx.avals_in, list(map(_plain, ctx.avals_out))
+    operands: Sequence[Any] = ctx.avals_in
+    results = list(map(_plain, ctx.avals_out))
     if not any(result.size for result in results) and not ctx.tokens_in.effects():
         if not any(any(avals.spec_of(operand)) for operand in operands):
             return None

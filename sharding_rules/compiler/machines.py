@@ -22,5 +22,5 @@ def _crossing_axes(mesh: Mesh) -> list[str] | None:
     slices = [getattr(device, "slice_index", None) for device in mesh.devices.flat]
     if None in slices:
         return None
-    grid = np.reshape(slices, mesh.axis_sizes)
+    grid = np.array(slices).reshape(mesh.axis_sizes)
     return [axis for dim, axis in enumerate(mesh.axis_names) if np.diff(grid, axis=dim).any()]

@@ -147,7 +147,7 @@ def _rules(
 
 
 def _severed(rule: Rule) -> tuple[int, int, int]:
-    """How many factors lead nowhere. The rule with the fewest goes first, and defines the classes."""
+    """How many factors lead nowhere. The rule with the fewest defines the classes."""
     kinds = [factor.kind for factor in rule.factors]
     return kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION), -len(kinds)
 
@@ -155,7 +155,8 @@ def _severed(rule: Rule) -> tuple[int, int, int]:
 def _role(rule: Rule) -> Role:
     if not rule.native or rule.flops:
         return Role.HEAVY
-    held = {factor for dims in rule.results for dim in dims for factor in np.ravel(dim)}  # type: ignore[arg-type]
+    dims = [dim for result in rule.results for dim in result]
+    held = {factor for dim in dims for factor in ([dim] if isinstance(dim, Factor) else dim)}
     reduces = any(f.kind is not Kind.WHOLE and f not in held for f in rule.factors)
     return Role.REDUCING if reduces else Role.LIGHT
 

@@ -36,7 +36,7 @@ def is_pin(eqn: core.JaxprEqn) -> bool:
 
 
 def is_stated_by_user(frame: types.FrameType | None) -> bool:
-    """Whether the op that `frame` binds has its sharding from the user's `reshard` or `out_sharding=`.
+    """Whether the op that `frame` binds is sharded by the user's `reshard` or `out_sharding=`.
 
     That is so if the outermost of the JAX functions that lead to it was given one.
     """

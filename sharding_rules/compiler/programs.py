@@ -28,7 +28,7 @@ class Program(NamedTuple):
 
     Attributes:
         was_solved: Whether the solver was free to replace the typed schedule, if it did or not.
-        inner: The bodies of the ops that were left closed, such as a `shard_map`, by the op's number.
+        inner: The bodies of the ops left closed, such as a `shard_map`, by the op's number.
     """
 
     reading: Reading
@@ -130,7 +130,7 @@ def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:
 
 def _result_types(jaxpr: Any, out_shardings: Sequence[Any], mesh: AbstractMesh) -> list[Any]:
     """The types of a program's results, with any `out_shardings` that our routes can reach."""
-    types = [atom.aval for atom in private.opened(jaxpr).outvars]
+    types: list[Any] = [atom.aval for atom in private.opened(jaxpr).outvars]
     for index, (aval, sharding) in enumerate(zip(types, out_shardings, strict=False)):
         if not isinstance(sharding, NamedSharding) or not options.is_placeable(aval, mesh):
             continue

@@ -44,7 +44,8 @@ def read(
     results = results or [atom.aval for atom in body.outvars]
     sink = reader.sink(outputs, results, None, scope)
     scope.body.outputs = [(sink, slot) for slot in range(len(outputs))]
-    spare = [body.invars[i].aval.shape for i, is_donated in enumerate(donated) if is_donated]
+    given: list[Any] = [var.aval for var in body.invars]
+    spare = [given[i].shape for i, is_donated in enumerate(donated) if is_donated]
     for value in inputs:
         graph.values[value].born, graph.values[value].lasts = 0, graph.now
     for ref in dict.fromkeys(ref for ref in outputs if isinstance(ref, int) and ref not in inputs):
@@ -92,7 +93,7 @@ class _Reader(Builder):
             if facts.control in ("scan", "while", "cond") or private.is_barrier(eqn):
                 return Boundary(self, self.body, eqn, scope).read(facts.control, operands)
             if called := self._called(eqn, facts, operands):
-                return self._opened(eqn, *called, scope)
+                return self._opened(eqn, called[0], called[1], scope)
         if self._spell_out and facts.spelled_out and (parts := self._parts(eqn, facts, operands)):
             self.out.is_spelled_out = True
             return self._opened(eqn, parts, operands, scope)

@@ -111,7 +111,7 @@ def _run(
 def _on_blocks(
     call: Callable[..., Any], name: str, plan: Plan, operands: list[Any], results: list[Any]
 ) -> list[Any]:
-    """The results of `call` on each device's blocks. Partial sums are added by an op of their own."""
+    """The results of `call` on each device's blocks. A separate op adds up partial sums."""
     grid = plan.problem.grid
     summed = sum((axes for f, axes in plan.assignment.items() if f.kind is Kind.REDUCTION), ())
     lead: Spec = (summed,) if summed else ()

@@ -69,7 +69,8 @@ def _lower(
         return args
     if isinstance(task, Constant):
         return mlir.lower_fun(lambda: [task.value])(ctx)
-    sizes = (size for aval in (*ctx.avals_in, *types) for size in aval.shape)
+    arrays: list[Any] = [*ctx.avals_in, *types]
+    sizes = (size for aval in arrays for size in aval.shape)
     program = _transport(task, mesh) if isinstance(task, Transport) else _compute(task, mesh, types)
     return lowering.lower_program(
         program, ctx, args, mesh, blocks.index_type(*sizes) == jnp.int64, False

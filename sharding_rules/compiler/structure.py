@@ -20,13 +20,13 @@ class Origin(NamedTuple):
         eqn: Its equation, with the names and source lines of the calls that were opened round it.
             For a port, that of the loop or branch; for an argument or a result, None.
         outer: The equations of the loops, branches and remats that it is in, outermost first.
-        count: How often it runs, if a loop of unknown length counts once.
+        runs: How often it runs, if a loop of unknown length counts once.
         is_port: Whether it only passes a value into or out of a body.
     """
 
     eqn: core.JaxprEqn | None
     outer: tuple[core.JaxprEqn, ...]
-    count: int
+    runs: int
     is_port: bool = False
 
 

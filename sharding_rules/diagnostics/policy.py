@@ -50,7 +50,8 @@ def warn_of_gather(subject: str, gathered: float, reason: str, line: SourceLine)
     sentences = (
         f"{subject} gathers {format_bytes(gathered)} onto each device.",
         reason,
-        "Reshard it yourself to say that this is meant, or raise `warn_bytes` in sharding_rules.mode.",
+        "Reshard it yourself to say that this is meant, or raise `warn_bytes` in "
+        "sharding_rules.mode.",
     )
     _warn_once(GatherWarning, " ".join(filter(None, sentences)), line)
 
@@ -59,7 +60,8 @@ def warn_of_memory(peak: float, machine: Machine, largest: Sequence[tuple[str, f
     values = "".join(f"\n  {format_bytes(size)}: {value}" for value, size in largest)
     message = (
         f"This program is expected to need {format_bytes(peak)} on each device, but the machine "
-        f"{machine.name!r} has {format_bytes(machine.memory)}. The largest values at its peak:{values}"
+        f"{machine.name!r} has {format_bytes(machine.memory)}. "
+        f"The largest values at its peak:{values}"
     )
     warnings.warn_explicit(message, MemoryWarning, *blame(call_stack()))
 

@@ -158,6 +158,6 @@ def _check_blocks(
     given = [written(x.dtype, x.shape) if isinstance(x, Array) else repr(x) for x in results]
     if given != (needed := list(map(written, dtypes, shapes))):
         raise RuleError(
-            f"Under the rule for {name}, a device must compute {', '.join(needed)}, but it computed "
-            f"{', '.join(given) or 'nothing'}. Correct the rule, or its `local` program."
+            f"Under the rule for {name}, a device must compute {', '.join(needed)}, but it "
+            f"computed {', '.join(given) or 'nothing'}. Correct the rule, or its `local` program."
         )

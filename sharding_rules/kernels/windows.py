@@ -124,13 +124,11 @@ class Pooling:
             block = lax.select(block == fill, jnp.full_like(block, _finite(kind, block)), block)
         ends, crops = list(_padding(shards, found)), [(0, 0, 0)] * block.ndim
         for dim in framed:
-            factor, geometry, count = (
-                self.dims[dim],
-                self.geometries[dim],
-                shards.count(self.dims[dim]),
-            )
-            own = shards.frames[factor][0]
-            windows, rows = scattering_frames(geometry, count, own) or ()
+            factor, geometry = self.dims[dim], self.geometries[dim]
+            count, own = shards.count(factor), shards.frames[factor][0]
+            frames = scattering_frames(geometry, count, own)
+            assert frames
+            windows, rows = frames
             source = halo.fetch(
                 shards,
                 factor,
@@ -157,7 +155,7 @@ class Pooling:
 
 
 def scattering_frames(geometry: Geometry, shards: int, own: Frame) -> tuple[Frame, Frame] | None:
-    """For a pooling's gradient in the frame `own`: the windows that reach it, and all their rows."""
+    """For a pooling's gradient in the frame `own`: the windows that reach it, and their rows."""
     low, stride, extent = geometry.low, geometry.stride, geometry.extent
     first = -((extent - 1 - own.start - low) // stride)
     last = (own.start + own.length - 1 + low) // stride

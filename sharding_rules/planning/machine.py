@@ -81,7 +81,7 @@ class Machine:
     def links(self, sizes: Mapping[str, int], crossing: Collection[str] | None) -> dict[str, Link]:
         """The link of each axis of a mesh. If `crossing` is None, `host_size` says which cross."""
         found, span = {}, 1
-        for axis, size in reversed(sizes.items()):
+        for axis, size in reversed(list(sizes.items())):
             span *= size
             crosses = span > (self.host_size or math.inf) if crossing is None else axis in crossing
             found[axis] = self.axes.get(axis) or (crosses and self.network) or self.link

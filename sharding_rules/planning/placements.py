@@ -43,7 +43,7 @@ class Placement(NamedTuple):
         return tuple(self.frame(grid, shape, dim).length for dim in range(len(shape)))
 
     def stored(self, grid: Grid, shape: Shape) -> tuple[Shape, Spec]:
-        """The evenly sharded array that holds the blocks. Partial results stack on a new last dim."""
+        """The evenly sharded array that holds the blocks. Partial results stack on a last dim."""
         sizes = tuple(
             n * grid.count(a) for n, a in zip(self.block(grid, shape), self.spec, strict=True)
         )

@@ -31,7 +31,8 @@ def markdown() -> str:
         "`python -m sharding_rules rules --markdown` writes this page from the registry. It covers "
         "every supported version of JAX, so yours may lack some of the primitives. Each example is "
         "an op's types and then its `Rule`, as that prints: one letter for each factor, which is "
-        "parallel unless a note follows. [How a sharding is chosen](choosing.md) explains the terms."
+        "parallel unless a note follows. [How a sharding is chosen](choosing.md) explains the "
+        "terms."
     )
     lines, shown = ["# The rules of each primitive", "", textwrap.fill(intro, 100)], examples()
     for title in sorted(families, key=lambda title: (title == _NO_RULE, title)):

@@ -54,12 +54,13 @@ _WINDOW = {"window_dimensions": (1, 3), "window_strides": (1, 1), "padding": ((0
 _DILATIONS = {"base_dilation": (1, 1), "window_dilation": (1, 1)}
 
 
-def _ones(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+def _ones(*shape: int, dtype: Any = np.float32) -> Any:
     return np.ones(shape, dtype)
 
 
 def _select_and_scatter(x: jax.Array) -> jax.Array:
-    return private.select_and_scatter(x, lax.ge, *_WINDOW.values(), x, np.float32(0), lax.add)
+    window: list[Any] = [*_WINDOW.values(), x, np.float32(0), lax.add]
+    return private.select_and_scatter(x, lax.ge, *window)
 
 
 _IDS = _ones(2, 1, dtype=np.int32)

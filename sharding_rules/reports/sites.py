@@ -45,7 +45,7 @@ def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row
         op=eqn.primitive.name if eqn else "result",
         source=site.line(callers),
         backward="transpose(" in site.names,
-        count=site.origin.count,
+        count=site.origin.runs,
         operands=list(map(short, operands)),
         results=list(map(short, results)),
         method=_method(site),

@@ -58,7 +58,7 @@ def ragged_dot_general(
     ragged_dot_dimension_numbers: Any,
     **_: Any,
 ) -> Rule:
-    """As a dot. A shard of the ragged dim takes its part of each group, and experts can stay put."""
+    """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
     (contracted, _), (batch, _) = numbers
     (ragged,) = ragged_dot_dimension_numbers.lhs_ragged_dimensions

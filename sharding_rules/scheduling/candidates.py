@@ -299,7 +299,7 @@ Spot = tuple[int, int, int]
 
 
 def _spot(problem: Problem, factor: Factor) -> tuple[Spot, int]:
-    """The last place that holds `factor`, and its size there. A reduction is sized by an operand."""
+    """The last place that holds `factor`, and its size there. An operand sizes a reduction."""
     tensors = problem.operands + ([] if factor.kind is Kind.REDUCTION else problem.results)
     for slot, tensor in reversed(list(enumerate(tensors))):
         for dim, factors in enumerate(tensor.dims):

@@ -67,14 +67,14 @@ def deferred(options: Options, old: Candidate, axes: Axes) -> Candidate:
 
 
 class _Target(NamedTuple):
-    index: int
+    factor: int
     extent: int
     alignment: Alignment
 
 
 def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> Candidate | None:
     """The aligned split; or the leanest of an even one, one that spills over, and an uneven one."""
-    index, size, count = target.index, options.sizes[target.index], options.grid.count(axes)
+    index, size, count = target.factor, options.sizes[target.factor], options.grid.count(axes)
 
     def trying(*changes: tuple[int, Split]) -> Candidate | None:
         splits = list(base.splits)

@@ -48,7 +48,8 @@ def groups(graph: Graph) -> list[list[Member]]:
 
 def _classes(graph: Graph) -> tuple[dict[int, dict[int, int]], dict[int, set[int]]]:
     """Each class as a map from its ops to their factors, and each class's siblings."""
-    firsts, classes = [], {}
+    firsts: list[int] = []
+    classes: dict[int, dict[int, int]] = {}
     for number, op in enumerate(graph.ops):
         firsts.append(len(classes))
         for factor in range(len(op.options.factors) if op.options.is_free else 0):
@@ -79,7 +80,7 @@ def _classes(graph: Graph) -> tuple[dict[int, dict[int, int]], dict[int, set[int
 
 
 def _links(graph: Graph, firsts: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """For each dim that one op gives and another takes: its value's size, negated, and both ends."""
+    """For each dim that passes between two ops: its value's size, negated, and both ends."""
     makers: dict[tuple[int, int], int] = {}
     for number, op in enumerate(graph.ops):
         if op.options.is_free:

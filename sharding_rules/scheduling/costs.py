@@ -25,7 +25,8 @@ class _Column:
     """A list that grows, and is read as an array."""
 
     def __init__(self, dtype: type) -> None:
-        self._data, self.size = np.zeros(256, dtype), 0
+        self._data: np.ndarray = np.zeros(256, dtype)
+        self.size = 0
 
     def append(self, value: float) -> None:
         if self.size == len(self._data):

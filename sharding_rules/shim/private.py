@@ -44,7 +44,7 @@ __all__ = [
     "source_info_util", "traceback_util", "transform_array", "util",
 ]  # fmt: skip
 
-REFUSALS = (
+REFUSALS: tuple[type[Exception], ...] = (
     core.ShardingTypeError,
     DuplicateSpecError,
     TypeError,

@@ -68,7 +68,7 @@ def disable() -> None:
 
 @contextlib.contextmanager
 def in_this_thread() -> Iterator[None]:
-    """Has the hooks act for a while. Other threads, and the traces that they hold, are unaffected."""
+    """Has the hooks act for a while. Other threads and their traces are unaffected."""
     _hold()
     try:
         with settings.hooked(True):

@@ -129,7 +129,7 @@ def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
 
 
 def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], *args: Any) -> Any:
-    """Hooks `_flatten_bwd`, which refuses a rule whose cotangents are sharded unlike the primals."""
+    """Hooks `_flatten_bwd`, which refuses cotangents that are sharded unlike their primals."""
     if not any(avals.explicit_mesh([aval]) for aval in primals):
         return stock(rule, tree, primals, *args)
     has_logs = rows.bound(stock, (rule, tree, primals, *args), {}).arguments.get("with_logs")

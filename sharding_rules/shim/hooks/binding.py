@@ -134,12 +134,12 @@ def _on_mesh_of_partial_sum(
 
 
 def _require_plugin() -> None:
-    """Stock's lowering assumes the types that it accepts, and may compute a wrong value for ours."""
+    """Stock's lowering assumes the types that it accepts, and may get ours wrong."""
     if not settings.is_active():
         raise RuntimeError(
-            "This program was traced with sharding_rules on, and has ops that stock JAX refuses, so "
-            "it must be lowered with sharding_rules on too. Once compiled or exported, it needs no "
-            "plugin."
+            "This program was traced with sharding_rules on, and has ops that stock JAX refuses, "
+            "so it must be lowered with sharding_rules on too. Once compiled or exported, it needs "
+            "no plugin."
         )
 
 

@@ -11,7 +11,7 @@ from sharding_rules.shim.private import core
 
 
 def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
-    """Hooks `lower_jaxpr_to_module`, to schedule a program on Explicit axes before it is lowered."""
+    """Hooks `lower_jaxpr_to_module`, to first schedule a program that has Explicit axes."""
     results = options.get("result_shardings") or ()
     if programs.mesh_of(jaxpr, results) is None:
         return stock(name, jaxpr, **options)

@@ -163,7 +163,7 @@ def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
 
 
 def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """Hooks `_one_hot`, which wants the indices sharded as `out_sharding` has them. We move them."""
+    """Hooks `_one_hot`, which wants indices sharded as `out_sharding` says. We move them."""
     if (sharding := kwargs.get("out_sharding")) is not None and isinstance(
         axis := kwargs["axis"], int
     ):

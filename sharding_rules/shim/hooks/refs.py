@@ -21,7 +21,7 @@ def view_type(stock: Fn, transform: Any, aval: Any) -> Any:
     The view gets the sharding that the same expression has on an array.
     """
     indices, structure = jax.tree.flatten(transform)
-    types = [x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices]
+    types: list[Any] = [x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices]
     if type(aval) is not core.ShapedArray or not (mesh := avals.explicit_mesh([aval, *types])):
         return stock(transform, aval)
     if not any(any(avals.spec_of(x)) for x in (aval, *types)):

@@ -33,7 +33,7 @@ def _without_type(struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def _is_a_check() -> bool:
-    """Whether every `__eq__` under way was called by an operator or to match trees, not by a lookup.
+    """Whether every `__eq__` under way comes from an operator or a tree match, not from a lookup.
 
     Hashes alone would not keep caches apart: jit's compares a tree's static fields without them.
     """

@@ -22,10 +22,7 @@ def _expected(
         return None
     try:
         return inference.typed(primitive, types, params)
-    except (
-        *private.REFUSALS,
-        *private.COLLECTIVE_ERRORS,
-    ):  # the transform's own rule raises it again
+    except private.REFUSALS + private.COLLECTIVE_ERRORS:  # the transform's rule raises it again
         return None
 
 
