@@ -5,6 +5,7 @@ fifth crosses from one process to the other.
 """
 
 import argparse
+import hashlib
 import socket
 import subprocess
 import sys
@@ -56,12 +57,12 @@ def work(process, port):
         for x, spec in zip(arrays, specs, strict=True)
     ]
     with jax.set_mesh(mesh):
-        losses = train(*placed)
+        losses, program = train(*placed), step.lower(*placed).as_text()
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
-    print(
-        f"Process {process} matches one device: {' '.join(f'{loss:.5f}' for loss in losses)}",
-        flush=True,
-    )
+    # Each process schedules the program by itself, so they must come to the same one.
+    digest = hashlib.sha256(program.encode()).hexdigest()[:12]
+    figures = " ".join(f"{loss:.5f}" for loss in losses)
+    print(f"Process {process} matches one device with program {digest}: {figures}", flush=True)
 
 
 def launch():

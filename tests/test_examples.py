@@ -27,7 +27,9 @@ class ExampleTest(parameterized.TestCase):
         self.assertGreater(float(re.search(r"accuracy: ([\d.]+)%", printed)[1]), 95)
 
     def test_two_processes(self):
-        self.assertEqual(self.output("examples/two_processes.py").count("matches one device"), 2)
+        printed = self.output("examples/two_processes.py")
+        first, second = re.findall(r"matches one device with program (\w+)", printed)
+        self.assertEqual(first, second)
 
     def test_pallas_kernel(self):
         self.assertIn("holds under all 55 layouts", self.output("examples/pallas_kernel.py"))
