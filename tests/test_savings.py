@@ -139,8 +139,9 @@ class RepeatedWorkTest(MeshTest):
     def test_no_collectives_is_honoured(self):
         def fn(trunk, head, x):
             with jax._src.config.no_collectives({"y"}):
-                x = x @ trunk[0]
-            return trunk_and_head(trunk[1:], head, x)
+                for w in trunk:
+                    x = jnp.tanh(x @ w)
+            return trunk_and_head([], head, x)
 
         spread = self.flops(jax.grad(trunk_and_head), self.args)
         self.assertGreater(self.flops(jax.grad(fn), self.args), 3 * spread)

@@ -13,7 +13,7 @@ from jax import P, lax
 
 import sharding_rules
 from sharding_rules import Link, Machine, explain, mode
-from sharding_rules.compiler import programs
+from sharding_rules.compiler import programs, reading
 from sharding_rules.reports import hlo
 from sharding_rules.scheduling import search
 from sharding_rules.testing import assert_same_values
@@ -182,11 +182,13 @@ class ControlTest(MeshTest):
                 return hlo.bytes_received(traced.lower().compile().as_text())
 
         self.assertEqual([moved(), moved(schedule=False), moved()], [3072, 6144, 3072])
-        slow = Machine(flops=1e12, memory=2**40, memory_bandwidth=1e12, link=Link(1e12, 1))
-        self.assertEqual(moved(machine=slow), 6144)  # one gather, for it has the least latency
+        small = Machine(flops=1e12, memory=64, memory_bandwidth=1e12, link=Link(1e12, 0))
+        with self.assertWarns(sharding_rules.MemoryWarning):
+            moved(machine=small)
 
     @parameterized.named_parameters(
         ("failure", lambda: mock.patch.object(search, "best", side_effect=KeyError(7)), "KeyError"),
+        ("reader", lambda: mock.patch.object(reading, "read", side_effect=KeyError(7)), "reading"),
         ("size", lambda: mock.patch.object(programs, "MOST_OPS", 3), "the most is 3"),
     )
     def test_the_typed_plans_run_with_one_warning_after_a(self, trouble, message):

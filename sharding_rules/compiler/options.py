@@ -41,6 +41,13 @@ def is_unconstrained(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:
         return on_mesh and not private.forbidden_axes() and private.annotations()[1] is None
 
 
+def _is_scale(literal: Any) -> bool:
+    """Whether an operand is a known number that is finite and not zero."""
+    if literal is None or not jnp.issubdtype(np.asarray(literal).dtype, jnp.number):
+        return False
+    return bool(np.all(np.isfinite(literal) & (literal != 0)))
+
+
 def layout_of(aval: Any, mesh: AbstractMesh) -> Layout:
     """As `avals.layout_of`. What is not an array on `mesh` is whole, and never moves."""
     if type(aval) is not core.ShapedArray or not core.is_constant_shape(aval.shape):
@@ -84,7 +91,7 @@ def of_op(
             plan = inference.planned(eqn.primitive, operands, results, eqn.params)
         before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
         return Options(avals.grid_of(mesh), before, after, Role.HEAVY, plan)
-    scales = tuple(x is not None and bool(np.all(np.isfinite(x) & (x != 0))) for x in literals)
+    scales = tuple(map(_is_scale, literals))
     is_free = is_free and not eqn.effects and is_unconstrained(eqn, mesh)
     with eqn.ctx.manager:
         types = tuple(operands), tuple(results)

@@ -115,17 +115,18 @@ def _is_worth_solving(read: Reading, typed: Schedule) -> bool:
 
 def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:
     if len(read.graph.ops) > MOST_OPS:
-        problem = f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}"
-    else:
-        try:
-            return search.best(read.graph, typed, frugal)
-        except Exception as error:  # the typed plans are right whatever went wrong here
-            problem = f"the solver failed with {error!r}"
-    message = (
-        f"sharding_rules did not schedule a program, as {problem}. Each op runs as it is typed."
-    )
-    warnings.warn(message, ScheduleWarning, stacklevel=2)
-    return typed
+        warn_unscheduled(f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}")
+        return typed
+    try:
+        return search.best(read.graph, typed, frugal)
+    except Exception as error:  # the typed plans are right whatever went wrong here
+        warn_unscheduled(f"the solver failed with {error!r}")
+        return typed
+
+
+def warn_unscheduled(problem: str) -> None:
+    message = f"sharding_rules did not schedule a program, as {problem}."
+    warnings.warn(f"{message} Each op runs as it is typed.", ScheduleWarning, stacklevel=2)
 
 
 def _result_types(jaxpr: Any, out_shardings: Sequence[Any], mesh: AbstractMesh) -> list[Any]:

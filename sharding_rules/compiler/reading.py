@@ -134,7 +134,7 @@ class _Reader(Builder):
     def _opened(
         self, eqn: core.JaxprEqn, jaxpr: Any, operands: list[Ref], scope: Scope
     ) -> list[Ref]:
-        body = private.opened(jaxpr)
+        body = private.opened(jaxpr := private.expanded(jaxpr))
         consts = [
             self.source(var.aval, scope, steps.Constant(value), value)
             for var, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True)

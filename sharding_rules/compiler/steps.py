@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference, lowering
-from sharding_rules.kernels import blocks, placed
+from sharding_rules.kernels import blocks, executor, placed
 from sharding_rules.planning.layout import Shape
 from sharding_rules.planning.placements import Placement
 from sharding_rules.scheduling.candidates import Candidate
@@ -69,12 +69,13 @@ def _lower(
         return args
     if isinstance(task, Constant):
         return mlir.lower_fun(lambda: [task.value])(ctx)
-    arrays: list[Any] = [*ctx.avals_in, *types]
-    sizes = (size for aval in arrays for size in aval.shape)
-    program = _transport(task, mesh) if isinstance(task, Transport) else _compute(task, mesh, types)
-    return lowering.lower_program(
-        program, ctx, args, mesh, blocks.index_type(*sizes) == jnp.int64, False
-    )
+    # Offsets count rows of the values themselves, of which uneven shards may store only a few.
+    if isinstance(task, Transport):
+        program, offsets = _transport(task, mesh), blocks.index_type(*task.shape)
+    else:
+        assert task.candidate.plan
+        program, offsets = _compute(task, mesh, types), executor.index_type(task.candidate.plan)
+    return lowering.lower_program(program, ctx, args, mesh, offsets == jnp.int64, False)
 
 
 def _transport(task: Transport, mesh: AbstractMesh) -> lowering.Program:

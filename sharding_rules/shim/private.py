@@ -262,6 +262,11 @@ def discharged(jaxpr: Any) -> Any:
     return closed_like(jaxpr, pe.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)[0])
 
 
+def expanded(jaxpr: Any) -> Any:
+    """A jaxpr without hijax's ops. JAX leaves them in a body that it lowers by tracing it again."""
+    return pe.lower_jaxpr2(jaxpr) if opened(jaxpr).is_high else jaxpr
+
+
 def states_placement(params: dict[str, Any]) -> bool:
     """Whether a call has shardings or layouts of its own, as a nested jit may."""
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))

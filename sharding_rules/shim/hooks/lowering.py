@@ -5,6 +5,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from sharding_rules.compiler import avals, inference, lowering, programs, review
+from sharding_rules.planning.factors import RuleError
 from sharding_rules.shim import private
 from sharding_rules.shim.patching import Fn
 from sharding_rules.shim.private import core
@@ -18,10 +19,17 @@ def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
     meshes = [getattr(s, "mesh", None) for s in (*(options.get("arg_shardings") or ()), *results)]
     devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
     donated = options["donated_args"][options["num_const_args"] :]
-    program = programs.scheduled(jaxpr, results, donated, devices)
+    try:
+        program = programs.scheduled(jaxpr, results, donated, devices)
+        emitted = program.emitted()
+    except (Warning, RuleError):
+        raise
+    except Exception as error:  # what stock runs must still run, and each op has its own plan
+        programs.warn_unscheduled(f"reading or writing it failed with {error!r}")
+        return stock(name, jaxpr, **options)
     programs.announce(program)
     review.program(program)
-    return stock(name, program.emitted(), **options)
+    return stock(name, emitted, **options)
 
 
 def lower_op(
