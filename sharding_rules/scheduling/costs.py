@@ -246,13 +246,7 @@ class Costs:
             route = placements.route(self.graph.grid, shape, before, after)
             transfers = schedule.transfers(route, np.prod(shape, dtype=float) * itemsize)
             seconds = sum(self._clock.collective(*transfer[:3]) for transfer in transfers)
-            held = (
-                0
-                if schedule.is_view(route)
-                else schedule.block_bytes(self.graph.grid, shape, itemsize, after)
-            )
-            self._moves[source, target] = (
-                self._traffic_weight * seconds + self._clock.work(0, held) + _TIE,
-                held,
-            )
+            held = schedule.block_bytes(self.graph.grid, shape, itemsize, after)
+            copying = 0 if schedule.is_view(route) else self._clock.work(0, held)
+            self._moves[source, target] = self._traffic_weight * seconds + copying + _TIE, held
         return self._moves[source, target]

@@ -137,9 +137,9 @@ class Schedule:
                 yield Buffer(number, size, value.born, self.lifetimes.ends[number])
         for move in self.moves:
             value = graph.values[move.value]
-            if not is_view(move.route):
-                size = block_bytes(grid, value.shape, value.itemsize, move.target)
-                yield Buffer(move.value, size, move.first, move.last)
+            # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
+            size = block_bytes(grid, value.shape, value.itemsize, move.target)
+            yield Buffer(move.value, size, move.first, move.last)
         for number, (op, candidate) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if (plan := candidate.plan) and plan.traffic:  # a typed op holds what it has moved
                 for index in plan.moved_operands:
@@ -155,7 +155,7 @@ def transfers(route: Route, nbytes: float) -> list[Transfer]:
 
 
 def is_view(route: Route) -> bool:
-    """Whether a move only slices, which XLA fuses into the consumers."""
+    """Whether a move only slices, which takes next to no time."""
     return all(step.kind == "slice" for step in route)
 
 
