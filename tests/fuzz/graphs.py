@@ -123,6 +123,6 @@ def graph(seed):
     if d.int(0, 3) == 0 and programs.shape_of(programs.grad(d, fn, args)[0], *args):
         fn, names = programs.grad(d, fn, args)[0], [*names, "grad"]
     specs = [programs.layout(d, x.shape, mesh) for x in args]
-    steps = " | ".join(name.partition("({")[0] for name in names)
-    text = f"graph {seed}: {steps}, mesh {mesh.axis_sizes}"
+    listed = " | ".join(name.partition("({")[0] for name in names)
+    text = f"graph {seed}: {listed}, mesh {mesh.axis_sizes}"
     return programs.Program(f"{text} auto {mesh.auto_axes}", fn, args, specs, mesh, False)
