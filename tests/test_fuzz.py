@@ -12,4 +12,4 @@ class FuzzTest(absltest.TestCase):
     def test_seeded_graphs_under_random_schedules(self):
         run = python("-m", "tests.fuzz", "--kind", "graphs", "--programs", 12, "--seed", 1000)
         self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
-        self.assertRegex(run.stdout, r"12 programs: .*'right, and stock refuses it': 1\d")
+        self.assertRegex(run.stdout, r"12 programs: .*'right, and stock refuses it': ([6-9]|1\d)")

@@ -109,12 +109,14 @@ def _with_tags(
     unreduced = {axis for i in linear_operands(rule, layouts) for axis in layouts[i].partial}
     reduced = {axis for x in operands for axis in x.sharding.spec.reduced}
     reduced -= {axis for layout in layouts for axis in sum(layout.spec, ())}
-    return tuple(
-        avals.with_spec(result, mesh, avals.tagged(avals.spec_of(result), reduced, unreduced))
-        if jnp.issubdtype(result.dtype, jnp.inexact)
-        else result
-        for result in results
-    )
+
+    def tagged(result: core.ShapedArray) -> core.ShapedArray:
+        if not jnp.issubdtype(result.dtype, jnp.number):
+            return result
+        marked = reduced if jnp.issubdtype(result.dtype, jnp.inexact) else ()
+        return avals.with_spec(result, mesh, avals.tagged(avals.spec_of(result), marked, unreduced))
+
+    return tuple(map(tagged, results))
 
 
 def _is_refusal(error: Exception, rule: RuleFn | None) -> bool:

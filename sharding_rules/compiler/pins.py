@@ -24,10 +24,13 @@ _OUR_OWN_BINDERS = ("bind_with_trace", "reshard", "lower_op", "lower_program")
 
 
 def mark(x: Any) -> Any:
-    """`x`, pinned to the sharding in its type, if it is being traced on Explicit axes."""
+    """`x`, pinned to the sharding in its type, if the schedule could place it otherwise."""
     if not isinstance(x, core.Tracer) or (aval := avals.type_of(x)) is None or not aval.ndim:
         return x
-    return moves.reshard(x, aval.sharding.mesh, aval.sharding.spec, Why.PIN)
+    mesh = aval.sharding.mesh
+    if avals.is_tagged(aval.sharding) or avals.grid_of(mesh).count(mesh.explicit_axes) == 1:
+        return x
+    return moves.reshard(x, mesh, aval.sharding.spec, Why.PIN)
 
 
 def is_pin(eqn: core.JaxprEqn) -> bool:
@@ -52,6 +55,6 @@ def is_stated_by_user(frame: types.FrameType | None) -> bool:
         frame = frame.f_back
     if outermost is None:
         return False
-    return any(
-        outermost.f_locals.get(name) is not None for name in ("out_sharding", "out_shardings")
-    )
+    # Before Python 3.13, a frame whose locals are read keeps a copy of them, and so leaks tracers.
+    names = {"out_sharding", "out_shardings"}.intersection(outermost.f_code.co_varnames)
+    return any(outermost.f_locals.get(name) is not None for name in names)

@@ -15,6 +15,8 @@ class Lifetimes:
 
     Attributes:
         is_fused: For each op, whether it is computed inside its consumers and never written out.
+        is_generated: For each op, whether it is fused and made of scalars alone, as a fill or a
+            mask is. Its consumers then compute just the part that they read.
         ends: For each value, the last time that it is needed.
     """
 
@@ -32,6 +34,12 @@ class Lifetimes:
             done = max(self.ends[v] for v in op.results) if self.is_fused[number] else 0
             for use in filter(None, op.operands):
                 self.ends[use.value] = max(self.ends[use.value], use.last, done)
+        self.is_generated: list[bool] = []
+        for op, is_fused in zip(graph.ops, self.is_fused, strict=True):
+            arrays = (graph.values[use.value] for use in op.operands if use)
+            self.is_generated.append(
+                is_fused and all(not x.shape or self.is_generated[x.producer] for x in arrays)
+            )
 
     def takes_memory(self, value: int) -> bool:
         held = self._graph.values[value]

@@ -115,10 +115,12 @@ class Schedule:
     @functools.cached_property
     def arithmetic(self) -> float:
         """In seconds, memory traffic included."""
-        ops = zip(self.graph.ops, self.chosen, self.lifetimes.is_fused, strict=True)
+        lives = self.lifetimes
+        ops = zip(self.graph.ops, self.chosen, lives.is_fused, lives.is_generated, strict=True)
         return sum(
             op.region.runs * self.clock.work(c.flops, c.touched * (FUSED_SHARE if fused else 1))
-            for op, c, fused in ops
+            for op, c, fused, generated in ops
+            if not generated
         )
 
     @property

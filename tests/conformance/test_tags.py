@@ -86,6 +86,14 @@ class TagTest(MeshTest):
         self.assertEmpty(collectives(fn, self.f32((8, 16), "x", "y")))
         assert_same_values(jax.reshard(jax.jit(fn)(self.put(x, "x", "y")), P()), x)
 
+    @parameterized.parameters(np.int32, np.float32)
+    def test_a_segment_sum_leaves_each_device_its_own_terms(self, dtype):
+        values, ids = np.arange(8, dtype=dtype), np.array([0, 0, 1, 1, 1, 2, 2, 3])
+        fn = jax.jit(lambda *xs: jax.ops.segment_sum(*xs, 4, out_sharding=P(unreduced={"y"})))
+        args = self.put(values, "y"), self.put(ids, "y")
+        self.assertEmpty(collectives(fn, *args))
+        np.testing.assert_array_equal(jax.reshard(fn(*args), P()), [1, 9, 11, 7])
+
     def test_strict_mode_does_not_sum_unasked(self):
         with sharding_rules.mode("strict"):
             with self.assertRaisesRegex(sharding_rules.ShardingTypeError, r"sin at .* summed"):

@@ -82,7 +82,8 @@ def main():
                 verbose=False,
             )
     print(f"{tally.total()} programs: {dict(tally)}")
-    return bool(tally["failed"] or tally["aborted"])
+    has_checked = any(verdict.startswith(("right", "lowered")) for verdict in tally)
+    return bool(tally["failed"] or tally["aborted"] or not (has_checked or options.only))
 
 
 if __name__ == "__main__":

@@ -106,8 +106,10 @@ def around(stock: Bind) -> Bind:
                     policy.report_missing_rule(primitive)
             review.op(primitive, types, params)
         if avals.requested(params) and pins.is_stated_by_user(sys._getframe(1)):
-            with core.set_current_trace(trace):
-                results = jax.tree.map(pins.mark, results)
+            # An op with a tagged operand runs as it is typed anyway, and so does its transpose.
+            if not any(avals.is_tagged(getattr(aval, "sharding", None)) for aval in types):
+                with core.set_current_trace(trace):
+                    results = jax.tree.map(pins.mark, results)
         return results
 
     return bind_with_trace
