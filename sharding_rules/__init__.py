@@ -16,7 +16,8 @@ from sharding_rules.errors import (
     UnsupportedJaxError,
     UntestedJaxWarning,
 )
-from sharding_rules.planning.factors import Factor, Kind, Rule, RuleError, parallel_dims
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, RuleError, parallel_dims
 from sharding_rules.planning.machine import Link, Machine
 from sharding_rules.planning.plan import Plan
 from sharding_rules.registry import Entry, lookup, register
@@ -32,6 +33,7 @@ __all__ = [  # noqa: RUF022
     "explain", "Report", "infer", "Plan",
     # Rules of your own.
     "register", "lookup", "Entry", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
+    "Kernel", "Shards",
     # Errors and warnings.
     "ShardingTypeError", "RuleError", "UnsupportedJaxError",
     "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",

@@ -16,6 +16,7 @@ from sharding_rules.planning import notation
 from sharding_rules.planning.checks import check_fit
 from sharding_rules.planning.factors import Rule, RuleError
 from sharding_rules.planning.layout import to_spec
+from sharding_rules.planning.notation import Notation
 from sharding_rules.shim import private
 
 RuleFn = Callable[..., Rule]
@@ -41,9 +42,13 @@ class Facts(NamedTuple):
         collective: The collective that it is, inside a `shard_map`.
         only_moves: Its result is its operand, and its purpose is the sharding that it states.
         places: The same for an op without a rule, which may also change the memory space.
+        pins: It returns its operand, which the schedule must place on the axes of its `spec`.
         is_identity: It is lowered as nothing at all.
         by_position: XLA can make any part of its result without the rest.
         accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
+        reshapes: It gives its operand's elements another shape.
+        on_all_dims: For an op that can reduce vectors to a scalar: from all the dims of arrays of
+            another rank to the parameters with which it reduces those.
         other_way: A further rule that the scheduler may use, and that decides no type.
         spelled_out: Gives it as simpler ops; see `rules/parts.py`.
         folded: From its operands' values and its result's shape to its value, for constant indices.
@@ -53,9 +58,12 @@ class Facts(NamedTuple):
     collective: str | None = None
     only_moves: bool = False
     places: bool = False
+    pins: bool = False
     is_identity: bool = False
     by_position: bool = False
     accumulates: bool = False
+    reshapes: bool = False
+    on_all_dims: Callable[[tuple[int, ...]], dict[str, Any]] | None = None
     other_way: RuleFn | None = None
     spelled_out: Callable[..., Callable[..., Any] | None] | None = None
     folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
@@ -226,22 +234,12 @@ def register(
     """
     if not isinstance(primitive, BuiltIn):
         _require_primitive("register", primitive, " For a function, use sharding_rules.shardable.")
-    if isinstance(rule, str):
-        name = getattr(primitive, "name", "the op")
-        return Registration(primitive, from_notation(notation.parse(rule, whole, sizes), name))
-    if whole or sizes:
-        raise TypeError(
-            "`whole` and factor sizes go with a rule in notation, such as 'm n -> m n'."
-        )
-    if rule is None:
+    if rule is None and not (whole or sizes):
         return lambda fn: cast(Registration, register(primitive, fn))
-    if isinstance(rule, Rule):
-        return Registration(primitive, _constant(rule))
-    if not callable(rule) and not isinstance(rule, NoRule):
-        raise TypeError(
-            f"A rule is notation, a Rule or a function that gives one, but got {rule!r}."
-        )
-    return Registration(primitive, rule)
+    if isinstance(rule, NoRule):
+        return Registration(primitive, rule)
+    name = getattr(primitive, "name", "the op")
+    return Registration(primitive, as_function(parsed(rule, whole, sizes), name))
 
 
 def _require_primitive(caller: str, primitive: object, advice: str = "") -> None:
@@ -252,19 +250,35 @@ def _require_primitive(caller: str, primitive: object, advice: str = "") -> None
         )
 
 
-def _constant(given: Rule) -> RuleFn:
-    def rule(*operands: ShapedArray, **params: Any) -> Rule:
-        return given
-
-    rule.__doc__ = str(given)
+def parsed(
+    rule: object, whole: str | Iterable[str], sizes: Mapping[str, int]
+) -> Notation | Rule | RuleFn:
+    """A rule as a user gives it, checked, and read if it is in notation."""
+    if isinstance(rule, str):
+        return notation.parse(rule, whole, sizes)
+    if whole or sizes:
+        raise TypeError(
+            "`whole` and factor sizes go with a rule in notation, such as 'm n -> m n'."
+        )
+    if not callable(rule) and not isinstance(rule, Rule):
+        raise TypeError(
+            "A rule is a string such as 'm k, k n -> m n', a Rule or a function that gives one, "
+            f"but got {rule!r}."
+        )
     return rule
 
 
-def from_notation(parsed: notation.Notation, name: str) -> RuleFn:
-    def rule(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
-        return parsed.rule(name, [x.shape for x in operands], [x.shape for x in results])
+def as_function(given: Notation | Rule | RuleFn, name: str) -> RuleFn:
+    """The function that gives the rule of each application of the op `name`."""
+    if not isinstance(given, Notation | Rule):
+        return given
 
-    rule.__doc__ = parsed.text
+    def rule(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
+        if isinstance(given, Rule):
+            return given
+        return given.rule(name, [x.shape for x in operands], [x.shape for x in results])
+
+    rule.__doc__ = str(given) if isinstance(given, Rule) else given.text
     return rule
 
 

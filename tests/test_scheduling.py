@@ -70,6 +70,22 @@ class FindingTest(MeshTest):
         found = self.check(fn, (floats(16, 16) / 4, floats(256, 16)), (P(XY), P(XY)))
         self.assertEqual(found, {"all-gather": 7 / 8 * 16 * 16 * 4})
 
+    @parameterized.named_parameters(
+        ("vdot", jnp.vdot),
+        ("sum", lambda a, b: a.ravel().sum() * b.reshape(-1).max()),
+    )
+    def test_arrays_that_are_flattened_to_be_reduced_stay_in_place(self, fn):
+        arrays = floats(3, 16, 32), floats(3, 16, 32, seed=1)
+        found = self.check(fn, arrays, (P(None, "x", "y"),) * 2)
+        self.assertLessEqual(sum(found.values()), 2 * 7)
+
+    def test_a_flat_array_that_is_also_used_otherwise_is_still_made(self):
+        def fn(a, b):
+            flat = a.ravel()
+            return flat @ b.ravel(), flat @ flat, jnp.cumsum(flat)
+
+        self.check(fn, (floats(16, 32), floats(32, 16)), (P("x", "y"),) * 2)
+
     def test_a_layout_carries_through_a_conditional(self):
         def fn(x):
             return sorted_twice(x, lambda y: lax.cond(y[0, 0] < 0, jnp.sin, jnp.cos, y))

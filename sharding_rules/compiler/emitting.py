@@ -124,7 +124,7 @@ class _Emitter:
         if source != target:
             if use is None or (use.value, target) not in self._copies:
                 moved = core.Var(wanted)
-                task = steps.Transport(tuple(aval.shape), source, target)
+                task = steps.Transport(self._graph.grid, tuple(aval.shape), source, target)
                 self._step(
                     task, [atom], [moved], self._source_of(number, use and use.value, source)
                 )

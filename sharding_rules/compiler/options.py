@@ -12,8 +12,8 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference
-from sharding_rules.planning.factors import Factor, Kind, Rule, whole_dims
-from sharding_rules.planning.layout import Grid, Layout
+from sharding_rules.planning.factors import Factor, Kind, Rule, parallel_dims, whole_dims
+from sharding_rules.planning.layout import Grid, Layout, Spec
 from sharding_rules.scheduling.candidates import Limits, Options, Role
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core, util
@@ -79,6 +79,14 @@ def of_port(
     before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
     limits = Limits(deferring=operands[0].dtype.name in _SUMMABLE)
     return Options(avals.grid_of(mesh), before, after, Role.PORT, None, [rule], limits)
+
+
+@util.cache(max_size=4096)
+def of_uneven_pin(aval: core.ShapedArray, spec: Spec, mesh: AbstractMesh) -> Options:
+    """For a value that must lie on the axes of `spec`, in whichever frames suit its neighbours."""
+    dims, layouts = parallel_dims(aval), [layout_of(aval, mesh)]
+    limits, rule = Limits(deferring=False, pinned=spec), Rule([dims], [dims])
+    return Options(avals.grid_of(mesh), layouts, layouts, Role.PORT, None, [rule], limits)
 
 
 def of_op(

@@ -2,19 +2,22 @@
 
 JAX's own functions and our hooks state shardings too, and those bind nothing. The mark is a
 reshard that moves nothing, in a named scope. Every transform knows it, and its transpose marks the
-cotangent.
+cotangent. A sharding that no type can state is the parameter of a primitive of ours.
 """
 
+import functools
 import inspect
 import os
 import types
 from typing import Any
 
 import jax
+from jax.interpreters import ad, batching, mlir
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, moves
 from sharding_rules.compiler.moves import Why
+from sharding_rules.planning.layout import Axes, Spec, without
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core
 
@@ -31,6 +34,31 @@ def mark(x: Any) -> Any:
     if avals.is_tagged(aval.sharding) or avals.grid_of(mesh).count(mesh.explicit_axes) == 1:
         return x
     return moves.reshard(x, mesh, aval.sharding.spec, Why.PIN)
+
+
+uneven_pin_p = registry.OwnPrimitive("uneven_pin")
+uneven_pin_p.def_impl(lambda x, *, spec: x)
+uneven_pin_p.def_abstract_eval(lambda x, *, spec: x)
+
+
+def mark_uneven(x: Any, spec: Spec) -> Any:
+    """`x`, pinned to axes that do not divide its dims, if it is being traced on Explicit axes."""
+    return uneven_pin_p.bind(x, spec=spec) if isinstance(x, core.Tracer) and avals.type_of(x) else x
+
+
+def _batched(operands: Any, dims: Any, *, spec: Spec) -> tuple[Any, int]:
+    (x,), (dim,) = operands, dims
+    mapped: Axes = avals.spec_of(core.typeof(x))[dim]
+    spec = without(spec, mapped)
+    return uneven_pin_p.bind(x, spec=(*spec[:dim], mapped, *spec[dim:])), dim
+
+
+@functools.cache
+def define_uneven_pin() -> None:
+    """Enters `uneven_pin_p` in JAX's rule tables, where it is inert unless it is bound."""
+    ad.deflinear2(uneven_pin_p, lambda ct, _, *, spec: [uneven_pin_p.bind(ct, spec=spec)])
+    batching.primitive_batchers[uneven_pin_p] = _batched
+    mlir.register_lowering(uneven_pin_p, lambda _, x, *, spec: [x])
 
 
 def is_pin(eqn: core.JaxprEqn) -> bool:

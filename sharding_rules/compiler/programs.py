@@ -1,6 +1,8 @@
 """The way of a whole program: read, schedule, emit."""
 
 import contextlib
+import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -89,12 +91,13 @@ def scheduled(
     is_free = is_free and now.schedule
     # Beside an Auto axis, only XLA knows how the arrays really lie.
     frugal = now.mode == "strict" or bool(mesh.auto_axes)
-    finer = reading.read(jaxpr, mesh, results, donated, spell_out=is_free and not frugal)
-    read = reading.read(jaxpr, mesh, results, donated) if finer.is_spelled_out else finer
+    reader = functools.partial(reading.read, jaxpr, mesh, results, donated, is_free and not frugal)
+    finer = reader(spell_out=is_free and not frugal)
+    read = reader() if finer.is_spelled_out else finer
     schedule = search.typed(read.graph, machines.clock_for(mesh, devices))
     if is_free and _is_worth_solving(read, schedule):
         if (solved := _solved(finer, schedule, frugal)) is not schedule:
-            read, schedule = finer, solved
+            read, schedule = dataclasses.replace(finer, graph=solved.graph), solved
     inner = {
         number: [
             scheduled(body, devices=devices, is_free=is_free and control != "opaque")

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, libraries, options, pins, steps
+from sharding_rules.compiler import avals, flattening, libraries, options, pins, steps
 from sharding_rules.compiler.boundaries import Boundary
 from sharding_rules.compiler.building import Builder, Ref, Scope, may_be_index
 from sharding_rules.compiler.structure import Reading
@@ -26,6 +26,7 @@ def read(
     mesh: AbstractMesh,
     results: Sequence[Any] | None = None,
     donated: Sequence[bool] = (),
+    is_uneven: bool = False,
     spell_out: bool = False,
 ) -> Reading:
     """The graph of a program on `mesh`.
@@ -35,9 +36,10 @@ def read(
         mesh: The mesh whose Explicit axes are scheduled.
         results: The types that its results must have, if not their own.
         donated: For each argument, whether a result may reuse its memory.
+        is_uneven: Whether values may lie unevenly, so that such pins can hold.
         spell_out: Whether to read an op as the simpler ones that its entry says it is made of.
     """
-    reader, body = _Reader(mesh, jaxpr, spell_out), private.opened(jaxpr)
+    reader, body = _Reader(mesh, jaxpr, is_uneven, spell_out), private.opened(jaxpr)
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)
@@ -56,9 +58,9 @@ def read(
 
 
 class _Reader(Builder):
-    def __init__(self, mesh: AbstractMesh, jaxpr: Any, spell_out: bool) -> None:
+    def __init__(self, mesh: AbstractMesh, jaxpr: Any, is_uneven: bool, spell_out: bool) -> None:
         super().__init__(mesh, jaxpr)
-        self._spell_out = spell_out
+        self._is_uneven, self._spell_out = is_uneven, spell_out
 
     def body(self, scope: Scope, inputs: list[int]) -> list[Ref]:
         """Reads the body of `scope` on `inputs`, and gives its outputs."""
@@ -77,7 +79,9 @@ class _Reader(Builder):
                 return refs[atom]
             return self.source(atom.aval, scope, atom, atom.val) if np.ndim(atom.val) else atom
 
-        for eqn in jaxpr.eqns:
+        eqns = flattening.unflattened(jaxpr) if self._spell_out else jaxpr.eqns
+        self.out.is_spelled_out |= eqns is not jaxpr.eqns
+        for eqn in eqns:
             if scope.call:
                 eqn = eqn.replace(source_info=private.nested_source(scope.call, eqn.source_info))
             results = self._equation(eqn, list(map(ref, eqn.invars)), scope)
@@ -87,6 +91,11 @@ class _Reader(Builder):
     def _equation(self, eqn: core.JaxprEqn, operands: list[Ref], scope: Scope) -> Sequence[Ref]:
         entry = registry.lookup(eqn.primitive)
         facts = entry.facts if entry else registry.Facts()
+        if facts.pins and self._is_uneven and self._may_place(eqn, operands):
+            types = avals.of_equation(eqn)[1]
+            scope.body.steps.append(self.graph.now)
+            choices = options.of_uneven_pin(types[0], eqn.params["spec"], self.mesh)
+            return self.add(choices, operands, types, eqn, scope).results
         if facts.is_identity:
             return operands
         if (entry is None or facts.control) and self._may_open(eqn):
@@ -118,14 +127,19 @@ class _Reader(Builder):
             body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
         return body and not body.effects and (body, operands)
 
+    def _may_place(self, eqn: core.JaxprEqn, operands: list[Ref]) -> bool:
+        """Whether an op's values may lie otherwise than their types say."""
+        types, results = avals.of_equation(eqn)
+        if not all(options.is_placeable(aval, self.mesh) for aval in types + results):
+            return False
+        return options.is_unconstrained(eqn, self.mesh) and not self.any_unplaced(operands)
+
     def _parts(self, eqn: core.JaxprEqn, facts: registry.Facts, operands: list[Ref]) -> Any:
         """The jaxpr of the simpler ops that an op is made of, if its entry gives one."""
         assert facts.spelled_out
-        types, results = avals.of_equation(eqn)
-        if not all(options.is_placeable(aval, self.mesh) for aval in types + results):
+        if not self._may_place(eqn, operands):
             return None
-        if not options.is_unconstrained(eqn, self.mesh) or self.any_unplaced(operands):
-            return None
+        types = avals.of_equation(eqn)[0]
         if not (fn := facts.spelled_out(types, list(map(self.index, operands)), **eqn.params)):
             return None
         with eqn.ctx.manager, settings.mode("resolve"):

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference, lowering
 from sharding_rules.kernels import blocks, executor, placed
-from sharding_rules.planning.layout import Shape
+from sharding_rules.planning.layout import Grid, Shape
 from sharding_rules.planning.placements import Placement
 from sharding_rules.scheduling.candidates import Candidate
 from sharding_rules.shim.private import core, mlir
@@ -30,6 +30,7 @@ registry.register(
 class Transport:
     """Moves a value of this shape between placements."""
 
+    grid: Grid
     shape: Shape
     source: Placement
     target: Placement
@@ -71,16 +72,16 @@ def _lower(
         return mlir.lower_fun(lambda: [task.value])(ctx)
     # Offsets count rows of the values themselves, of which uneven shards may store only a few.
     if isinstance(task, Transport):
-        program, offsets = _transport(task, mesh), blocks.index_type(*task.shape)
+        program, offsets = _transport(task), blocks.index_type(*task.shape)
     else:
         assert task.candidate.plan
         program, offsets = _compute(task, mesh, types), executor.index_type(task.candidate.plan)
     return lowering.lower_program(program, ctx, args, mesh, offsets == jnp.int64, False)
 
 
-def _transport(task: Transport, mesh: AbstractMesh) -> lowering.Program:
+def _transport(task: Transport) -> lowering.Program:
     """Even a slice states its source, or XLA might shard that too and gather it for other ops."""
-    return lambda x: [placed.move(avals.grid_of(mesh), task.shape, task.source, task.target, x)]
+    return lambda x: [placed.move(task.grid, task.shape, task.source, task.target, x)]
 
 
 def _compute(

@@ -45,6 +45,11 @@ def on_bits(fn: ArrayFn, x: Array) -> Array:
     return lax.bitcast_convert_type(fn(integers), x.dtype)
 
 
+def on_bytes(fn: ArrayFn, x: Array) -> Array:
+    """Applies `fn` to the bytes of `x`, along a new trailing dim."""
+    return lax.bitcast_convert_type(fn(lax.bitcast_convert_type(x, jnp.int8)), x.dtype)
+
+
 def on_ranks(fn: ArrayFn, x: Array, nan_is_high: bool) -> Array:
     """Applies `fn` to integers that are ordered as the floats `x` are, NaN at one end."""
     if x.dtype.itemsize == 1:

@@ -8,24 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules.kernels import bits, platform
+from sharding_rules.kernels import bits, platform, positions
 from sharding_rules.planning.factors import Combine
 from sharding_rules.planning.layout import Axes, Grid, Spec, placed
 
 
-def permute(x: Array, grid: Grid, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
+def permute(x: Array, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
     """Sends blocks between shards numbered along `axes`. Those that get none get zeros."""
-    ordered = tuple(axis for axis in grid.sizes if axis in axes)  # as ppermute wants them
-    number = {index: n for n, (index,) in enumerate(block_indices(grid, ordered, (axes,)))}
-    perm = [(number[sender], number[receiver]) for sender, receiver in pairs]
-    return _carried(partial(lax.ppermute, axis_name=ordered, perm=perm), x)
+    names, groups = positions.groups(axes)  # ppermute numbers devices in mesh order
+    perm = [(group[sender], group[receiver]) for sender, receiver in pairs for group in groups]
+    return _carried(partial(lax.ppermute, axis_name=names, perm=perm), x)
 
 
 def all_gather(x: Array, axes: Axes, dim: int) -> Array:
+    collective = positions.over(lax.all_gather, axes)
+
     def gather(block: Array) -> Array:
         if not _must_lead(dim):
-            return lax.all_gather(block, axes, axis=dim, tiled=True)
-        return lax.collapse(jnp.moveaxis(lax.all_gather(block, axes), 0, dim), dim, dim + 2)
+            return collective(block, axis=dim, tiled=True)
+        return lax.collapse(jnp.moveaxis(collective(block), 0, dim), dim, dim + 2)
 
     return _carried(gather, x)
 
@@ -35,7 +36,8 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
         # On a CPU, XLA cuts the block into parts, and fails if it can trace them back to arrays
         # of different layouts, as through a pad or a concatenate (jax 0.10 and 0.11).
         block = lax.optimization_barrier(block) if platform.is_cpu() else block
-        return lax.all_to_all(block, axes, split, concat, tiled=True)
+        collective = positions.over(lax.all_to_all, axes)
+        return collective(block, split_axis=split, concat_axis=concat, tiled=True)
 
     return _carried(exchange, x)
 
@@ -51,10 +53,11 @@ def _carried(collective: bits.ArrayFn, x: Array) -> Array:
 
 
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:
+    collective = positions.over(lax.psum_scatter, axes)
     if not _must_lead(dim):
-        return lax.psum_scatter(block, axes, scatter_dimension=dim, tiled=True)
-    parts = block.reshape(*block.shape[:dim], lax.axis_size(axes), -1, *block.shape[dim + 1 :])
-    return lax.psum_scatter(jnp.moveaxis(parts, dim, 0), axes)
+        return collective(block, scatter_dimension=dim, tiled=True)
+    parts = block.reshape(*block.shape[:dim], positions.count(axes), -1, *block.shape[dim + 1 :])
+    return collective(jnp.moveaxis(parts, dim, 0))
 
 
 def _must_lead(dim: int) -> bool:
@@ -69,12 +72,14 @@ def reduce_scatter(x: Array, axes: Axes, dim: int, combine: Combine) -> Array:
 def all_reduce(x: Array, axes: Axes, combine: Combine) -> Array:
     if combine in ("max", "min"):
         return _extreme(x, axes, combine == "max")
-    return _add_up(partial(lax.psum, axis_name=axes), x, combine)
+    return _add_up(positions.over(lax.psum, axes), x, combine)
 
 
 def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) -> Array:
     if combine == "owner":
-        return bits.on_bits(collective, x)
+        # NCCL has no integers of 16 bits. All terms but one are zero, so no byte carries over.
+        by_bytes = platform.is_gpu() and x.dtype.itemsize == 2
+        return (bits.on_bytes if by_bytes else bits.on_bits)(collective, x)
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         narrow = x.dtype == bool or jnp.iinfo(x.dtype).bits < 8
         return collective(x.astype(jnp.int32) if narrow else x).astype(x.dtype)
@@ -88,7 +93,7 @@ def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) ->
 
 
 def _extreme(x: Array, axes: Axes, largest: bool) -> Array:
-    collective = partial(lax.pmax if largest else lax.pmin, axis_name=axes)
+    collective = positions.over(lax.pmax if largest else lax.pmin, axes)
     if jnp.issubdtype(x.dtype, jnp.floating):
         # XLA's all-reduce of floats drops NaNs.
         return bits.on_ranks(collective, x, nan_is_high=largest)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from sharding_rules import settings
-from sharding_rules.kernels import blocks, executor, travel
+from sharding_rules.kernels import blocks, executor, positions, travel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.kernels.windows import identity
 from sharding_rules.planning import placements
 from sharding_rules.planning.factors import Kind
-from sharding_rules.planning.layout import Grid, Shape, to_partition_spec
+from sharding_rules.planning.layout import Grid, Shape, mesh_axis, to_partition_spec
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 
@@ -95,7 +95,7 @@ def _between(
         unstacked,
         in_specs=tuple(in_specs),
         out_specs=out_specs,
-        axis_names=set(grid.sizes),
+        axis_names=set(map(mesh_axis, grid.sizes)),
         check_vma=False,
     )(*operands)
     return jax.reshard(results, out_specs)  # every op's lowering states its type
@@ -109,7 +109,7 @@ def _poisoned(grid: Grid, block: Array, shape: Shape, placement: Placement) -> A
     poison = jnp.asarray(jnp.nan, block.dtype) if is_inexact else identity("min", block)
     for dim, frame in enumerate(placement.frames):
         if frame:
-            shard = jax.lax.axis_index(placement.spec[dim]) if placement.spec[dim] else 0
+            shard = positions.index(placement.spec[dim]) if placement.spec[dim] else 0
             rows = jnp.arange(frame.length) + frame.start + shard * frame.step
             is_real = blocks.along((rows >= 0) & (rows < shape[dim]), dim, block.ndim)
             block = blocks.select(is_real, block, poison)

@@ -21,5 +21,9 @@ def is_cpu() -> bool:
     return "cpu" in _platforms.get()
 
 
+def is_gpu() -> bool:
+    return not {"cuda", "rocm", "gpu"}.isdisjoint(_platforms.get())
+
+
 def is_tpu() -> bool:
     return "tpu" in _platforms.get()

@@ -1,16 +1,18 @@
 """What a rule's local program knows of the plan that it runs under."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules.kernels import blocks
-from sharding_rules.planning.factors import Factor
-from sharding_rules.planning.layout import Axes, Grid, Shape
+from sharding_rules.kernels import blocks, collectives, exchanges, positions
+from sharding_rules.planning.factors import Factor, RuleError
+from sharding_rules.planning.layout import Axes, Grid, Shape, joined
 from sharding_rules.planning.problem import Assignment
-from sharding_rules.planning.spans import Frame
+from sharding_rules.planning.spans import Frame, Span
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +43,51 @@ class Shards:
         return self.op(*args, **{**self.params, **changes})
 
     def axes(self, factor: Factor) -> Axes:
-        return self.grid.splitting(self.assignment.get(factor, ()))
+        """The mesh axes on a factor, for any of `jax.lax`'s collectives; none if it is whole."""
+        return joined(self.grid.splitting(self.assignment.get(factor, ())))
 
     def count(self, factor: Factor) -> int:
+        """How many shards a factor is in."""
         return self.grid.count(self.axes(factor))
 
     def index(self, factor: Factor) -> Array:
-        """Which shard of a sharded factor this device holds, as an `index_type`."""
-        return lax.axis_index(self.axes(factor)).astype(self.index_type)
+        """Which shard of a factor this device holds, as an `index_type`."""
+        axes = self.axes(factor)
+        return jnp.asarray(positions.index(axes) if axes else 0, self.index_type)
+
+    def halo(
+        self,
+        factor: Factor,
+        block: Array,
+        dim: int,
+        before: int,
+        after: int,
+        *,
+        fill: Any = 0,
+        wrap: bool = False,
+    ) -> Array:
+        """`block` with the rows that lie `before` and `after` it along `dim`, which has `factor`.
+
+        Beyond the ends of the whole dim they are `fill`, or with `wrap` those of the other end.
+        """
+        if not all(isinstance(n, numbers.Integral) for n in (dim, before, after)):
+            raise RuleError(f"A halo's dim and widths are integers, but are {dim, before, after}.")
+        if min(before, after) < 0 or not -block.ndim <= dim < block.ndim:
+            raise RuleError(
+                f"A halo needs widths of zero or more and a dim of the block, but got {before} and "
+                f"{after}, and dim {dim} of shape {block.shape}."
+            )
+        count, length = self.count(factor), block.shape[dim]
+        span = Span(count * length, count, -before, length, before + length + after, wrap)
+        fill = jnp.asarray(fill, block.dtype)
+        return exchanges.fetch(self.axes(factor), block, dim % block.ndim, span, fill)
+
+    def rotate(self, factor: Factor, block: Array) -> Array:
+        """The `block` of the shard before this one along `factor`. The first gets the last's."""
+        if (count := self.count(factor)) == 1:
+            return block
+        pairs = [(shard, (shard + 1) % count) for shard in range(count)]
+        return collectives.permute(block, self.axes(factor), pairs)
 
     def frame(self, factor: Factor) -> Frame | None:
         return self.frames[factor][0] if factor in self.frames else None

@@ -44,7 +44,8 @@ def static_slice(
     if positions:
         block = blocks.read(block, positions, blocks.zero(block))
     for dim, window in halo.windows(shards, dims, geometries).items():
-        block = halo.fetch(shards, dims[dim], block, dim, window.span, blocks.zero(block))
+        if not shards.frame(dims[dim]):  # in a frame, the rows have arrived and need no fill
+            block = halo.fetch(shards, dims[dim], block, dim, window.span, blocks.zero(block))
         block = lax.slice_in_dim(block, 0, None, ranges[dim].step, dim)
     return block
 

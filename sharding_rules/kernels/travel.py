@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from sharding_rules.kernels import blocks, collectives, halo
+from sharding_rules.kernels import blocks, collectives, exchanges, positions
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Combine
 from sharding_rules.planning.layout import Grid, placed
@@ -24,18 +24,18 @@ def follow(
 def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
     axes = step.axes
     if step.rows:
-        return halo.exchange(grid, axes, x, *step.rows, blocks.zero(x))
+        return exchanges.fetch(axes, x, *step.rows, blocks.zero(x))
     source, target = (dict(placed(spec)).get(axes[0], 0) for spec in (step.before, step.after))
     match step.kind:
         case routes.SLICE:
             size = x.shape[target] // grid.count(axes)
-            index = lax.axis_index(axes).astype(blocks.index_type(*x.shape))
+            index = positions.index(axes).astype(blocks.index_type(*x.shape))
             return lax.dynamic_slice_in_dim(x, index * size, size, target)
         case routes.KEEP_ONE:
-            return blocks.select(lax.axis_index(axes) == 0, x, blocks.zero(x))
+            return blocks.select(positions.index(axes) == 0, x, blocks.zero(x))
         case routes.EMBED:
             shape = (*x.shape[:source], x.shape[source] * grid.count(axes), *x.shape[source + 1 :])
-            start = lax.axis_index(axes).astype(blocks.index_type(*shape)) * x.shape[source]
+            start = positions.index(axes).astype(blocks.index_type(*shape)) * x.shape[source]
             return lax.dynamic_update_slice_in_dim(blocks.zeros(shape, x), x, start, source)
         case routes.ALL_GATHER:
             return collectives.all_gather(x, axes, source)
@@ -47,7 +47,7 @@ def _take(x: Array, grid: Grid, step: routes.Step, combine: Combine) -> Array:
             )
             receiver = {index: n for n, index in enumerate(after)}
             return collectives.permute(
-                x, grid, axes, [(n, receiver[index]) for n, index in enumerate(before)]
+                x, axes, [(n, receiver[index]) for n, index in enumerate(before)]
             )
         case routes.REDUCE_SCATTER:
             return collectives.reduce_scatter(x, axes, target, combine)

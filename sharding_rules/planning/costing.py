@@ -38,7 +38,7 @@ class Costing:
             before.append(routes.reduction_route(grid, shape, source, spec, partial, kept))
             traffic += _bytes(tensor, before[-1])
         crossed = [
-            (factor, factor.kernel.rows(grid.count(axes)))
+            (factor, factor.kernel.received(grid.count(axes)))
             for factor, axes in assignment.items()
             if factor.kernel and grid.count(axes) > 1
         ]

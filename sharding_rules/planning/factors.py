@@ -9,11 +9,12 @@ import enum
 import math
 import numbers
 import string
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, get_args
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, get_args
 
+from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Shape
-from sharding_rules.planning.spans import Frame
+from sharding_rules.planning.spans import Frame, Span
 
 
 class RuleError(ValueError):
@@ -36,7 +37,8 @@ class Kind(enum.Enum):
     """It cannot be sharded; its axes move away for the op."""
 
 
-class Kernel(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Kernel:
     """The price of sharding a factor that needs more than the stock primitive on each shard.
 
     Attributes:
@@ -44,8 +46,8 @@ class Kernel(NamedTuple):
         rows: From a number of shards to the slices along this factor that a device receives,
             of each operand and then each result; or to None if it cannot split that way.
         collective: How those slices travel.
-        region: From a number of shards to what names those slices, if another op that
-            fetches the same region of the same array can share them.
+        region: From a number of shards to the span of those slices, if there is one. Another op
+            that fetches the same span of the same array shares them.
         reach: For a kernel that works in any frame: from a number of shards and the frame of the
             results to the frame in which each operand must then arrive, or to None if it cannot.
         takes_tail: Whether it works in a frame whose only garbage is at the end of the dim.
@@ -55,10 +57,28 @@ class Kernel(NamedTuple):
     name: str
     rows: Callable[[int], Sequence[float] | None] = lambda shards: ()
     collective: str = "collective-permute"
-    region: Callable[[int], Hashable] | None = None
+    region: Callable[[int], Span | None] | None = None
     reach: Callable[[int, Frame], Sequence[Frame] | None] | None = None
     takes_tail: bool = False
     is_sparse: bool = False
+
+    def __post_init__(self) -> None:
+        _require(isinstance(self.name, str), "A Kernel's name", "a string", self.name)
+        _require(
+            callable(self.rows), "A Kernel's rows", "a function of the count of shards", self.rows
+        )
+        is_known = self.collective in routes.COLLECTIVES
+        _require(is_known, "A Kernel's collective", f"one of {routes.COLLECTIVES}", self.collective)
+
+    def received(self, shards: int) -> Sequence[float] | None:
+        """What `rows` gives, checked."""
+        rows = self.rows(shards)
+        is_valid = rows is None or _is_list(
+            rows, lambda n: isinstance(n, numbers.Real) and float(n) >= 0
+        )
+        subject = f"What the rows of the Kernel {self.name!r} gives"
+        _require(is_valid, subject, "None or a list of numbers, zero or more", rows)
+        return rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,29 +14,81 @@ Spec = tuple[Axes, ...]
 Shape = tuple[int, ...]
 
 
+class Part(str):
+    """The major or the minor part of a mesh axis, as an axis of its own.
+
+    It is named as in Shardy: "y:(2)4" has size 4, and follows a part of y of size 2.
+
+    Attributes:
+        axis: The mesh axis.
+        size: Its own size.
+        stride: How many places along the mesh axis one step along it is.
+    """
+
+    axis: str
+    size: int
+    stride: int
+
+    def __new__(cls, axis: str, before: int, size: int, stride: int) -> "Part":
+        part = super().__new__(cls, f"{axis}:({before}){size}")
+        part.axis, part.size, part.stride = axis, size, stride
+        return part
+
+
+def mesh_axis(axis: str) -> str:
+    """The axis of the mesh that `axis` is, or is a part of."""
+    return axis.axis if isinstance(axis, Part) else axis
+
+
+def joined(axes: Axes) -> Axes:
+    """`axes` with a whole axis wherever its two parts follow each other in order."""
+    found: list[str] = []
+    for axis in axes:
+        is_minor = isinstance(axis, Part) and axis.stride == 1
+        if is_minor and found and mesh_axis(found[-1]) == mesh_axis(axis):
+            found[-1] = mesh_axis(axis)
+        else:
+            found.append(axis)
+    return tuple(found)
+
+
 class Grid:
     """The sizes of a mesh's Explicit axes, in mesh order.
 
+    Args:
+        sizes: The size of each axis.
+        cuts: For each axis that a schedule has in two parts, the size of the major one.
+
     Attributes:
+        sizes: The size of each axis, or of each of its parts.
         count: The number of shards that some axes make.
-        splitting: Some axes without those of size 1, which show in types but split nothing.
+        splitting: Some axes as their parts, and without those of size 1, which split nothing.
         shards: The number of shards that a spec makes.
     """
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
-        self.sizes = own = dict(sizes)
-        self._key = tuple(own.items())
+    def __init__(self, sizes: Mapping[str, int], cuts: Mapping[str, int] | None = None) -> None:
+        self._given = dict(sizes), dict(cuts or {})
+        parts: dict[str, Axes] = {}
+        known = dict(sizes)
+        for axis, major in self._given[1].items():
+            minor = sizes[axis] // major
+            pair = parts[axis] = Part(axis, 1, major, minor), Part(axis, major, minor, 1)
+            known |= {part: part.size for part in pair}
+        self.sizes = {part: known[part] for axis in sizes for part in parts.get(axis, (axis,))}
+        self._key = tuple(self.sizes.items())
         # A plan asks these hundreds of times, and a hit in such a cache runs no Python.
-        self.count = count = functools.cache(lambda axes: math.prod(own[a] for a in axes))
-        self.splitting = functools.cache(lambda axes: tuple(a for a in axes if own[a] > 1))
+        self.count = count = functools.cache(lambda axes: math.prod(known[a] for a in axes))
+        self.splitting = functools.cache(
+            lambda axes: tuple(part for a in axes for part in parts.get(a, (a,)) if known[a] > 1)
+        )
         self.shards = functools.lru_cache(4096)(lambda spec: count(sum(spec, ())))
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh) -> "Grid":
         return cls({axis: mesh.shape[axis] for axis in mesh.explicit_axes})
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, int]]]:
-        return Grid, (self.sizes,)
+    def __reduce__(self) -> tuple[type, tuple[dict[str, int], ...]]:
+        return Grid, self._given
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from sharding_rules.planning import routes
-from sharding_rules.planning.layout import Axes
+from sharding_rules.planning.layout import Axes, Part, mesh_axis
 
 
 class Link(NamedTuple):
@@ -148,7 +148,11 @@ class Clock(NamedTuple):
 
         A gather or reduction crosses the slowest link first, while the data is least.
         """
-        known = [(self.links[a], self.sizes[a]) for a in axes if self.sizes.get(a, 1) > 1]
+        sizes: dict[str, int] = {}
+        for axis in axes:
+            size = axis.size if isinstance(axis, Part) else self.sizes.get(axis, 1)
+            sizes[mesh_axis(axis)] = sizes.get(mesh_axis(axis), 1) * size
+        known = [(self.links[axis], size) for axis, size in sizes.items() if size > 1]
         if not received or not known:
             return 0
         known.sort()

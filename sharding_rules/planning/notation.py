@@ -115,10 +115,6 @@ def parse(
     text: str, whole: str | Iterable[str] = (), sizes: Mapping[str, int] | None = None
 ) -> Notation:
     """Reads a rule. `whole` names the factors that cannot be sharded."""
-    if not isinstance(text, str):
-        raise TypeError(
-            f"A rule in notation is a string such as 'm k, k n -> m n', but got {text!r}."
-        )
     sides = _Parser(text).sides()
     names = {name for side in sides for term in side for name in term.names}
     given = whole.replace(",", " ").split() if isinstance(whole, str) else whole

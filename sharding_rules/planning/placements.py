@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sharding_rules.planning import routes, spans
 from sharding_rules.planning.factors import Combine
-from sharding_rules.planning.layout import Axes, Grid, Shape, Spec
+from sharding_rules.planning.layout import Axes, Grid, Shape, Spec, mesh_axis, placed
 from sharding_rules.planning.routes import Route, Step
 from sharding_rules.planning.spans import Frame, Span
 
@@ -43,13 +43,18 @@ class Placement(NamedTuple):
         return tuple(self.frame(grid, shape, dim).length for dim in range(len(shape)))
 
     def stored(self, grid: Grid, shape: Shape) -> tuple[Shape, Spec]:
-        """The evenly sharded array that holds the blocks. Partial results stack on a last dim."""
-        sizes = tuple(
-            n * grid.count(a) for n, a in zip(self.block(grid, shape), self.spec, strict=True)
-        )
-        if not self.partial:
-            return sizes, self.spec
-        return (*sizes, grid.count(self.partial)), (*self.spec, self.partial)
+        """The evenly sharded array that holds the blocks. Partial results stack on a last dim.
+
+        A mesh axis that is in parts goes on the dim of the first, since a type has no parts.
+        """
+        block, spec = self.block(grid, shape), self.spec
+        if self.partial:
+            block, spec = (*block, 1), (*spec, self.partial)
+        homes: dict[str, int] = {}
+        for axis, dim in placed(spec):
+            homes.setdefault(mesh_axis(axis), dim)
+        spec = tuple(tuple(a for a in homes if homes[a] == dim) for dim in range(len(spec)))
+        return tuple(n * grid.count(axes) for n, axes in zip(block, spec, strict=True)), spec
 
 
 @functools.lru_cache(maxsize=65536)

@@ -3,6 +3,10 @@
 import functools
 from typing import NamedTuple
 
+UNALIGNED_PASSES = 4
+"""How many times a device goes over its block for a span that is not aligned: each shard reads
+at offsets of its own, and XLA cannot fuse that."""
+
 
 class Frame(NamedTuple):
     """Shard j of a dim holds `length` rows from `start + j * step` on.

@@ -9,14 +9,6 @@ from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
 
-COLLECTIVES = (
-    routes.ALL_GATHER,
-    routes.ALL_REDUCE,
-    routes.ALL_TO_ALL,
-    routes.PERMUTE,
-    routes.REDUCE_SCATTER,
-)
-
 _HEADER = re.compile(r"(?:ENTRY )?(%[\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%[\w.-]+) = (.+?) ([a-z][\w-]*)\((.*)")
 _NAME = re.compile(r"%[\w.-]+")
@@ -83,7 +75,7 @@ class Module:
     def collectives(self) -> Iterator[tuple[Op, str, float]]:
         """Each collective, its kind, and the bytes that a device receives over all its runs."""
         for op in self.ops.values():
-            if (kind := op.opcode.removesuffix("-start")) not in COLLECTIVES:
+            if (kind := op.opcode.removesuffix("-start")) not in routes.COLLECTIVES:
                 continue
             result = op.result
             if kind != op.opcode:  # its result is a tuple of buffers; the "-done" has the real one

@@ -11,6 +11,7 @@ from sharding_rules.compiler.programs import Program
 from sharding_rules.diagnostics import policy, source
 from sharding_rules.diagnostics.policy import short
 from sharding_rules.planning import routes
+from sharding_rules.planning.layout import Axes, joined, mesh_axis
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 from sharding_rules.reports.rows import Move, Row, signature
@@ -52,7 +53,9 @@ def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row
         reason=_reason(site, operands, results),
         refused_by_stock=refused,
         stock_fix=_stock_fix(eqn) if eqn and refused else None,
-        transfers=site.transfers,
+        transfers=[
+            t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in site.transfers
+        ],
         moves=list(_moves(site)),
     )
 
@@ -104,7 +107,8 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
 def _placed(aval: core.ShapedArray, placement: Placement) -> str:
     """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
 
-    def names(axes: Sequence[str]) -> str:
+    def names(axes: Axes) -> str:
+        axes = joined(axes)
         return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
 
     frames = placement.frames or (None,) * aval.ndim

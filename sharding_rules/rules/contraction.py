@@ -24,7 +24,11 @@ from sharding_rules.registry import Results, built_in, register
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
-@register(built_in("dot_general", accumulates=True))
+def _contracting(dims: tuple[int, ...]) -> dict[str, Any]:
+    return {"dimension_numbers": ((dims, dims), ((), ()))}
+
+
+@register(built_in("dot_general", accumulates=True, on_all_dims=_contracting))
 def dot_general(
     lhs: ShapedArray, rhs: ShapedArray, *, results: Results, dimension_numbers: Numbers, **_: Any
 ) -> Rule:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
-from sharding_rules.kernels import blocks, collectives, halo
+from sharding_rules.kernels import blocks, collectives, exchanges, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import spans
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
@@ -84,7 +84,7 @@ def concatenate(*operands: ShapedArray, dimension: int, shard_count: ShardCount,
                 )
                 canvas = blocks.select(is_its, part, canvas)
             else:
-                canvas = halo.paint(shards.grid, axes, canvas, part, dimension, span(index, count))
+                canvas = exchanges.paint(axes, canvas, part, dimension, span(index, count))
         return canvas
 
     dims = parallel_dims(operands[0])
@@ -136,9 +136,7 @@ def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
     def local(shards: Shards, block: Array) -> Array:
         for _, factor in shards.crossed(dims):
             order = range(shards.count(factor))
-            block = collectives.permute(
-                block, shards.grid, shards.axes(factor), enumerate(order[::-1])
-            )
+            block = collectives.permute(block, shards.axes(factor), enumerate(order[::-1]))
         return shards.bind(block)
 
     return Rule([dims], [dims], local, native=True, linear=[(0,)])

@@ -21,6 +21,7 @@ register(built_in(_OTHER_CALLS, control="opaque"), _CALL)
 
 _UNCHANGED = NoRule("It returns its operands with their types unchanged.")
 register(built_in("name stage stop_gradient", is_identity=True), _UNCHANGED)
+register(built_in("uneven_pin", is_identity=True, pins=True), _UNCHANGED)
 _MARKERS = """
     create_linear dce_sink layout_constraint optimization_barrier pin relayout tie unpin
     with_memory_space_constraint xla_metadata_value zeros_like

@@ -113,13 +113,15 @@ def _block_write(
     ]
 
     def write(x: Array, block: Array) -> Array:
-        inside = lax.full(x.shape, True)
+        inside = lax.full((1,) * x.ndim, True)
         for dim, (low, high, _) in enumerate(ends):
             if low or high:
+                shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
                 rows = lax.broadcasted_iota(
-                    np.int32 if x.shape[dim] < 2**31 else np.int64, x.shape, dim
+                    np.int32 if x.shape[dim] < 2**31 else np.int64, shape, dim
                 )
                 inside &= (rows >= low) & (rows < x.shape[dim] - high)
+        inside = jnp.broadcast_to(inside, x.shape)
         return lax.select(inside, join(x, lax.pad(block, lax.full((), 0, block.dtype), ends)), x)
 
     return write

@@ -23,9 +23,13 @@ def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: 
     return Rule([dims], [kept], combine=combine, native=True, linear=[(0,)] * (combine == "sum"))
 
 
-register(built_in("reduce_sum", accumulates=True), partial(reduce, "sum"))
-register(built_in("reduce_max"), partial(reduce, "max"))
-register(built_in("reduce_min"), partial(reduce, "min"))
+def _reducing(dims: tuple[int, ...]) -> dict[str, Any]:
+    return {"axes": dims}
+
+
+register(built_in("reduce_sum", accumulates=True, on_all_dims=_reducing), partial(reduce, "sum"))
+register(built_in("reduce_max", on_all_dims=_reducing), partial(reduce, "max"))
+register(built_in("reduce_min", on_all_dims=_reducing), partial(reduce, "min"))
 
 
 @register(built_in("reduce_prod reduce_xor"))

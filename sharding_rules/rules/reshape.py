@@ -14,7 +14,7 @@ from sharding_rules.planning.spans import Frame
 from sharding_rules.registry import Results, built_in, register
 
 
-@register(built_in("reshape"))
+@register(built_in("reshape", reshapes=True))
 def reshape(
     operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any
 ) -> Rule:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,11 +10,11 @@ from typing import NamedTuple
 from sharding_rules.planning import routes
 from sharding_rules.planning.costing import kernel_use
 from sharding_rules.planning.factors import Factor, Kind, Rule, factors_of
-from sharding_rules.planning.layout import Axes, Grid, Layout, Shape
+from sharding_rules.planning.layout import Axes, Grid, Layout, Part, Shape, Spec, joined
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.problem import Problem, Tensor
-from sharding_rules.planning.spans import Frame
+from sharding_rules.planning.spans import UNALIGNED_PASSES, Frame
 
 
 class Role(enum.Enum):
@@ -64,14 +65,17 @@ class Limits(NamedTuple):
     """What an op's dtypes and primitive rule out, which its rule does not say.
 
     Attributes:
-        uneven: Whether garbage in its operands is harmless, so that it can run on uneven shards.
+        uneven: Whether it can run on shards that no type states: uneven ones, whose garbage must
+            be harmless, and those of part of an axis.
         deferring: Whether partial sums may pass through the operands in which it is linear.
         widening: How much wider than its results its partial sums are.
+        pinned: The axes that each of its factors must have, for a pin that no type can state.
     """
 
     uneven: bool = True
     deferring: bool = True
     widening: float = 1
+    pinned: Spec | None = None
 
 
 class Options:
@@ -119,12 +123,27 @@ class Options:
             for problem in self.problems[:1]
             for tensor in problem.operands + problem.results
         ]
-        self.typed = self._typed(typed)
+        self._minors = {
+            numbers[major]: numbers[minor]
+            for problem in self.problems[:1]
+            for tensor in reversed(problem.operands + problem.results)
+            for dim in tensor.dims
+            for major, minor in itertools.pairwise(dim)
+            if major in numbers and minor in numbers
+        }
+        self._plan, self.typed = typed, self._typed(typed)
         self.start = (rules and self.candidate(self._choice_of(typed))) or self.typed
+        if limits.pinned:
+            self.typed = self.start
+
+    def on(self, grid: Grid) -> "Options":
+        """The same op, on a grid that has some axes in parts."""
+        rules = [problem.rule for problem in self.problems]
+        return Options(grid, self.operands, self.results, self.role, self._plan, rules, self.limits)
 
     @property
     def is_free(self) -> bool:
-        return self.start is not self.typed
+        return self.start.choice is not None
 
     def candidate(self, choice: Choice) -> Candidate | None:
         """The op under `choice`, by the way that touches least; None if no way allows it."""
@@ -136,11 +155,7 @@ class Options:
 
     def minor_of(self, index: int) -> int | None:
         """The factor that follows the one at `index` within a dim, if any does."""
-        problem, factor = self.problems[0], self.factors[index]
-        for dim in (dim for tensor in problem.operands + problem.results for dim in tensor.dims):
-            if factor in dim[:-1] and (minor := dim[dim.index(factor) + 1]) in self.factors:
-                return self.factors.index(minor)
-        return None
+        return self._minors.get(index)
 
     def _typed(self, plan: Plan | None) -> Candidate:
         before, after = (
@@ -158,10 +173,16 @@ class Options:
             problem.grid.block(t.layout.shape, s) for t, s in zip(tensors, specs, strict=True)
         ]
         flops = problem.rule.flops / problem.grid.count(sum(plan.assignment.values(), ()))
-        return Candidate(before, after, plan, *self._work(problem, flops, blocks))
+        return Candidate(before, after, plan, *self._work(plan, flops, blocks))
 
     def _choice_of(self, plan: Plan | None) -> Choice:
         """The splits of the typed plan or, for an op without one, of the first result's type."""
+        if self.limits.pinned:
+            pairs = zip(self.sizes, map(self.grid.splitting, self.limits.pinned), strict=True)
+            counted = ((size, axes, self.grid.count(axes)) for size, axes in pairs)
+            return Choice(
+                tuple(Split(a, Frame.compact(n, c) if n % c else None) for n, a, c in counted)
+            )
         if plan is None:
             problem = self.problems[0]
             offer = problem.results[0].offer(self.grid)
@@ -185,9 +206,9 @@ class Options:
                     frames[factor] = split.frame, size
         assignment = {factor: split.axes for factor, split in splits.items()}
         even = {factor: axes for factor, axes in assignment.items() if factor not in frames}
-        if not problem.constraints.allows(even) or (frames and not self.limits.uneven):
+        if not problem.constraints.allows(even) or not self._is_within_limits(choice):
             return None
-        if choice.deferred and not (self.limits.deferring and problem.linear):
+        if choice.deferred and not problem.linear:
             return None
         reduced = [f for f in assignment if f.kind is Kind.REDUCTION]
         if choice.deferred and reduced and rule.combine != "sum":
@@ -211,6 +232,15 @@ class Options:
         return self._costed(
             problem, choice, assignment, frames, placed, summed if problem.widening > 1 else ()
         )
+
+    def _is_within_limits(self, choice: Choice) -> bool:
+        limits, spec = self.limits, tuple(split.axes for split in choice.splits)
+        if limits.pinned and spec != tuple(map(self.grid.splitting, limits.pinned)):
+            return False
+        has_parts = any(isinstance(axis, Part) for axes in spec for axis in joined(axes))
+        if not limits.uneven and (has_parts or any(split.frame for split in choice.splits)):
+            return False
+        return limits.deferring or not choice.deferred
 
     def _placement(
         self,
@@ -255,7 +285,7 @@ class Options:
         specs, kernels = [placement.spec for placement in placed], []
         for factor, axes in assignment.items():
             if factor.kernel and not (factor in frames and factor.kernel.reach):
-                if (rows := factor.kernel.rows(grid.count(axes))) is None:
+                if (rows := factor.kernel.received(grid.count(axes))) is None:
                     return None
                 kernels.append(kernel_use(problem, factor, axes, rows, specs))
         after: list[routes.Route] = [()] * len(problem.results)
@@ -272,17 +302,17 @@ class Options:
         for factor, (frame, size) in frames.items():
             part *= frame.length * grid.count(assignment[factor]) / size
         blocks = [p.block(grid, t.layout.shape) for p, t in zip(placed, tensors, strict=True)]
-        work = self._work(problem, problem.rule.flops * part, blocks)
+        work = self._work(plan, problem.rule.flops * part, blocks)
         return Candidate(tuple(placed[:count]), tuple(placed[count:]), plan, *work, choice)
 
-    def _work(self, problem: Problem, flops: float, blocks: Sequence[Shape]) -> tuple[float, float]:
+    def _work(self, plan: Plan, flops: float, blocks: Sequence[Shape]) -> tuple[float, float]:
         """One device's arithmetic, at least a step for each element, and the bytes that it touches.
 
         An array of which a kernel reads or writes only a small part does not count.
         """
         if self.role is Role.PORT:
             return 0, 0
-        touched = 0.0
+        problem, touched = plan.problem, 0.0
         for index, tensor in enumerate(problem.operands + problem.results):
             sparse = [f for dim in tensor.dims for f in dim if f.kernel and f.kernel.is_sparse]
             is_read = index >= len(problem.operands) and all(
@@ -291,6 +321,12 @@ class Options:
             if is_read or not sparse:
                 flops = max(flops, math.prod(blocks[index]))
                 touched += math.prod(blocks[index]) * tensor.layout.itemsize
+        for factor, axes in plan.assignment.items():
+            if factor.kernel and factor.kernel.region and factor not in plan.frames:
+                span = factor.kernel.region(self.grid.count(axes))
+                if span and not span.is_aligned:
+                    flops += UNALIGNED_PASSES * math.prod(blocks[0])
+                    touched += UNALIGNED_PASSES * math.prod(blocks[0]) * self.operands[0].itemsize
         return flops, touched
 
 

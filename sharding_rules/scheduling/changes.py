@@ -17,18 +17,27 @@ class Alignment(enum.Enum):
     END = "It ends with the last block, as `x[1:]` does."
 
 
-def put(
-    options: Options, old: Candidate, index: int, axes: Axes, extent: int, alignment: Alignment
-) -> Candidate:
-    """`old` with `axes` moved onto the factor at `index`, as far as they fit there.
+class Target(NamedTuple):
+    """Where axes are to go in one op.
 
-    `extent` is the size that the blocks are cut for, unless the alignment is OWN.
+    Attributes:
+        factor: The index of a factor.
+        follower: That of the factor that takes the axes for which the first is too small, if any.
+        extent: The size that the blocks are cut for, unless the alignment is OWN.
     """
+
+    factor: int
+    follower: int | None
+    extent: int = 0
+    alignment: Alignment = Alignment.OWN
+
+
+def put(options: Options, old: Candidate, target: Target, axes: Axes) -> Candidate:
+    """`old` with `axes` moved onto a factor, as far as they fit there."""
     assert old.choice
     grid, base = options.grid, _stripped(options, old.choice, axes)
-    held = base.splits[index].axes
+    held = base.splits[target.factor].axes
     joined = tuple(axis for axis in grid.sizes if axis in held + axes) if held else axes
-    target = _Target(index, extent, alignment)
     for wanted in dict.fromkeys([joined, *(axes[:n] for n in range(len(axes), 0, -1))]):
         if new := _with_split(options, base, target, wanted):
             return new
@@ -66,13 +75,7 @@ def deferred(options: Options, old: Candidate, axes: Axes) -> Candidate:
     return options.candidate(base._replace(deferred=both)) or old
 
 
-class _Target(NamedTuple):
-    factor: int
-    extent: int
-    alignment: Alignment
-
-
-def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> Candidate | None:
+def _with_split(options: Options, base: Choice, target: Target, axes: Axes) -> Candidate | None:
     """The aligned split; or the leanest of an even one, one that spills over, and an uneven one."""
     index, size, count = target.factor, options.sizes[target.factor], options.grid.count(axes)
 
@@ -85,15 +88,19 @@ def _with_split(options: Options, base: Choice, target: _Target, axes: Axes) -> 
     if (frame := _aligned(size, count, target)) and (found := trying((index, Split(axes, frame)))):
         return found
     found_splits = [trying((index, Split(axes)))]
-    if (minor := options.minor_of(index)) is not None:
-        cuts = range(1, len(axes))
-        found_splits += [trying((index, Split(axes[:n])), (minor, Split(axes[n:]))) for n in cuts]
-    if (size > 1 and size % count) or options.factors[index].kernel:  # an operand may not divide
+    filling = [n for n in range(1, len(axes)) if options.grid.count(axes[:n]) == size]
+    minor = options.minor_of(index)
+    if (minor := target.follower if minor is None else minor) is not None:
+        found_splits += [
+            trying((index, Split(axes[:n])), (minor, Split(axes[n:]))) for n in filling
+        ]
+    # Under a kernel, an operand may not divide though the result does.
+    if (size > 1 and size % count and not filling) or options.factors[index].kernel:
         found_splits.append(trying((index, Split(axes, Frame.compact(size, count)))))
     return min(filter(None, found_splits), key=lambda candidate: candidate.touched, default=None)
 
 
-def _aligned(size: int, count: int, target: _Target) -> Frame | None:
+def _aligned(size: int, count: int, target: Target) -> Frame | None:
     """The frame of a dim among blocks that are cut for another size, if that is what is wanted."""
     extent, step = target.extent, target.extent // count
     if target.alignment is Alignment.OWN or extent == size or extent % count:

@@ -13,11 +13,17 @@ from sharding_rules.scheduling.graph import Graph
 
 
 class Member(NamedTuple):
-    """One factor of one op, with the size that its class's blocks are cut for there."""
+    """One factor of one op.
+
+    Attributes:
+        extent: The size that its class's blocks are cut for there.
+        follower: The op's factor, if any, that takes the axes for which this one is too small.
+    """
 
     op: int
     factor: int
     extent: int
+    follower: int | None
 
 
 def groups(graph: Graph) -> list[list[Member]]:
@@ -35,14 +41,18 @@ def groups(graph: Graph) -> list[list[Member]]:
             colours.append(colour := (set(), []))
         colour[0].update(ops)
         colour[1].append(number)
-    members = {number: list(_with_extents(graph, held)) for number, held in classes.items()}
+    followers = _followers(graph, classes)
+    members = {
+        number: list(_members(graph, held, followers.get(number, {})))
+        for number, held in classes.items()
+    }
     found = []
     for _, numbers in colours:
         related = sorted({other for number in numbers for other in siblings[number]})
         chosen: dict[int, Member] = {}
         for member in (member for number in numbers + related for member in members[number]):
             chosen.setdefault(member.op, member)
-        found.append(sorted(chosen.values()))
+        found.append([chosen[op] for op in sorted(chosen)])
     return found
 
 
@@ -97,7 +107,18 @@ def _links(graph: Graph, firsts: Sequence[int]) -> Iterator[tuple[int, int, int]
                     yield -math.prod(graph.values[use.value].shape), other, firsts[number] + factor
 
 
-def _with_extents(graph: Graph, held: dict[int, int]) -> Iterator[Member]:
+def _followers(graph: Graph, classes: dict[int, dict[int, int]]) -> dict[int, dict[int, int]]:
+    """For each class, the smallest that follows it within a dim, as queries do their key head."""
+    numbers = {place: number for number, held in classes.items() for place in held.items()}
+    pairs = (
+        (graph.ops[op].options.sizes[minor], number, numbers[op, minor])
+        for (op, factor), number in numbers.items()
+        if (minor := graph.ops[op].options.minor_of(factor)) is not None
+    )
+    return {number: classes[minor] for _, number, minor in sorted(pairs, reverse=True)}
+
+
+def _members(graph: Graph, held: dict[int, int], follower: dict[int, int]) -> Iterator[Member]:
     """A class's factors. One whose size is near a rounder size of the class is cut for that."""
     sizes = {op: graph.ops[op].options.sizes[factor] for op, factor in sorted(held.items())}
     devices, anchors, extents = math.prod(graph.grid.sizes.values()), list[int](), {}
@@ -107,4 +128,4 @@ def _with_extents(graph: Graph, held: dict[int, int]) -> Iterator[Member]:
         extents[size] = nearest if nearest and abs(nearest - size) <= max(size / 8, 1) else size
         if extents[size] != nearest:
             anchors.append(size)
-    return (Member(op, held[op], extents[size]) for op, size in sizes.items())
+    return (Member(op, held[op], extents[size], follower.get(op)) for op, size in sizes.items())

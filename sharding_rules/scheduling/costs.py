@@ -9,6 +9,7 @@ from sharding_rules.planning import placements
 from sharding_rules.planning.layout import Shape
 from sharding_rules.planning.machine import Clock
 from sharding_rules.planning.placements import Placement
+from sharding_rules.planning.spans import UNALIGNED_PASSES
 from sharding_rules.scheduling import cuts, schedule
 from sharding_rules.scheduling.candidates import Candidate, Options
 from sharding_rules.scheduling.graph import Graph
@@ -19,6 +20,10 @@ State = np.ndarray
 
 _TIE = 1e-12
 """The seconds that any move costs, so that none is made for nothing."""
+
+_GENERATED_SHARE = 1 / 128
+"""The part of its bytes that a fill or a mask is charged for. It touches none, and should follow
+its consumers, not lead them."""
 
 
 class _Column:
@@ -87,6 +92,7 @@ class Costs:
         ops, values = graph.ops, graph.values
         self._runs = np.array([op.region.runs for op in ops], float)
         self._shares = np.where(lifetimes.is_fused, schedule.FUSED_SHARE, 1)
+        self._shares[lifetimes.is_generated] = _GENERATED_SHARE
         self._producers = np.array([value.producer for value in values], np.int64)
         self._result_slots = np.array(
             [len(ops[v.producer].operands) + v.index for v in values], np.int64
@@ -247,6 +253,9 @@ class Costs:
             transfers = schedule.transfers(route, np.prod(shape, dtype=float) * itemsize)
             seconds = sum(self._clock.collective(*transfer[:3]) for transfer in transfers)
             held = schedule.block_bytes(self.graph.grid, shape, itemsize, after)
-            copying = 0 if schedule.is_view(route) else self._clock.work(0, held)
+            passes = UNALIGNED_PASSES * sum(not s.rows[1].is_aligned for s in route if s.rows)
+            copying = self._clock.work(
+                passes * held / (itemsize or 1), (passes + (not schedule.is_view(route))) * held
+            )
             self._moves[source, target] = self._traffic_weight * seconds + copying + _TIE, held
         return self._moves[source, target]

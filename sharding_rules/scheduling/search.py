@@ -4,6 +4,7 @@ import numpy as np
 
 from sharding_rules.planning.layout import Axes
 from sharding_rules.planning.machine import Clock
+from sharding_rules.scheduling import parts
 from sharding_rules.scheduling.costs import Costs
 from sharding_rules.scheduling.graph import Graph
 from sharding_rules.scheduling.memory import Lifetimes
@@ -37,6 +38,7 @@ def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
         baseline: Its typed schedule.
         frugal: Whether to take only savings that add no traffic and move no axis.
     """
+    graph = graph if frugal else parts.with_parts(graph)
     if not any(op.options.is_free for op in graph.ops) or not (sets := axis_sets(graph)):
         return baseline
     clock = baseline.clock

@@ -15,7 +15,7 @@ import numpy as np
 from sharding_rules.planning.layout import Axes
 from sharding_rules.scheduling import changes, classes
 from sharding_rules.scheduling.candidates import Candidate, Options
-from sharding_rules.scheduling.changes import Alignment
+from sharding_rules.scheduling.changes import Alignment, Target
 from sharding_rules.scheduling.costs import Costs, State, by_pairs
 
 MOST_SWEEPS = 8
@@ -109,26 +109,21 @@ class Solver:
         graph = self._costs.graph
         for group in classes.groups(graph):
             ops = np.array([member.op for member in group], np.int64)
-            kinds = [(f, extent, graph.ops[op].options.sizes[f]) for op, f, extent in group]
+            kinds = [
+                (*member[1:], graph.ops[member.op].options.sizes[member.factor]) for member in group
+            ]
             distinct = {kind: index for index, kind in enumerate(dict.fromkeys(kinds))}
             which = np.array([distinct[kind] for kind in kinds])
-            is_uneven = not self._only_refines and any(
-                extent != size for _, extent, size in distinct
-            )
-            for alignment in Alignment if is_uneven else [Alignment.OWN]:
+            is_uneven = any(extent != size for _, extent, _, size in distinct)
+            for alignment in Alignment if is_uneven and not self._only_refines else [Alignment.OWN]:
+                targets = [
+                    Target(factor, follower)
+                    if alignment is Alignment.OWN or extent == size
+                    else Target(factor, follower, extent, alignment)
+                    for factor, extent, follower, size in distinct
+                ]
                 for axes in axis_sets:
-                    numbers = [
-                        self._number(
-                            changes.put,
-                            index=factor,
-                            axes=axes,
-                            extent=extent
-                            if alignment is not Alignment.OWN and extent != size
-                            else 0,
-                            alignment=alignment if extent != size else Alignment.OWN,
-                        )
-                        for factor, extent, size in distinct
-                    ]
+                    numbers = [self._number(changes.put, target=t, axes=axes) for t in targets]
                     yield Proposal(ops, np.array(numbers, np.int64)[which])
         free = np.flatnonzero([op.options.is_free for op in graph.ops])
         singles = [axes[0] for axes in axis_sets if len(axes) == 1]

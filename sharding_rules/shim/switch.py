@@ -10,7 +10,7 @@ import jax
 import jax.version
 
 from sharding_rules import settings
-from sharding_rules.compiler import roll
+from sharding_rules.compiler import pins, roll
 from sharding_rules.diagnostics import source
 from sharding_rules.errors import UnsupportedJaxError, UntestedJaxWarning
 from sharding_rules.shim import patching, table
@@ -103,6 +103,7 @@ def _install() -> None:
             except (AttributeError, KeyError, ValueError) as error:
                 raise _unsupported(f"has changed {_path(hook)}") from error
         roll.define_roll()
+        pins.define_uneven_pin()
         source.hide_frames()
         _patches.push(stack.pop_all())
 

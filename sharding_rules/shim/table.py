@@ -170,6 +170,7 @@ HOOKS = (
     Hook("numpy.hijax:nonzero", "a * size ...",
          Whole(a=lambda call: call["axes"] or range(call["a"].ndim))),
     Hook("array:ArrayImpl._value", "self", numpy_api.host_value),
+    Hook("nn.functions:dot_product_attention", "query key ...", numpy_api.attention),
     Hook("nn.functions:_one_hot", "x num_classes * dtype axis out_sharding", numpy_api.one_hot,
          since=(0, 11)),
 

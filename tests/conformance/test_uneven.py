@@ -11,7 +11,7 @@ from jax import P, lax
 import sharding_rules
 from sharding_rules.kernels import placed
 from sharding_rules.testing import ConformanceTest, poisoned_padding
-from tests.helpers import XY, floats, ints
+from tests.helpers import XY, collectives, floats, ints
 
 
 def conv(x, w):
@@ -94,6 +94,20 @@ class UnevenTest(ConformanceTest):
                 return sharding_rules.explain(heat, x).total_bytes
 
         self.assertAlmostEqual(moved(4096) / moved(1024), 4, delta=0.01)
+
+    @parameterized.parameters("grad", "vmap")
+    def test_a_constraint_that_does_not_divide_pins_an_uneven_placement(self, transform):
+        def fn(x):
+            is_sharded = not jax.sharding.get_abstract_mesh().empty
+            y = jnp.sin(x)
+            return jnp.cos(lax.with_sharding_constraint(y, P("x", "y")) if is_sharded else y)
+
+        self.assertConforms(fn, (floats(2, 25),), [P("x")], P("x"), transforms=(transform,))
+        with jax.set_mesh(self.mesh):
+            x = jax.device_put(floats(2, 25), P("x"))
+            self.assertEqual(collectives(fn, x), {"all-gather": 3 * 7 * 4})
+            with sharding_rules.mode("resolve", schedule=False):
+                self.assertEmpty(collectives(fn, x))
 
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""

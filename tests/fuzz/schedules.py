@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from sharding_rules.scheduling import search
+from sharding_rules.scheduling import parts, search
 from sharding_rules.scheduling.costs import Costs
 from sharding_rules.scheduling.memory import Lifetimes
 from sharding_rules.scheduling.schedule import Schedule
@@ -14,6 +14,7 @@ from sharding_rules.scheduling.solver import Solver
 
 def random_schedule(graph, baseline, frugal, seed):
     """Some of the solver's proposals, each taken by a random part of its ops, whatever it costs."""
+    graph = graph if frugal else parts.with_parts(graph)
     rng, lifetimes = np.random.default_rng(seed), Lifetimes(graph)
     costs = Costs(graph, lifetimes, baseline.clock)
     solver = Solver(costs, search.axis_sets(graph), frugal)

@@ -71,10 +71,9 @@ def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
                 return stock(x, sharding)
         with jax.named_scope(Why.CONSTRAINT.scope):
             x = jax.reshard(x, NamedSharding(mesh, to_partition_spec(tuple(spec))))
-    if all(
-        dim in free or axes == without(named, mesh.auto_axes)[dim] for dim, axes in enumerate(spec)
-    ):
-        x = pins.mark(x)  # a type that lacks an axis would hold the schedule to a gather
+    asked = without(named, set(taken) - set(mesh.explicit_axes))
+    pinned = tuple(spec[dim] if dim in free else axes for dim, axes in enumerate(asked))
+    x = pins.mark(x) if pinned == tuple(spec) else pins.mark_uneven(x, pinned)
     if not mesh.auto_axes:
         return x
     if not isinstance(x, core.Tracer) and not free:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from sharding_rules import registry
 from sharding_rules.compiler import avals, inference, moves
 from sharding_rules.compiler.moves import Why
 from sharding_rules.compiler.roll import roll_p
@@ -153,6 +154,17 @@ def cumulative(
     if axis is None and (aval := avals.type_of(a)) and any(avals.spec_of(aval)):
         a, axis = a.ravel(), 0
     return stock(name, reduction, a, axis, *args, **kwargs)
+
+
+def attention(stock: Fn, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hooks `dot_product_attention`, which stock refuses if shards of queries share a key head.
+
+    No type can then hold the heads' axes inside it. We give the result the query's sharding.
+    """
+    result, aval = stock(query, key, *args, **kwargs), avals.type_of(query)
+    if aval is None or np.shape(key)[-2] % registry.shard_count(aval, -2) == 0:
+        return result
+    return jax.tree.map(lambda x: moves.match(x, aval, Why.RESULT), result)
 
 
 def host_value(stock: Fn, array: jax.Array) -> np.ndarray:

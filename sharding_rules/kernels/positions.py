@@ -1,0 +1,59 @@
+"""A device's position and its peers along some mesh axes, which may be parts of axes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from sharding_rules.planning.layout import Axes, Part, joined
+
+
+def index(axes: Axes) -> Array:
+    """As `lax.axis_index`."""
+    if not _has_parts(axes):
+        return lax.axis_index(joined(axes))
+    total: Any = 0
+    for part in map(_as_part, axes):
+        total = total * part.size + lax.axis_index(part.axis) // part.stride % part.size
+    return total
+
+
+def count(axes: Axes) -> int:
+    return math.prod(_as_part(axis).size for axis in axes)
+
+
+def over(collective: Callable[..., Array], axes: Axes) -> Callable[..., Array]:
+    """One of `jax.lax`'s collectives, along `axes`."""
+    if not _has_parts(axes):
+        return partial(collective, axis_name=joined(axes))
+    names, members = groups(axes)
+    return partial(collective, axis_name=names, axis_index_groups=members)
+
+
+def groups(axes: Axes) -> tuple[Axes, list[list[int]]]:
+    """The mesh axes involved, in mesh order, and the groups of devices that differ only in `axes`.
+
+    Devices are numbered along those mesh axes, and a group lists them by their `index`. For the
+    major part of an axis of 4, the groups are [0, 2] and [1, 3].
+    """
+    sizes, parts = jax.sharding.get_abstract_mesh().shape, list(map(_as_part, axes))
+    names = tuple(name for name in sizes if any(part.axis == name for part in parts))
+    places = np.indices([sizes[name] for name in names]).reshape(len(names), -1)
+    indices = np.zeros(places.shape[1], int)
+    for part in parts:
+        digit = places[names.index(part.axis)] // part.stride % part.size
+        places[names.index(part.axis)] -= digit * part.stride
+        indices = indices * part.size + digit
+    return names, np.lexsort((indices, *places)).reshape(-1, count(axes)).tolist()
+
+
+def _has_parts(axes: Axes) -> bool:
+    return any(isinstance(axis, Part) for axis in joined(axes))
+
+
+def _as_part(axis: str) -> Part:
+    return axis if isinstance(axis, Part) else Part(axis, 1, lax.axis_size(axis), 1)
