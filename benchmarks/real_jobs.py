@@ -6,7 +6,7 @@ the expert's version, where they constrain an activation on Auto axes as product
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -138,18 +138,27 @@ def decoding() -> Job:
 def audio_net(length: int = 2**21) -> Job:
     """VALID convs and pooling over a long, sharded signal, in a batch of two."""
 
+    def stage(pin: Pin, x: jax.Array, w: jax.Array) -> jax.Array:
+        x = lax.conv_general_dilated(x, w, (1,), "VALID", dimension_numbers=("NWC", "WIO", "NWC"))
+        x = pin(jax.nn.relu(x), *XY)
+        return lax.reduce_window(x, 0.0, lax.add, (1, 2, 1), (1, 2, 1), "VALID")
+
     def loss(pin: Pin, taps: Any, x: jax.Array) -> jax.Array:
+        return jnp.mean(reduce(partial(stage, pin), taps, x) ** 2)
+
+    @partial(jax.shard_map, in_specs=(P(), P(*XY)), out_specs=P())
+    def loss_by_hand(taps: Any, x: jax.Array) -> jax.Array:
+        """Each block borrows 8 samples from the next, and the end of the last is masked."""
+        valid, pairs = length, [(i + 1, i) for i in range(lax.axis_size("y") - 1)]
         for w in taps:
-            x = lax.conv_general_dilated(
-                x, w, (1,), "VALID", dimension_numbers=("NWC", "WIO", "NWC")
-            )
-            x = lax.reduce_window(
-                pin(jax.nn.relu(x), *XY), 0.0, lax.add, (1, 2, 1), (1, 2, 1), "VALID"
-            )
-        return jnp.mean(x * x)
+            wide = jnp.concatenate([x, lax.ppermute(x[:, :8], "y", pairs)], 1)
+            x, valid = stage(lambda x, *_: x, wide, w), (valid - 8) // 2
+        inside = lax.axis_index("y") * x.shape[1] + jnp.arange(x.shape[1]) < valid
+        return lax.psum(jnp.where(inside[:, None], x * x, 0).sum(), XY) / (2 * valid * 64)
 
     taps = [Given((9, channels, 64)) for channels in (1, 64, 64)]
-    return Job((2, 8), descent(loss), taps, (Given((2, length, 1), P(*XY)),))
+    by_hand = partial(descent(lambda _, *args: loss_by_hand(*args)), None)
+    return Job((2, 8), descent(loss), taps, (Given((2, length, 1), P(*XY)),), by_hand)
 
 
 def heat(size: int = 16384) -> Job:

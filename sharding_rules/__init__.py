@@ -9,6 +9,7 @@ from sharding_rules.compiler.infer import infer
 from sharding_rules.compiler.shardable import shardable
 from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
+    DoesNotFitError,
     GatherWarning,
     MemoryWarning,
     MissingRuleWarning,
@@ -23,19 +24,21 @@ from sharding_rules.planning.plan import Plan
 from sharding_rules.registry import Entry, lookup, register
 from sharding_rules.reports.explain import explain
 from sharding_rules.reports.report import Report
+from sharding_rules.reports.suggest import suggest
+from sharding_rules.reports.suggestion import Suggestion
 from sharding_rules.settings import mode
 from sharding_rules.shim.switch import disable, enable, is_enabled
 
 __all__ = [  # noqa: RUF022
     # Switching.
     "enable", "disable", "is_enabled", "mode", "Machine", "Link",
-    # Seeing what moves.
-    "explain", "Report", "infer", "Plan",
+    # Choosing shardings, and seeing what moves.
+    "suggest", "Suggestion", "explain", "Report", "infer", "Plan",
     # Rules of your own.
     "register", "lookup", "Entry", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
     "Kernel", "Shards",
     # Errors and warnings.
-    "ShardingTypeError", "RuleError", "UnsupportedJaxError",
+    "ShardingTypeError", "RuleError", "UnsupportedJaxError", "DoesNotFitError",
     "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",
     "MemoryWarning", "ScheduleWarning",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import runpy
 import sys
@@ -10,8 +11,8 @@ from collections.abc import Sequence
 
 from sharding_rules import UnsupportedJaxError, enable
 from sharding_rules.compiler import programs
-from sharding_rules.reports import catalogue, explain, sites
-from sharding_rules.reports.rows import Row
+from sharding_rules.reports import catalogue, explain, sites, text
+from sharding_rules.reports.report import Report
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.add_argument(
         "--report",
         action="store_true",
-        help="print what moved, counting each compiled program once",
+        help="print a report on each compiled program that moves anything",
     )
     run.add_argument("script")
     run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
@@ -47,11 +48,9 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
     sys.argv = [script, *args]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     with contextlib.ExitStack() as stack:
-        found: list[Row] = []
+        found: list[tuple[str, Report]] = []
         if report:
-            stack.enter_context(
-                programs.listening(lambda program: found.extend(sites.rows(program)))
-            )
+            stack.enter_context(programs.listening(functools.partial(_collect, found)))
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:
@@ -62,7 +61,19 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
             sys.exit(1)
         finally:
             if report:
-                print(explain.from_rows(found))
+                _print(found)
+
+
+def _collect(found: list[tuple[str, Report]], name: str, program: programs.Program) -> None:
+    if any(sites.rows(program)):
+        found.append((name, explain.of_program(program)))
+
+
+def _print(found: list[tuple[str, Report]]) -> None:
+    """The total, and then each program by itself, the one that receives most first."""
+    print(text.headline(Report([row for _, report in found for row in report.rows])))
+    for name, report in sorted(found, key=lambda entry: -entry[1].total_bytes):
+        print(f"\n== {name} ==\n{report}")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,26 @@ class UnsupportedJaxError(RuntimeError):
     """The installed JAX lacks something that the package hooks into."""
 
 
+class DoesNotFitError(ValueError):
+    """`suggest` found no shardings that keep a program within the limit on memory."""
+
+
+def format_seconds(seconds: float) -> str:
+    """Such as "1.25 s" or "310 us"."""
+    unit, scale = next(
+        ((u, s) for u, s in (("s", 1), ("ms", 1e3)) if seconds * s >= 1), ("us", 1e6)
+    )
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def format_flops(flops: float) -> str:
+    """Such as "20.7 TFLOP"."""
+    prefixes = ["", "k", "M", "G", "T", "P"]
+    while flops >= 1000 and len(prefixes) > 1:
+        flops, prefixes = flops / 1000, prefixes[1:]
+    return f"{float(f'{flops:.3g}'):g} {prefixes[0]}FLOP"
+
+
 def format_bytes(size: float) -> str:
     """Such as "512 B" or "1.5 MiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]

@@ -17,24 +17,25 @@ from jax import P
 from sharding_rules.testing import ConformanceTest
 from tests.helpers import XY, abstract
 
-MODULES = (
-    jnp,
-    jnp.linalg,
-    jnp.fft,
-    jax.nn,
-    jax.lax,
-    jax.lax.linalg,
-    jax.random,
-    jax.ops,
-    jsp.fft,
-    jsp.linalg,
-    jsp.signal,
-    jsp.special,
-    jsp.integrate,
-    jsp.stats,
-    jsp.stats.norm,
-    jsp.stats.multivariate_normal,
-)
+# With the least number of its functions that the sweep must find a way to call.
+MODULES = {
+    jnp: 250,
+    jnp.linalg: 25,
+    jnp.fft: 14,
+    jax.nn: 28,
+    jax.lax: 95,
+    jax.lax.linalg: 12,
+    jax.random: 20,
+    jax.ops: 4,
+    jsp.fft: 4,
+    jsp.linalg: 20,
+    jsp.signal: 8,
+    jsp.special: 45,
+    jsp.integrate: 1,
+    jsp.stats: 3,
+    jsp.stats.norm: 8,
+    jsp.stats.multivariate_normal: 2,
+}
 
 LAYOUTS = {1: [P(XY), P("y")], 2: [P("x", "y"), P("y")], 3: [P(None, "y", "x"), P("x")]}
 
@@ -85,7 +86,7 @@ class SweepTest(ConformanceTest):
     @parameterized.named_parameters((module.__name__, module) for module in MODULES)
     def test_nothing_is_refused(self, module):
         self.enter_context(warnings.catch_warnings(action="ignore"))
-        refused, tried = [], 0
+        refused, tried = [], set()
         for name, fn in vars(module).items():
             if name.startswith("_") or name in LEFT_OUT or inspect.isclass(fn) or not callable(fn):
                 continue
@@ -100,9 +101,9 @@ class SweepTest(ConformanceTest):
                         abstract(self.mesh, shape, *LAYOUTS[len(shape)][index % 2], dtype=dtype)
                         for index, (shape, dtype) in enumerate(signature)
                     ]
-                    tried += 1
+                    tried.add(name)
                     with jax.set_mesh(self.mesh):
                         if (outcome := traces(call, args)) is not True:
                             refused.append(f"{name}{[a.shape for a in args]}: {outcome}")
-        self.assertGreater(tried, 0)
+        self.assertGreaterEqual(len(tried), MODULES[module])
         self.assertFalse(refused, "\n".join(refused))

@@ -34,6 +34,7 @@ class CommandLineTest(absltest.TestCase):
         self.assertStartsWith(
             run.stdout, "288.0 __main__ ['--report', 'a b']\nEach device receives"
         )
+        self.assertRegex(run.stdout, r"(?s)== jit.cumsum. ==\nTime.*== jit._reduce_sum. ==\nTime")
         self.assertRegex(run.stdout, r"56 B +train.py:10 +cumsum +all-to-all")
 
     def test_a_scripts_error_shows_its_own_frames(self):

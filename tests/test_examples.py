@@ -2,6 +2,7 @@
 
 import doctest
 import json
+import os
 import pathlib
 import re
 import tempfile
@@ -30,6 +31,11 @@ class ExampleTest(parameterized.TestCase):
         printed = self.output("examples/two_processes.py")
         first, second = re.findall(r"matches one device with program (\w+)", printed)
         self.assertEqual(first, second)
+
+    def test_finetune(self):
+        printed = self.output("-m", "examples.finetune", "--tiny", "--memory", 1.5)
+        self.assertRegex(printed, r"params\['layers'\]\['up'\] +float32\[2,64,256\] +P\(.*'[xy]'")
+        self.assertEndsWith(printed, "The losses and the text match one device's.\n")
 
     def test_pallas_kernel(self):
         self.assertIn("holds under all 55 layouts", self.output("examples/pallas_kernel.py"))
@@ -70,7 +76,7 @@ class DocsTest(parameterized.TestCase):
         blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
         script = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory())) / "model.py"
         script.write_text("".join(f"{code}print('\\0')\n" for code, _ in blocks))
-        run = python(script)
+        run = python(script, env={**os.environ, "PYTHONPATH": str(ROOT)})
         self.assertEqual(run.returncode, 0, run.stderr[-3000:])
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         for (_, shown), printed in zip(blocks, run.stdout.split("\0\n"), strict=False):

@@ -1,4 +1,4 @@
-"""The schedules of real-size programs, on an abstract mesh; and each job, shrunk, on devices."""
+"""The schedules of real-size programs, on an abstract mesh."""
 
 import math
 import os

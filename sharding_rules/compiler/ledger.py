@@ -9,13 +9,16 @@ from sharding_rules.compiler import avals, pins
 from sharding_rules.compiler.moves import Why
 from sharding_rules.compiler.programs import Program
 from sharding_rules.compiler.structure import Origin
-from sharding_rules.diagnostics import source
+from sharding_rules.diagnostics import folding, policy, source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.planning import routes
 from sharding_rules.planning.layout import Grid
+from sharding_rules.planning.machine import Clock
 from sharding_rules.planning.plan import Transfer
 from sharding_rules.scheduling.candidates import Candidate
+from sharding_rules.scheduling.memory import Buffer
 from sharding_rules.scheduling.schedule import Move
+from sharding_rules.shim import private
 from sharding_rules.shim.private import core
 
 
@@ -61,6 +64,15 @@ class Site(NamedTuple):
         why = Why.within(self.names) if is_own else None
         return None if why is Why.PIN and not pins.is_pin(self.equations[0]) else why
 
+    @property
+    def bytes(self) -> float:
+        """What a device receives over all its runs."""
+        return self.origin.runs * sum(transfer.bytes for transfer in self.transfers)
+
+    def waiting(self, clock: Clock) -> float:
+        """The seconds that its collectives take in one run."""
+        return sum(clock.collective(*transfer[:3]) for transfer in self.transfers)
+
     def line(self, callers: Sequence[SourceLine]) -> SourceLine:
         """The user's line. `callers` is the stack of whatever lowers or explains the program."""
         stack = (f for eqn in self.equations for f in source.frames(eqn.source_info.traceback))
@@ -102,6 +114,41 @@ def sites(program: Program, outer: Origin | None = None) -> Iterator[Site]:
             )
         for body in program.inner.get(number, ()):
             yield from sites(body, origin)
+
+
+def argument_names(program: Program) -> list[str]:
+    """As JAX recorded them when it traced the program."""
+    names = private.opened(program.reading.top.jaxpr).debug_info.arg_names or ()
+    count = len(program.reading.top.inputs)
+    return list(names) if len(set(names)) == count else [f"args[{i}]" for i in range(count)]
+
+
+def largest_values(
+    program: Program, names: Sequence[str], count: int = 5
+) -> list[tuple[str, int, int]]:
+    """What takes most memory at the peak: descriptions, how many values fit each, and their bytes.
+
+    `names` has the name of each argument.
+    """
+    reading, arguments = program.reading, dict(zip(program.reading.top.inputs, names, strict=True))
+
+    def key(buffer: Buffer) -> tuple[str, str, tuple[str, ...] | None]:
+        value = reading.graph.values[buffer.value]
+        eqn, type_ = reading.origins[value.producer].eqn, policy.short(reading.types[buffer.value])
+        moved = "a moved copy of " * buffer.is_copy
+        if buffer.value in arguments:
+            return type_, f"{moved}the argument ", folding.stem(arguments[buffer.value])
+        if eqn is None:
+            return type_, f"{moved}a constant", None
+        line = source.blame(source.frames(eqn.source_info.traceback))
+        return type_, f"{moved}a value from {eqn.primitive.name} at {line}", None
+
+    found = []
+    for same in folding.grouped(program.schedule.memory.at_peak(), key):
+        type_, origin, stem = key(same[0])
+        name = folding.common_name([arguments[buffer.value] for buffer in same]) if stem else ""
+        found.append((f"{type_}, {origin}{name}", len(same), round(sum(b.bytes for b in same))))
+    return sorted(found, key=lambda entry: -entry[2])[:count]
 
 
 def _length(eqn: core.JaxprEqn) -> int:

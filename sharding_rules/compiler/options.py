@@ -1,7 +1,6 @@
 """From an equation to the scheduler's `Options` for it."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -89,6 +88,16 @@ def of_uneven_pin(aval: core.ShapedArray, spec: Spec, mesh: AbstractMesh) -> Opt
     return Options(avals.grid_of(mesh), layouts, layouts, Role.PORT, None, [rule], limits)
 
 
+@util.cache(max_size=4096)
+def of_statement(
+    aval: core.ShapedArray, has_operand: bool, mesh: AbstractMesh, grid: Grid
+) -> Options:
+    """For an argument, a result or a pin that may have any sharding that a type can state."""
+    dims, layouts = [parallel_dims(aval)], [layout_of(aval, mesh)]
+    limits, rule = Limits(uneven=False, deferring=False), Rule(dims * has_operand, dims)
+    return Options(grid, layouts * has_operand, layouts, Role.PORT, None, [rule], limits)
+
+
 def of_op(
     eqn: core.JaxprEqn, literals: Sequence[Any], mesh: AbstractMesh, is_free: bool
 ) -> Options:
@@ -145,7 +154,7 @@ def _rules(
     grid: Grid,
 ) -> list[Rule]:
     """The op's rule. One that has two ways gives it for operands in many shards, and in one."""
-    fn, devices = entry.rule, math.prod(grid.sizes.values())
+    fn, devices = entry.rule, grid.devices
     assert fn
     counts: list[registry.ShardCount] = [registry.shard_count]
     if registry.has_two_ways(fn):

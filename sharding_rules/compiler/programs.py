@@ -155,12 +155,12 @@ def _bodies(eqn: core.JaxprEqn) -> list[Any]:
     return list(filter(private.is_jaxpr, values))
 
 
-_listeners: list[Callable[[Program], None]] = []
+_listeners: list[Callable[[str, Program], None]] = []
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[Program], None]) -> Iterator[None]:
-    """Calls `listener` with every program on Explicit axes that is lowered meanwhile."""
+def listening(listener: Callable[[str, Program], None]) -> Iterator[None]:
+    """Calls `listener` with each program on Explicit axes that is lowered, after its name."""
     _listeners.append(listener)
     try:
         yield
@@ -168,6 +168,6 @@ def listening(listener: Callable[[Program], None]) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def announce(program: Program) -> None:
+def announce(name: str, program: Program) -> None:
     for listener in _listeners:
-        listener(program)
+        listener(name, program)

@@ -1,13 +1,17 @@
 """What the mode makes of a plan: strict mode's errors, and the warnings."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from jax.sharding import PartitionSpec
+
 from sharding_rules import settings
 from sharding_rules.diagnostics.source import SourceLine, blame, call_stack
 from sharding_rules.errors import GatherWarning, MemoryWarning, MissingRuleWarning, format_bytes
-from sharding_rules.planning.layout import Spec, to_partition_spec
+from sharding_rules.planning.costing import Costing
+from sharding_rules.planning.layout import Spec, is_prefix, to_partition_spec
 from sharding_rules.planning.machine import Machine
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim.private import core
@@ -19,7 +23,10 @@ _warned: set[tuple[type, SourceLine]] = set()
 
 def forbid_moves(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:
     """In strict mode, raises if an op's plan reshards an operand."""
-    for index in plan.moved_operands if settings.current().mode == "strict" else ():
+    if settings.current().mode != "strict" or not plan.moved_operands:
+        return
+    plan = _keeping_batch(plan)
+    for index in plan.moved_operands:
         shown = short(operands[index])
         need = plan.need(index, shown)
         need = f"needs {need}" if need else f"must reshard, as {plan.cause(index, shown)}"
@@ -30,6 +37,23 @@ def forbid_moves(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) ->
             share * plan.problem.operands[index].layout.nbytes,
             fix,
         )
+
+
+def _keeping_batch(plan: Plan) -> Plan:
+    """The plan to advise: if it can be, one that leaves the first dim of the data sharded.
+
+    To gather a small batch may be cheapest for one op, but the user's reshard would outlast it.
+    """
+    problem = plan.problem
+    leader = problem.rule.leader or 0
+    spec = problem.operands[leader].layout.spec
+    if not spec or is_prefix(spec[0], plan.operands[leader][0]):
+        return plan
+    if problem.constraints.allows(offer := problem.offers[leader]):
+        other = Costing(problem).plan(problem.constraints.merged(offer, problem.offers), math.inf)
+        if other and other.moved_operands and leader not in other.moved_operands:
+            return other
+    return plan
 
 
 def forbid_reshard(reason: str, plan: Plan, aval: core.ShapedArray) -> None:
@@ -46,9 +70,10 @@ def _forbidden(need: str, size: float, fix: str) -> Exception:
     )
 
 
-def warn_of_gather(subject: str, gathered: float, reason: str, line: SourceLine) -> None:
+def warn_of_gather(subject: str, size: float, times: int, reason: str, line: SourceLine) -> None:
+    in_all = f", in all over {times} runs of this line" if times > 1 else ""
     sentences = (
-        f"{subject} gathers {format_bytes(gathered)} onto each device.",
+        f"{subject} gathers {format_bytes(size)} onto each device{in_all}.",
         reason,
         "Reshard it yourself to say that this is meant, or raise `warn_bytes` in "
         "sharding_rules.mode.",
@@ -56,8 +81,22 @@ def warn_of_gather(subject: str, gathered: float, reason: str, line: SourceLine)
     _warn_once(GatherWarning, " ".join(filter(None, sentences)), line)
 
 
-def warn_of_memory(peak: float, machine: Machine, largest: Sequence[tuple[str, float]]) -> None:
-    values = "".join(f"\n  {format_bytes(size)}: {value}" for value, size in largest)
+def warn_of_traffic(size: float, share: float, line: SourceLine) -> None:
+    message = (
+        f"Each device receives {format_bytes(size)} of intermediate values in a run of this "
+        f"program, which is expected to take {share:.0%} of its time. This line receives most. "
+        "sharding_rules.explain names the argument or pin that causes it."
+    )
+    _warn_once(GatherWarning, message, line)
+
+
+def held(description: str, copies: int, size: int) -> str:
+    """Such as "8 GiB: 32 of f32[8@x,16], the argument w[*]"."""
+    return f"{format_bytes(size)}: {f'{copies} of ' * (copies > 1)}{description}"
+
+
+def warn_of_memory(peak: float, machine: Machine, largest: Sequence[tuple[str, int, int]]) -> None:
+    values = "".join(f"\n  {held(*entry)}" for entry in largest)
     message = (
         f"This program is expected to need {format_bytes(peak)} on each device, but the machine "
         f"{machine.name!r} has {format_bytes(machine.memory)}. "
@@ -85,7 +124,12 @@ def operand_name(index: int, count: int) -> str:
 
 
 def spec_text(spec: Spec) -> str:
-    return f"P({', '.join(map(repr, to_partition_spec(spec)))})"
+    return pasteable(to_partition_spec(spec))
+
+
+def pasteable(spec: PartitionSpec) -> str:
+    """As it is written in a program, whichever way this JAX prints it."""
+    return f"P({', '.join(map(repr, spec.partitions))})"
 
 
 def reshard_call(name: str, spec: Spec) -> str:

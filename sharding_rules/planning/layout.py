@@ -21,18 +21,23 @@ class Part(str):
 
     Attributes:
         axis: The mesh axis.
+        before: The size of the part that it follows, or 1.
         size: Its own size.
         stride: How many places along the mesh axis one step along it is.
     """
 
     axis: str
+    before: int
     size: int
     stride: int
 
     def __new__(cls, axis: str, before: int, size: int, stride: int) -> "Part":
         part = super().__new__(cls, f"{axis}:({before}){size}")
-        part.axis, part.size, part.stride = axis, size, stride
+        part.axis, part.before, part.size, part.stride = axis, before, size, stride
         return part
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int, int]]:
+        return Part, (self.axis, self.before, self.size, self.stride)
 
 
 def mesh_axis(axis: str) -> str:
@@ -61,6 +66,7 @@ class Grid:
 
     Attributes:
         sizes: The size of each axis, or of each of its parts.
+        devices: The product of those.
         count: The number of shards that some axes make.
         splitting: Some axes as their parts, and without those of size 1, which split nothing.
         shards: The number of shards that a spec makes.
@@ -75,6 +81,7 @@ class Grid:
             pair = parts[axis] = Part(axis, 1, major, minor), Part(axis, major, minor, 1)
             known |= {part: part.size for part in pair}
         self.sizes = {part: known[part] for axis in sizes for part in parts.get(axis, (axis,))}
+        self.devices = math.prod(sizes.values())
         self._key = tuple(self.sizes.items())
         # A plan asks these hundreds of times, and a hit in such a cache runs no Python.
         self.count = count = functools.cache(lambda axes: math.prod(known[a] for a in axes))

@@ -22,7 +22,7 @@ def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) ->
         if op.opcode in _ASKED_BY and (size := hlo.size_of(op.result)) >= large_bytes:
             types = [module.ops[op.operands[0]].result, op.result]
             description = " -> ".join(types if op.opcode == "copy" else map(_plain, types))
-            fused = ", inside a fusion" if _is_fused(module, op) else ""
+            fused = ", inside a fusion" if module.is_fused(op) else ""
             asked = op.jax_op in _ASKED_BY[op.opcode]
             copies.append(
                 Instruction(op.opcode, _source(module, op), description + fused, round(size), asked)
@@ -61,11 +61,6 @@ def _collectives(module: hlo.Module, rows: Sequence[Row]) -> Iterator[Instructio
 def _plain(result: str) -> str:
     """An HLO type without its layout."""
     return re.sub(r"\{[^}]*\}|/\*.*?\*/", "", result)
-
-
-def _is_fused(module: hlo.Module, op: hlo.Op) -> bool:
-    """Whether its result is used up inside a fusion, and so never written to memory."""
-    return op.caller is not None and op.caller.opcode == "fusion" and any(module.users(op))
 
 
 def _source(module: hlo.Module, op: hlo.Op) -> SourceLine:

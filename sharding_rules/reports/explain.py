@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from sharding_rules import settings
-from sharding_rules.compiler import programs
+from sharding_rules.compiler import ledger, programs
+from sharding_rules.compiler.programs import Program
+from sharding_rules.reports import calls, causes, estimating, sites
 from sharding_rules.reports import compiled as compiled_programs
-from sharding_rules.reports import sites
 from sharding_rules.reports.report import Report
 from sharding_rules.reports.rows import Row
 from sharding_rules.shim import private, switch
@@ -27,8 +26,9 @@ def explain(
     large_bytes: int = 2**18,
     **kwargs: Any,
 ) -> Report:
-    """Reports each op of `fn(*args, **kwargs)` that communicates or that stock JAX would refuse.
+    """Reports the time, memory and traffic of `fn(*args, **kwargs)`, and what causes them.
 
+    There is a row for each op that communicates, or that stock JAX would refuse.
     It runs nothing, and traces in the mode "resolve" whatever the present one is. It keeps the
     mode's `machine` and `schedule`, and a jitted function's `out_shardings` and donation.
 
@@ -41,14 +41,14 @@ def explain(
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, but got {fn!r}.")
-    machine = settings.current().machine or settings.from_environment().machine
-    with (
-        switch.in_this_thread(),
-        settings.mode("resolve", warn_bytes=math.inf, machine=machine),
-        _mesh_context((args, kwargs)),
-    ):
-        traced = _trace(fn, args, kwargs)
-        report = _report(traced)
+    with resolving(), _mesh_context((args, kwargs)):
+        traced: Any
+        if isinstance(fn, jax.stages.Wrapped):
+            traced, names = fn.trace(*args, **kwargs), None
+        else:
+            call = calls.Call(fn, args, kwargs)
+            traced, names = jax.jit(call.on_arrays()).trace(*call.arrays), call.names
+        report = report_on(traced, scheduled(traced), names)
         if not compiled:
             return report
         if jax.sharding.get_mesh().empty and not jax.sharding.get_abstract_mesh().empty:
@@ -57,64 +57,54 @@ def explain(
                 "on a mesh from jax.make_mesh, or leave compiled=False."
             )
         program = compiled_programs.read(traced.lower().compile(), report.rows, large_bytes)
-        return Report(report.rows, program)
+        return dataclasses.replace(report, compiled=program)
+
+
+@contextlib.contextmanager
+def resolving() -> Iterator[None]:
+    """The plugin is on in this thread, in the mode "resolve" and without warnings of traffic."""
+    machine = settings.current().machine or settings.from_environment().machine
+    with switch.in_this_thread(), settings.mode("resolve", warn_bytes=math.inf, machine=machine):
+        yield
 
 
 def _mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
     """Enters the mesh of the arguments, if the caller has set none."""
-    meshes = [
-        getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(arguments)
-    ]
-    mesh = next((mesh for mesh in meshes if mesh is not None and not mesh.empty), None)
+    mesh = next(filter(None, map(calls.mesh_of, jax.tree.leaves(arguments))), None)
     if mesh is None or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
-    return (
-        jax.set_mesh(mesh)
-        if isinstance(mesh, jax.sharding.Mesh)
-        else jax.sharding.use_abstract_mesh(mesh)
-    )
+    return calls.entering(mesh)
 
 
-def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
-    """Arrays are traced. Other leaves, such as an Equinox module's functions, stay as they are."""
-    if isinstance(fn, jax.stages.Wrapped):
-        return fn.trace(*args, **kwargs)
-    leaves, structure = jax.tree.flatten((args, kwargs))
-    kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
-
-    @functools.wraps(fn, ["__name__"], [])
-    def on_arrays(traced: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(
-            structure, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
-        )
-        return [
-            leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)
-        ]
-
-    return jax.jit(on_arrays).trace(arrays)
-
-
-def from_rows(rows: Iterable[Row]) -> Report:
-    return Report(sorted(rows, key=lambda row: -row.bytes))
-
-
-def _report(traced: Any) -> Report:
-    """The report on what `jax.jit(fn).trace(...)` returns."""
-    jaxpr, params = traced.lojax.jaxpr, traced.lojax._params
-    live = private.discharged(jaxpr)
+def scheduled(traced: Any) -> Program:
+    """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
+    live, params = private.discharged(traced.lojax.jaxpr), traced.lojax._params
     devices = private.get_concrete_mesh()
-    program = programs.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
+    return programs.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
+
+
+def of_program(
+    program: Program, names: list[str] | None = None, unused: Iterable[Row] = ()
+) -> Report:
+    """`names` has the name of each argument, and `unused` the rows of ops that were dropped."""
+    if names is None or not len(set(names)) == len(names) == len(program.reading.top.inputs):
+        names = ledger.argument_names(program)
+    rows = sorted([*sites.rows(program), *unused], key=lambda row: -row.bytes)
+    return Report(rows, None, estimating.estimate(program, names), causes.causes(program, names))
+
+
+def report_on(traced: Any, program: Program, names: list[str] | None) -> Report:
+    """The report on a traced function, given its `scheduled` program."""
     # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
-    dropped = _refusals(jaxpr)
-    for key in _refusals(live):
+    dropped = _refusals(traced.lojax.jaxpr)
+    for key in _refusals(program.reading.top.jaxpr):
         dropped.pop(key, None)
     why = "Its result is not used, so it does not run."
     unused = (
         dataclasses.replace(row, method="none", reason=why, transfers=[], moves=[])
         for row in dropped.values()
     )
-    return from_rows([*sites.rows(program), *unused])
+    return of_program(program, names, unused)
 
 
 def _refusals(jaxpr: Any) -> dict[Any, Row]:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
+from sharding_rules.diagnostics import policy
 from sharding_rules.diagnostics.source import SourceLine
-from sharding_rules.errors import format_bytes
-from sharding_rules.planning.layout import Spec
+from sharding_rules.errors import format_bytes, format_seconds
+from sharding_rules.planning.layout import Spec, joined
 from sharding_rules.reports import text
+from sharding_rules.reports.estimates import Estimate, Time
 from sharding_rules.reports.rows import Compiled, Move, Row, Summary
 
 _STYLE = """
@@ -23,20 +25,30 @@ _STYLE = """
 .sr .bar { background: #3b7dd8; height: .5em; min-width: 1px; border-radius: 2px }
 .sr .totals { display: flex; flex-wrap: wrap; gap: 0 3em; align-items: start }
 .sr .totals td, .sr .totals th { padding: .1em .6em }
+.sr .half { flex: 1 1 32em }
+.sr .stack { display: flex }
+.sr .stack .bar { min-width: 0; border-radius: 0 }
+.sr .wait { background: #d2600f }
 .sr .flag { color: #d2600f }
 .sr svg { display: block }
 .sr svg text { font: 10px ui-monospace, monospace; fill: currentColor }
 """
 
 _SIDE, _MOST_CUTS = 48, 16
+_MOST_LINES, _CHART = 8, (460, 160)
 
 
 def render(report: Summary) -> str:
-    parts = [f"<p><b>{escape(text.headline(report))}</b></p>"]
+    parts = [_forecast(report.estimate)] if report.estimate else []
+    if report.causes:
+        advice = "".join(f"<li>{escape(text.advice(cause))}</li>" for cause in report.causes)
+        parts.append(f'<p><b class="flag">Causes</b></p><ul>{advice}</ul>')
+    parts.append(f"<p><b>{escape(text.headline(report))}</b></p>")
     parts.append(
         f'<div class="totals">{"".join(_totals(*group) for group in text.groups(report))}</div>'
     )
-    largest = max((row.bytes for row in report.rows), default=0)
+    rows = report.folded_rows
+    largest = max((row.bytes for row in rows), default=0)
     titles = (
         "Bytes per device",
         "Line",
@@ -44,10 +56,56 @@ def render(report: Summary) -> str:
         "Method and reason",
         "Shards (one device's in blue)",
     )
-    parts.append(_table(titles, [_row(row, largest) for row in report.rows]))
+    parts.append(_table(titles, [_row(row, largest) for row in rows]))
     if report.compiled:
         parts.append(_compiled(report.compiled))
     return f'<div class="sr"><style>{_STYLE}</style>{"".join(parts)}</div>'
+
+
+def _forecast(estimate: Estimate) -> str:
+    sentences = "<br>".join(map(escape, text.forecast(estimate)))
+    charts = _times(estimate) + _memory(estimate)
+    return f'<p><b>{sentences}</b></p><div class="totals">{charts}</div>'
+
+
+def _times(estimate: Estimate) -> str:
+    """The dearest lines, each with a bar of its arithmetic and its communication."""
+    dearest = list(estimate.by_line.items())[:_MOST_LINES]
+    longest = max((time.total for _, time in dearest), default=0)
+
+    def bars(time: Time) -> str:
+        parts = zip(("bar", "bar wait"), time, strict=True)
+        return "".join(
+            f'<div class="{kind}" style="width:{100 * seconds / longest:.1f}%"></div>'
+            for kind, seconds in parts
+        )
+
+    rows = (
+        f'<tr>{_source(line)}<td class="size">{format_seconds(time.total)}'
+        f'<div class="stack">{bars(time)}</div></td></tr>'
+        for line, time in dearest
+    )
+    title = 'Time by line: arithmetic, and <span class="flag">communication</span>'
+    return f'<table class="half"><tr><th colspan="2">{title}</th></tr>{"".join(rows)}</table>'
+
+
+def _memory(estimate: Estimate) -> str:
+    """Memory in program order, with the machine's as a line if the peak is near or above it."""
+    (width, height), peak, capacity = _CHART, estimate.peak_bytes, estimate.machine.memory
+    top = max(peak, capacity if capacity < 2 * peak else 0, 1)
+    step = width / len(estimate.memory)
+    outline = "".join(f"V{height * (1 - size / top):.1f}h{step:.2f}" for size in estimate.memory)
+    limit = f'<path d="M0 {height * (1 - capacity / top):.1f}h{width}" stroke="#d2600f"/>'
+    chart = (
+        f'<svg width="{width}" height="{height + 30}" role="img" aria-label="Memory over the run">'
+        f'<text y="10">{format_bytes(top)}</text><g transform="translate(0 15)">'
+        f'<path d="M0 {height}{outline}V{height}z" fill="#3b7dd8"/>{limit * (capacity <= top)}'
+        f'<text y="{height + 12}">first op</text>'
+        f'<text x="{width}" y="{height + 12}" text-anchor="end">last op</text></g></svg>'
+    )
+    largest = "".join(f"<small>{escape(policy.held(*entry))}</small>" for entry in estimate.largest)
+    title = "<tr><th>Memory, and the largest values at its peak</th></tr>"
+    return f'<table class="half">{title}<tr><td>{chart}{largest}</td></tr></table>'
 
 
 def _totals(title: str, totals: Mapping[Any, int]) -> str:
@@ -129,7 +187,7 @@ def _grid(move: Move, spec: Spec, dims: list[int], left: int) -> str:
     down, across = (*counts, 1)[:2]
     cuts = [f"M0 {_SIDE * i / down:.1f}h{_SIDE}" for i in range(down + 1)]
     cuts += [f"M{_SIDE * i / across:.1f} 0v{_SIDE}" for i in range(across + 1)]
-    label = " | ".join(",".join(spec[d]) or "-" for d in dims)
+    label = " | ".join(",".join(joined(spec[d])) or "-" for d in dims)
     return (
         f'<g transform="translate({left} 15)">'
         f'<rect width="{_SIDE / across:.1f}" height="{_SIDE / down:.1f}" fill="#3b7dd8"/>'

@@ -4,17 +4,56 @@ import shutil
 from typing import Any
 
 from sharding_rules.reports import page, text
+from sharding_rules.reports.estimates import Estimate
 from sharding_rules.reports.rows import Summary
 
 
 class Report(Summary):
-    """What moves in a program, the costliest op first. All sizes are bytes per device.
+    """What a program costs, and what moves in it. Every figure is for one device.
 
     It prints as a table, and shows in a notebook as HTML.
     """
 
+    @property
+    def seconds(self) -> float:
+        """The time of one run on the machine: `arithmetic_seconds` and `communication_seconds`."""
+        return self._estimate.time.total
+
+    @property
+    def arithmetic_seconds(self) -> float:
+        return self._estimate.time.arithmetic
+
+    @property
+    def communication_seconds(self) -> float:
+        return self._estimate.time.communication
+
+    @property
+    def flops(self) -> float:
+        return self._estimate.flops
+
+    @property
+    def repeated_share(self) -> float:
+        """The part of `flops` that is spent because several devices do the same work."""
+        return self._estimate.repeated
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory in use at once, arguments included."""
+        return self._estimate.peak_bytes
+
+    @property
+    def fits(self) -> bool:
+        """Whether the machine has `peak_bytes` of memory."""
+        return self._estimate.fits
+
+    @property
+    def _estimate(self) -> Estimate:
+        if self.estimate is None:
+            raise AttributeError("A Report that was made from rows alone has no estimate.")
+        return self.estimate
+
     def to_text(self, width: int | None = None, limit: int | None = 20) -> str:
-        """The table, in `width` columns or the terminal's, with at most `limit` rows."""
+        """The table, in `width` columns or the terminal's, with `limit` entries a section."""
         return text.render(self, width or shutil.get_terminal_size((100, 24)).columns, limit)
 
     def to_html(self) -> str:
@@ -24,6 +63,8 @@ class Report(Summary):
     def to_dict(self) -> dict[str, Any]:
         """Plain data, which `json.dumps` takes."""
         return {
+            **(self.estimate.to_dict() if self.estimate else {}),
+            "causes": [{**cause._asdict(), "spec": list(cause.spec)} for cause in self.causes],
             "total_bytes": self.total_bytes,
             "by_axis": self.by_axis,
             "by_collective": self.by_collective,

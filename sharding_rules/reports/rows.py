@@ -1,12 +1,14 @@
 """The entries of a report."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sharding_rules.diagnostics import folding
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.planning.layout import Shape, Spec
 from sharding_rules.planning.plan import Transfer
+from sharding_rules.reports.estimates import Cause, Estimate
 
 
 class Move(NamedTuple):
@@ -36,6 +38,7 @@ class Row:
         stock_fix: The `reshard` or `out_sharding=` that says the same to stock JAX, if any.
         transfers: The collectives of one run.
         moves: The arrays that are resharded.
+        recomputed: Whether it is a forward op that a remat runs again in the backward pass.
     """
 
     op: str
@@ -50,6 +53,7 @@ class Row:
     stock_fix: str | None
     transfers: Sequence[Transfer]
     moves: Sequence[Move]
+    recomputed: bool = False
 
     @property
     def bytes(self) -> int:
@@ -59,7 +63,8 @@ class Row:
     @property
     def label(self) -> str:
         """Such as "dot_general (backward) x12"."""
-        return self.op + " (backward)" * self.backward + f" x{self.count}" * (self.count != 1)
+        stage = " (recomputed)" if self.recomputed else " (backward)" * self.backward
+        return self.op + stage + f" x{self.count}" * (self.count != 1)
 
     @property
     def signature(self) -> str:
@@ -69,6 +74,7 @@ class Row:
         plain = (
             "op",
             "backward",
+            "recomputed",
             "count",
             "method",
             "bytes",
@@ -134,12 +140,15 @@ class Compiled:
             "copies": [entry.to_dict() for entry in self.copies],
         }
 
-    def listing(self) -> list[tuple[Instruction, str]]:
-        """Each instruction, with where it comes from in words."""
+    def listings(self) -> list[list[tuple[Instruction, str]]]:
+        """The collectives and the copies, each with where it comes from in words."""
         return [
-            *((c, "predicted" if c.expected else "NOT PREDICTED") for c in self.collectives),
-            *((c, "asked for" if c.expected else "added by XLA") for c in self.copies),
+            [(c, "predicted" if c.expected else "NOT PREDICTED") for c in self.collectives],
+            [(c, "asked for" if c.expected else "added by XLA") for c in self.copies],
         ]
+
+    def listing(self) -> list[tuple[Instruction, str]]:
+        return [entry for listing in self.listings() for entry in listing]
 
 
 def signature(operands: Sequence[str], results: Sequence[str]) -> str:
@@ -158,6 +167,30 @@ class Summary:
 
     rows: Sequence[Row]
     compiled: Compiled | None = None
+    estimate: Estimate | None = None
+    causes: Sequence[Cause] = ()
+
+    @property
+    def folded_rows(self) -> list[Row]:
+        """The rows, with those of repeated layers as one whose count is their sum."""
+
+        def key(row: Row) -> Hashable:
+            return (
+                row.op,
+                row.source,
+                row.backward,
+                row.recomputed,
+                row.signature,
+                row.method,
+                row.reason,
+                *(t[:3] for t in row.transfers),
+            )
+
+        rows = (
+            dataclasses.replace(same[0], count=sum(row.count for row in same))
+            for same in folding.grouped(self.rows, key)
+        )
+        return sorted(rows, key=lambda row: -row.bytes)
 
     @property
     def total_bytes(self) -> int:
@@ -177,7 +210,7 @@ class Summary:
     def by_line(self) -> dict[SourceLine, int]:
         return self._totals(lambda row, transfer: row.source)
 
-    def _totals(self, key: Any) -> dict[Any, int]:
+    def _totals(self, key: Callable[[Row, Transfer], Hashable]) -> dict[Any, int]:
         totals: dict[Any, float] = {}
         for row in self.rows:
             for transfer in row.transfers:

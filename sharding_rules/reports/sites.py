@@ -57,6 +57,7 @@ def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row
             t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in site.transfers
         ],
         moves=list(_moves(site)),
+        recomputed="rematted_computation" in site.names,
     )
 
 

@@ -4,7 +4,9 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sharding_rules.errors import format_bytes
+from sharding_rules.diagnostics import policy
+from sharding_rules.errors import format_bytes, format_flops, format_seconds
+from sharding_rules.reports.estimates import Cause, Estimate
 from sharding_rules.reports.rows import Compiled, Row, Summary
 
 _SIZE = len("1023.9 KiB")
@@ -12,25 +14,62 @@ _SIZE = len("1023.9 KiB")
 
 def render(report: Summary, width: int, limit: int | None) -> str:
     width = max(width, 40)
-    lines = _wrapped(headline(report), width, 0)
+    lines: list[str] = []
+    if report.estimate:
+        lines += [line for part in forecast(report.estimate) for line in _wrapped(part, width, 0)]
+        largest = (policy.held(*entry) for entry in report.estimate.largest[:limit])
+        lines += [line for entry in largest for line in _wrapped(entry, width, 2)]
+    if causes := report.causes[:limit]:
+        lines += ["", "Causes:", *(line for c in causes for line in _wrapped(advice(c), width, 2))]
+    lines += [""] * bool(lines) + _wrapped(headline(report), width, 0)
     for title, totals in groups(report):
-        lines += _wrapped(f"By {title}: {_listed(totals)}", width, 0)
-    shown = report.rows[:limit]
-    cells = [(format_bytes(row.bytes), str(row.source), row.label, row.method) for row in shown]
-    lines += _table(("bytes", "line", "op", "method"), cells, list(map(_details, shown)), width)
-    if rest := report.rows[len(shown) :]:
-        size = format_bytes(sum(row.bytes for row in rest))
-        lines += _wrapped(
-            f"... and {len(rest)} more, of {size} in all: see to_text(limit=None).", width, 0
-        )
+        lines += _wrapped(f"By {title}: {_listed(totals, limit)}", width, 0)
+    rows = report.folded_rows
+    cells = [(format_bytes(r.bytes), str(r.source), r.label, r.method) for r in rows[:limit]]
+    lines += _table(
+        ("bytes", "line", "op", "method"), cells, list(map(_details, rows[:limit])), width
+    )
+    lines += _left_out([row.bytes for row in rows[len(cells) :]], width)
     if report.compiled:
         lines += ["", *_wrapped(compiled_headline(report.compiled), width, 0)]
-        listing = report.compiled.listing()
-        cells = [(format_bytes(i.bytes), str(i.source), i.kind, origin) for i, origin in listing]
-        lines += _table(
-            ("bytes", "line", "op", "origin"), cells, [[i.description] for i, _ in listing], width
-        )
+        for listing in report.compiled.listings():
+            shown = listing[:limit]
+            cells = [(format_bytes(i.bytes), str(i.source), i.kind, origin) for i, origin in shown]
+            details = [[entry.description] for entry, _ in shown]
+            lines += _table(("bytes", "line", "op", "origin"), cells, details, width)
+            lines += _left_out([entry.bytes for entry, _ in listing[len(shown) :]], width)
     return "\n".join(lines)
+
+
+def forecast(estimate: Estimate) -> list[str]:
+    """The sentences that open a report."""
+    time, machine = estimate.time, estimate.machine
+    return [
+        f"Time: about {format_seconds(time.total)} on {machine.name}, of which "
+        f"{format_seconds(time.arithmetic)} is arithmetic and "
+        f"{format_seconds(time.communication)} communication.",
+        f"Work: {format_flops(estimate.flops)} on each device, of which {estimate.repeated:.0%} "
+        "is repeated across devices.",
+        f"Memory: {format_bytes(estimate.peak_bytes)} at the peak, which "
+        f"{'fits' if estimate.fits else 'DOES NOT FIT'} in {format_bytes(machine.memory)}.",
+    ]
+
+
+def advice(cause: Cause) -> str:
+    fewer = f" and {format_bytes(cause.bytes)} of traffic" if cause.bytes > 0 else ""
+    more = f", for {format_bytes(cause.memory)} more memory" if cause.memory > 0 else ""
+    return (
+        f"{cause.name[0].upper()}{cause.name[1:]} is {cause.type}. As "
+        f"{policy.pasteable(cause.spec)} it would save "
+        f"{format_seconds(cause.seconds)}{fewer}{more}."
+    )
+
+
+def _left_out(sizes: Sequence[int], width: int) -> list[str]:
+    rest = (
+        f"... and {len(sizes)} more, of {format_bytes(sum(sizes))} in all: see to_text(limit=None)."
+    )
+    return _wrapped(rest, width, 0) if sizes else []
 
 
 def headline(report: Summary) -> str:
@@ -63,8 +102,9 @@ def groups(report: Summary) -> list[tuple[str, Mapping[Any, int]]]:
     return [(title, totals) for title, totals in found if totals]
 
 
-def _listed(totals: Mapping[Any, int]) -> str:
-    return "; ".join(f"{name} {format_bytes(size)}" for name, size in totals.items())
+def _listed(totals: Mapping[Any, int], limit: int | None) -> str:
+    entries = [f"{name} {format_bytes(size)}" for name, size in totals.items()]
+    return "; ".join(entries[:limit] + ["..."] * (entries[:limit] != entries))
 
 
 def _details(row: Row) -> list[str]:

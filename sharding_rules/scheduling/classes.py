@@ -121,7 +121,7 @@ def _followers(graph: Graph, classes: dict[int, dict[int, int]]) -> dict[int, di
 def _members(graph: Graph, held: dict[int, int], follower: dict[int, int]) -> Iterator[Member]:
     """A class's factors. One whose size is near a rounder size of the class is cut for that."""
     sizes = {op: graph.ops[op].options.sizes[factor] for op, factor in sorted(held.items())}
-    devices, anchors, extents = math.prod(graph.grid.sizes.values()), list[int](), {}
+    devices, anchors, extents = graph.grid.devices, list[int](), {}
     for size in sorted(dict.fromkeys(sizes.values()), key=lambda n: -math.gcd(n, devices**2)):
         scaled = (a * 2**k // 64 for a in anchors for k in range(13) if a * 2**k % 64 == 0)
         nearest = min(scaled, key=lambda extent: abs(extent - size), default=0)

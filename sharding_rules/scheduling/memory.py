@@ -63,6 +63,7 @@ class Buffer(NamedTuple):
     bytes: float
     first: int
     last: int
+    is_copy: bool = False
 
 
 class Usage(NamedTuple):
@@ -79,7 +80,7 @@ class Usage(NamedTuple):
     @classmethod
     def of(cls, buffers: Iterable[Buffer], length: int) -> "Usage":
         buffers, changes = list(buffers), np.zeros(length + 2)
-        for _, size, first, last in buffers:
+        for _, size, first, last, _ in buffers:
             changes[first] += size
             changes[last + 1] -= size
         return cls(np.cumsum(changes)[: length + 1], buffers)
@@ -92,8 +93,6 @@ class Usage(NamedTuple):
     def peak_time(self) -> int:
         return int(self.timeline.argmax())
 
-    def largest(self, count: int) -> list[Buffer]:
-        """The largest of the buffers that are in use at the peak."""
+    def at_peak(self) -> list[Buffer]:
         time = self.peak_time
-        live = (buffer for buffer in self.buffers if buffer.first <= time <= buffer.last)
-        return sorted(live, key=lambda buffer: -buffer.bytes)[:count]
+        return [buffer for buffer in self.buffers if buffer.first <= time <= buffer.last]

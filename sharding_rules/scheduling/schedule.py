@@ -112,16 +112,18 @@ class Schedule:
         """In seconds. None of it is taken to overlap with arithmetic."""
         return sum(runs * self.clock.collective(*t[:3]) for runs, t in self._all_transfers())
 
+    def work(self, number: int) -> tuple[float, float]:
+        """The arithmetic of one run of an op, and the bytes that it is charged for touching."""
+        if self.lifetimes.is_generated[number]:
+            return 0, 0
+        share = FUSED_SHARE if self.lifetimes.is_fused[number] else 1
+        return self.chosen[number].flops, self.chosen[number].touched * share
+
     @functools.cached_property
     def arithmetic(self) -> float:
         """In seconds, memory traffic included."""
-        lives = self.lifetimes
-        ops = zip(self.graph.ops, self.chosen, lives.is_fused, lives.is_generated, strict=True)
-        return sum(
-            op.region.runs * self.clock.work(c.flops, c.touched * (FUSED_SHARE if fused else 1))
-            for op, c, fused, generated in ops
-            if not generated
-        )
+        ops = enumerate(self.graph.ops)
+        return sum(op.region.runs * self.clock.work(*self.work(number)) for number, op in ops)
 
     @property
     def seconds(self) -> float:
@@ -141,14 +143,14 @@ class Schedule:
             value = graph.values[move.value]
             # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
             size = block_bytes(grid, value.shape, value.itemsize, move.target)
-            yield Buffer(move.value, size, move.first, move.last)
+            yield Buffer(move.value, size, move.first, move.last, is_copy=True)
         for number, (op, candidate) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if (plan := candidate.plan) and plan.traffic:  # a typed op holds what it has moved
                 for index in plan.moved_operands:
                     if use := op.operands[index]:
                         size = plan.problem.operands[index].layout.nbytes
                         size /= plan.problem.grid.shards(plan.operands[index])
-                        yield Buffer(use.value, size, number, number)
+                        yield Buffer(use.value, size, number, number, is_copy=True)
 
 
 def transfers(route: Route, nbytes: float) -> list[Transfer]:

@@ -5,7 +5,7 @@ import numpy as np
 from sharding_rules.planning.layout import Axes
 from sharding_rules.planning.machine import Clock
 from sharding_rules.scheduling import parts
-from sharding_rules.scheduling.costs import Costs
+from sharding_rules.scheduling.costs import Costs, State
 from sharding_rules.scheduling.graph import Graph
 from sharding_rules.scheduling.memory import Lifetimes
 from sharding_rules.scheduling.schedule import Schedule
@@ -30,6 +30,41 @@ def typed(graph: Graph, clock: Clock) -> Schedule:
     return Schedule(graph, Lifetimes(graph), clock, [op.options.typed for op in graph.ops])
 
 
+class Search:
+    """The solver at work on one graph, under one price on memory after another.
+
+    Attributes:
+        state: The candidates so far.
+        peaks: When the schedules so far have needed most memory. The price is highest there.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        lifetimes: Lifetimes,
+        clock: Clock,
+        sets: list[Axes],
+        frugal: bool = False,
+    ) -> None:
+        self._graph, self._lifetimes, self._clock = graph, lifetimes, clock
+        self.costs = Costs(graph, lifetimes, clock, FRUGAL_WEIGHT if frugal else 1)
+        self._solver = Solver(self.costs, sets, frugal)
+        self.state = self.costs.state([op.options.start for op in graph.ops])
+        self.peaks: list[int] = []
+
+    def solved(self, price: float, is_thorough: bool = True) -> Schedule:
+        """Improves the state, at so many seconds for a byte of peak memory."""
+        self.costs.set_prices(price * _spread(len(self._graph.ops) + 1, self.peaks))
+        self.state = (self._solver.solved if is_thorough else self._solver.improved)(self.state)
+        found = self.schedule()
+        self.peaks.append(found.memory.peak_time)
+        return found
+
+    def schedule(self, state: State | None = None) -> Schedule:
+        chosen = self.costs.chosen(self.state if state is None else state)
+        return Schedule(self._graph, self._lifetimes, self._clock, chosen)
+
+
 def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
     """The solver's schedule for `graph` if it is clearly better than `baseline`, or else that.
 
@@ -41,20 +76,14 @@ def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
     graph = graph if frugal else parts.with_parts(graph)
     if not any(op.options.is_free for op in graph.ops) or not (sets := axis_sets(graph)):
         return baseline
-    clock = baseline.clock
     lifetimes = baseline.lifetimes if graph is baseline.graph else Lifetimes(graph)
-    costs = Costs(graph, lifetimes, clock, FRUGAL_WEIGHT if frugal else 1)
-    solver, state = Solver(costs, sets, frugal), costs.state([op.options.start for op in graph.ops])
-    found, peaks, rise = [baseline], list[int](), 1.0
+    search, found, rise = Search(graph, lifetimes, baseline.clock, sets, frugal), [baseline], 1.0
     for attempt in range(2 + MOST_RISES):
-        costs.set_prices(rise * _price(found[-1]) * _spread(len(graph.ops) + 1, peaks))
-        state = solver.improved(state) if attempt else solver.solved(state)
-        found.append(Schedule(graph, lifetimes, clock, costs.chosen(state)))
-        peaks.append(found[-1].memory.peak_time)
+        found.append(search.solved(rise * memory_price(found[-1]), is_thorough=not attempt))
         if attempt and _fits(found[-1]):
             break
         rise *= PRICE_RISE if attempt else 1
-    price = _price(found[2])
+    price = memory_price(found[2])
 
     def rank(schedule: Schedule) -> tuple[float, float]:
         """Memory beyond the machine's counts first, if it could be avoided; then the whole cost."""
@@ -83,7 +112,7 @@ def axis_sets(graph: Graph) -> list[Axes]:
     return sorted(sets, key=lambda axes: -len(axes))
 
 
-def _price(schedule: Schedule) -> float:
+def memory_price(schedule: Schedule) -> float:
     """The seconds that a byte of peak memory is worth."""
     return MEMORY_PRICE * schedule.seconds / max(schedule.memory.peak, 1)
 

@@ -1,5 +1,6 @@
 """A mesh axis may lie across two factors, as over key heads and the queries that share each."""
 
+import pickle
 from functools import partial
 
 import jax
@@ -48,6 +49,7 @@ class AxisPartsTest(ConformanceTest):
         self.assertEqual(list(report.by_collective), ["all-gather"])
         self.assertLessEqual(report.total_bytes, 4096 * 128 * 4)  # one key head
         self.assertEqual(list(report.by_axis), ["y"])
+        self.assertEqual(pickle.loads(pickle.dumps(report)).to_dict(), report.to_dict())
 
     @parameterized.parameters(range(6))
     def test_random_schedules(self, seed):

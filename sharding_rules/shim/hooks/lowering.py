@@ -27,7 +27,7 @@ def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
     except Exception as error:  # what stock runs must still run, and each op has its own plan
         programs.warn_unscheduled(f"reading or writing it failed with {error!r}")
         return stock(name, jaxpr, **options)
-    programs.announce(program)
+    programs.announce(name, program)
     review.program(program)
     return stock(name, emitted, **options)
 

@@ -162,7 +162,9 @@ def attention(stock: Fn, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any
     No type can then hold the heads' axes inside it. We give the result the query's sharding.
     """
     result, aval = stock(query, key, *args, **kwargs), avals.type_of(query)
-    if aval is None or np.shape(key)[-2] % registry.shard_count(aval, -2) == 0:
+    if aval is None or min(aval.ndim, np.ndim(key)) < 2:
+        return result
+    if np.shape(key)[-2] % registry.shard_count(aval, -2) == 0:
         return result
     return jax.tree.map(lambda x: moves.match(x, aval, Why.RESULT), result)
 

@@ -1,0 +1,80 @@
+"""A call of the user's function, as one on its arrays alone."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+_ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
+
+
+class Call:
+    """Leaves that are not arrays, such as an Equinox module's functions, stay as they are.
+
+    Attributes:
+        arrays: The arrays among the arguments' leaves.
+        names: The name of each, such as `params['embed']`.
+        owners: For each, the position or the keyword of its argument.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._fn = fn
+        found, self._structure = jax.tree.flatten_with_path((args, kwargs))
+        self._leaves = [leaf for _, leaf in found]
+        paths = [path for path, leaf in found if isinstance(leaf, _ARRAYS)]
+        self.arrays: list[Any] = [leaf for leaf in self._leaves if isinstance(leaf, _ARRAYS)]
+        self.owners = [path[1].key if path[0].idx else path[1].idx for path in paths]
+        titles = dict[Any, str](enumerate(itertools.islice(_parameters(fn), len(args))))
+        self.names = [
+            f"{titles.get(owner, owner)}{jax.tree_util.keystr(path[2:])}"
+            for owner, path in zip(self.owners, paths, strict=True)
+        ]
+
+    def on_arrays(self) -> Callable[..., list[jax.Array]]:
+        """A function from values for `arrays` to the arrays among the results."""
+
+        @functools.wraps(self._fn, ["__name__"], [])
+        def fn(*arrays: Any) -> list[jax.Array]:
+            args, kwargs = self._rebuilt(arrays, lambda leaf: leaf)
+            results = jax.tree.leaves(self._fn(*args, **kwargs))
+            return [leaf for leaf in results if isinstance(leaf, jax.Array)]
+
+        del fn.__wrapped__  # JAX would take the signature from it
+        return fn
+
+    def like_args(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Trees like the positional arguments, with `values` for the arrays and None elsewhere."""
+        return tuple(self._rebuilt(values, lambda leaf: None)[0])
+
+    def _rebuilt(self, values: Sequence[Any], other: Callable[[Any], Any]) -> Any:
+        rest = iter(values)
+        leaves = [next(rest) if isinstance(x, _ARRAYS) else other(x) for x in self._leaves]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def _parameters(fn: Callable[..., Any]) -> Iterator[str]:
+    """The names of a function's positional arguments, without end."""
+    names = []
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        found = inspect.signature(fn).parameters.values()
+        names = [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    yield from names
+    yield from (f"args[{index}]" for index in itertools.count(len(names)))
+
+
+def mesh_of(x: Any) -> Mesh | AbstractMesh | None:
+    """The mesh that a leaf is sharded on, if any."""
+    mesh = getattr(getattr(x, "sharding", None), "mesh", None)
+    return None if mesh is None or mesh.empty else mesh
+
+
+def entering(mesh: Mesh | AbstractMesh) -> contextlib.AbstractContextManager[Any]:
+    return jax.set_mesh(mesh) if isinstance(mesh, Mesh) else jax.sharding.use_abstract_mesh(mesh)

@@ -1,0 +1,241 @@
+"""Chooses the shardings of a function's arguments."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from sharding_rules.compiler import loosening, machines, reading
+from sharding_rules.compiler.programs import Program
+from sharding_rules.diagnostics import policy
+from sharding_rules.errors import DoesNotFitError, format_bytes
+from sharding_rules.planning.layout import to_partition_spec
+from sharding_rules.planning.machine import Clock
+from sharding_rules.reports import calls, explain
+from sharding_rules.reports.suggestion import Leaf, Suggestion
+from sharding_rules.scheduling import alternatives
+from sharding_rules.shim import private
+
+USABLE_MEMORY = 0.85
+"""The part of a machine's memory that is spent by default. The rest covers the estimate's error."""
+
+CHEAPER, DEARER = (1 / 64, 1 / 4), (4, 16, 256)
+"""Factors on the price of memory: those tried if the usual price fits, and if it does not."""
+
+LARGEST_MINOR_AXIS = 16
+
+Shardings = tuple[NamedSharding, ...]
+
+
+def suggest(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    mesh: Mesh | AbstractMesh | int,
+    donate_argnums: int | Sequence[int] = (),
+    memory_limit: float | None = None,
+) -> Suggestion:
+    """Finds the shardings of `args` under which `fn(*args)` is fastest, within a limit on memory.
+
+    It runs nothing, and plans for the mode's `machine`.
+
+    Args:
+        fn: Any function that `jax.jit` takes.
+        *args: Trees of arrays or `jax.ShapeDtypeStruct`s. A leaf that is on a mesh keeps its
+            sharding, and the others are free.
+        mesh: A mesh of Explicit axes, which may be abstract. Given a number of devices, it
+            compares some meshes of one and of two axes.
+        donate_argnums: The arguments that are state. Their leaves pair with the results in order,
+            by shape and dtype, and those results lie as they do.
+        memory_limit: The bytes that a device may hold, arguments included. By default it is 85%
+            of the machine's memory.
+
+    Raises:
+        DoesNotFitError: If no shardings were found that keep within the limit.
+    """
+    if not callable(fn):
+        raise TypeError(f"suggest takes a function and then its arguments, but got {fn!r}.")
+    call, meshes = calls.Call(fn, args, {}), _meshes(mesh)
+    owners = _donated(donate_argnums, len(args))
+    _check(call, mesh, memory_limit)
+    donated = [index for index, owner in enumerate(call.owners) if owner in owners]
+    with explain.resolving(), jax.set_mesh(None):
+        trials = [_best_on(each, call, donated, memory_limit) for each in meshes]
+        best = min(trials, key=lambda trial: trial.rank)
+        with calls.entering(best.mesh):
+            report = explain.report_on(best.traced, best.program, call.names)
+    if best.excess:
+        assert report.estimate
+        kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
+        raise DoesNotFitError(
+            f"No shardings were found that fit in {format_bytes(best.limit)} on each device. The "
+            f"least is {format_bytes(report.peak_bytes)}, with these the largest values:\n"
+            + "".join(f"  {policy.held(*entry)}\n" for entry in report.estimate.largest)
+            + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
+            + "".join(
+                f" Leaves that are on a mesh, such as {name}, keep their shardings."
+                for name in kept[:1]
+            )
+        )
+    leaves = [
+        Leaf(name, x.shape, x.dtype, sharding.spec)
+        for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
+    ]
+    compared = {
+        trial.mesh.axis_sizes: (trial.program.schedule.seconds, trial.program.schedule.memory.peak)
+        for trial in sorted(trials, key=lambda trial: trial.rank)
+    }
+    specs = call.like_args([leaf.spec for leaf in leaves])
+    return Suggestion(best.mesh, call.like_args(best.shardings), specs, report, leaves, compared)
+
+
+class _Trial(NamedTuple):
+    """The program, traced and scheduled with some shardings of its arguments."""
+
+    mesh: Mesh | AbstractMesh
+    shardings: Shardings
+    traced: Any
+    program: Program
+    limit: float
+
+    @property
+    def excess(self) -> float:
+        return max(self.program.schedule.memory.peak - self.limit, 0)
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.excess, self.program.schedule.seconds
+
+
+def _best_on(
+    mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
+) -> _Trial:
+    """Tries the solver's shardings at several prices on memory.
+
+    Each is judged by the schedule that the program will get when it is lowered with them.
+    """
+    with calls.entering(mesh):
+        clock = machines.clock_for(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
+        limit = limit or USABLE_MEMORY * clock.machine.memory
+        given = [x.sharding.spec if calls.mesh_of(x) else jax.P() for x in call.arrays]
+        start = _typed(call, [NamedSharding(mesh, spec) for spec in given])
+        jaxpr = private.discharged(jax.jit(call.on_arrays()).trace(*start).lojax.jaxpr)
+        results: list[Any] = [atom.aval for atom in private.opened(jaxpr).outvars]
+        pairs = loosening.paired(
+            {index: (start[index].shape, start[index].dtype) for index in donated},
+            [(result.shape, result.dtype) for result in results],
+        )
+        problem = _Problem(call, mesh, jaxpr, donated, pairs)
+        shardings_at = problem.solved(start, clock)
+        trial_of = functools.cache(lambda shardings: problem.tried(shardings, limit))
+        trials = [trial_of(shardings_at(1))]
+        for factor in DEARER if trials[0].excess else CHEAPER:
+            trials.append(trial_of(shardings_at(factor)))
+            if not trials[-1].excess:
+                break
+        return min(trials, key=lambda trial: trial.rank)
+
+
+@dataclasses.dataclass
+class _Problem:
+    """A call on one mesh. `pairs` has the result that each donated leaf becomes, if any."""
+
+    call: calls.Call
+    mesh: Mesh | AbstractMesh
+    jaxpr: Any
+    donated: list[int]
+    pairs: dict[int, int]
+
+    def solved(self, start: Sequence[Any], clock: Clock) -> Callable[[float], Shardings]:
+        """The solver's shardings, as a function of a factor on the price of memory."""
+        mesh = self.mesh.abstract_mesh
+        body = private.opened(self.jaxpr)
+        results = [atom.aval for atom in body.outvars]
+        for index, result in self.pairs.items():
+            results[result] = body.invars[index].aval
+        is_donated = [index in self.donated for index in range(len(start))]
+        read = reading.read(self.jaxpr, mesh, results, is_donated, is_uneven=True, spell_out=True)
+        free = {
+            index: value
+            for index, value in enumerate(read.top.inputs)
+            if not calls.mesh_of(self.call.arrays[index]) and loosening.may_loosen(read, value)
+        }
+        others = sorted(set(range(len(results))) - set(self.pairs.values()))
+        graph = loosening.loosened(read, free, self.pairs, others)
+        schedule_at = alternatives.trade_off(graph, clock)
+
+        def shardings_at(factor: float) -> Shardings:
+            placement = schedule_at(factor).placement
+            return tuple(
+                NamedSharding(self.mesh, to_partition_spec(placement(free[index]).spec))
+                if index in free
+                else x.sharding
+                for index, x in enumerate(start)
+            )
+
+        return shardings_at
+
+    def tried(self, shardings: Shardings, limit: float) -> _Trial:
+        kept: list[Any] = [None] * len(private.opened(self.jaxpr).outvars)
+        for index, result in self.pairs.items():
+            kept[result] = shardings[index]
+        jitted = jax.jit(self.call.on_arrays(), out_shardings=kept, donate_argnums=self.donated)
+        traced = jitted.trace(*_typed(self.call, shardings))
+        return _Trial(self.mesh, shardings, traced, explain.scheduled(traced), limit)
+
+
+def _typed(call: calls.Call, shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:
+    """The call's arrays as types with these shardings. A leaf on a mesh keeps its memory kind."""
+    return [
+        jax.ShapeDtypeStruct(
+            x.shape,
+            jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True),
+            sharding=x.sharding if calls.mesh_of(x) else sharding,
+            weak_type=getattr(x, "weak_type", False),
+        )
+        for x, sharding in zip(call.arrays, shardings, strict=True)
+    ]
+
+
+def _meshes(mesh: Any) -> list[Mesh | AbstractMesh]:
+    if isinstance(mesh, Mesh | AbstractMesh):
+        if mesh.empty or mesh.explicit_axes != mesh.axis_names:
+            raise ValueError(f"suggest needs a mesh whose axes are all Explicit, but got {mesh}.")
+        return [mesh]
+    if not isinstance(mesh, numbers.Integral) or isinstance(mesh, bool):
+        raise TypeError(
+            f"mesh must be a Mesh, an AbstractMesh or a number of devices, but is {mesh!r}."
+        )
+    if (count := int(mesh)) < 1:
+        raise ValueError(f"mesh must be a number of devices above zero, but is {count}.")
+    minors = [n for n in range(2, min(LARGEST_MINOR_AXIS, math.isqrt(count)) + 1) if count % n == 0]
+    shapes = [(count,), *((count // n, n) for n in minors[-3:])]
+    return [AbstractMesh(s, ("x", "y")[: len(s)], (AxisType.Explicit,) * len(s)) for s in shapes]
+
+
+def _donated(argnums: Any, count: int) -> set[int]:
+    found = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(index, int) and -count <= index < count for index in found):
+        raise ValueError(
+            f"donate_argnums must be positions among {count} arguments, but is {argnums!r}."
+        )
+    return {index % count for index in found}
+
+
+def _check(call: calls.Call, mesh: Any, limit: Any) -> None:
+    if limit is not None and (not isinstance(limit, numbers.Real) or not float(limit) > 0):
+        raise ValueError(f"memory_limit must be a number of bytes above zero, but is {limit!r}.")
+    if not call.arrays:
+        raise TypeError("suggest found no array or jax.ShapeDtypeStruct among the arguments.")
+    for name, x in zip(call.names, call.arrays, strict=True):
+        if (own := calls.mesh_of(x)) is None:
+            continue
+        if not isinstance(mesh, Mesh | AbstractMesh):
+            raise ValueError(f"{name} is already sharded on {own}. Pass that as the mesh.")
+        if (own.shape, own.axis_types) != (mesh.shape, mesh.axis_types):
+            raise ValueError(f"{name} is sharded on {own}, but the mesh is {mesh}.")
