@@ -177,6 +177,19 @@ class ControlTest(MeshTest):
 
         self.assertNotIn("reshard", str(jax.make_jaxpr(fn)(self.x)))
 
+    def test_large_constants_of_inner_calls_reach_their_own_ops(self):
+        """JAX passes them as arguments, in an order that it has found before the schedule."""
+        a, b, c, x = (floats(64, 64, seed=seed) for seed in range(4))
+
+        def fn(x):
+            x = jax.jit(lambda x: jnp.sort(x) * a)(x)
+            x = lax.fori_loop(0, 2, lambda _, x: jax.jit(lambda x: jnp.sort(x + c))(x), x)
+            x = jax.jit(lambda x: x * b - a, out_shardings=P("x"))(x)
+            return jnp.sort(jax.checkpoint(jax.jit(lambda x: x + c))(x))
+
+        expected = np.sort(np.sort(np.sort(np.sort(x) * a + c) + c) * b - a + c)
+        assert_same_values(jax.jit(fn)(self.put(x, "x", "y")), expected)
+
     def test_effects_keep_their_order(self):
         seen = []
 

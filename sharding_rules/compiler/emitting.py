@@ -21,7 +21,7 @@ from sharding_rules.shim.private import core
 def emit(reading: Reading, schedule: Schedule, params: Mapping[int, dict[str, Any]]) -> Any:
     """The scheduled program. `params` has new parameters for the calls that were left closed."""
     steps.define()
-    return _Emitter(reading, schedule, params).body(reading.top, is_top=True)
+    return _Emitter(reading, schedule, params).program()
 
 
 class _Emitter:
@@ -32,9 +32,22 @@ class _Emitter:
         self._graph, self._mesh = reading.graph, reading.mesh
         self._atoms: dict[int, Any] = dict(reading.constants)
         self._copies: dict[tuple[int, Placement], core.Var] = {}
+        self._hoisted = private.hoisted(reading.top.jaxpr)
         self._eqns: list[core.JaxprEqn] = []
         with jax.sharding.use_abstract_mesh(self._mesh), private.annotated((None, None)):
             self._context = core.current_jaxpr_eqn_context()
+
+    def program(self) -> Any:
+        """JAX has already listed the constants that it will pass, so their order must hold."""
+        jaxpr = self.body(self._reading.top, is_top=True)
+        if list(private.hoisted(jaxpr)) != list(self._hoisted):
+            for value, aval in self._hoisted.values():
+                self._step(steps.Constant(value), [], [core.Var(aval)], None)
+            body = private.opened(jaxpr)
+            jaxpr = private.closed_like(jaxpr, body.replace(eqns=[*self._eqns, *body.eqns]))
+        if list(private.hoisted(jaxpr)) != list(self._hoisted):
+            raise RuntimeError("The scheduled program does not have the program's constants.")
+        return jaxpr
 
     def body(self, body: Body, is_top: bool = False) -> Any:
         outer, self._eqns = self._eqns, []
@@ -152,7 +165,13 @@ class _Emitter:
         source: Any,
         context: Any = None,
     ) -> None:
-        params = {"task": task, "mesh": self._mesh, "types": tuple(var.aval for var in results)}
+        hoisted = isinstance(task, steps.Constant) and self._hoisted.get(id(task.value))
+        params = {
+            "task": task,
+            "mesh": self._mesh,
+            "types": tuple(var.aval for var in results),
+            "holder": private.holder(*hoisted) if hoisted else None,
+        }
         self._eqns.append(
             core.new_jaxpr_eqn(
                 list(operands),

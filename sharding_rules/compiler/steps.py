@@ -19,7 +19,7 @@ from sharding_rules.shim.private import core, mlir
 
 step_p = registry.OwnPrimitive("scheduled_step")
 step_p.multiple_results = True
-step_p.def_abstract_eval(lambda *_, task, mesh, types: list(types))
+step_p.def_abstract_eval(lambda *_, types, **params: list(types))
 registry.register(
     registry.built_in(step_p.name),
     registry.NoRule("It is an op or a move whose placements the schedule has chosen."),
@@ -64,10 +64,16 @@ def _lower(
     task: Transport | Compute | Constant | None,
     mesh: AbstractMesh,
     types: Sequence[core.ShapedArray],
+    holder: core.Jaxpr | None,
 ) -> Sequence[Any]:
-    """With no task, it only gives its operand another name and type."""
+    """With no task, it only gives its operand another name and type.
+
+    `holder` is for a constant that JAX hoists, which it looks for in parameters that are jaxprs.
+    """
     if task is None:
         return args
+    if isinstance(task, Constant) and holder is not None:
+        return [mlir.ir_constant(task.value, const_lowering=ctx.const_lowering, aval=types[0])]
     if isinstance(task, Constant):
         return mlir.lower_fun(lambda: [task.value])(ctx)
     # Offsets count rows of the values themselves, of which uneven shards may store only a few.

@@ -88,7 +88,8 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
             if is_written
             else "The op takes its operands as stated."
         )
-    if candidate.choice:
+    only_moves = registry.facts_of(eqn.primitive).only_moves
+    if candidate.choice and not only_moves:
         before, after = (
             list(map(_placed, *side))
             for side in ((operands, candidate.operands), (results, candidate.results))
@@ -96,13 +97,12 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
         return f"For the sake of the ops around it, it runs as {signature(before, after)}."
     if site.why:
         return site.why.value
-    reason = (
-        "The program asks for it." if registry.facts_of(eqn.primitive).only_moves else plan.reason
-    )
+    if only_moves:
+        return "The program asks for it."
     if site.operand_moves and not plan.transfers:
         return "The op takes its operands as their types say."
     fetched = len(site.program.schedule.own_transfers[site.number]) < len(plan.transfers)
-    return reason + " An earlier op has fetched some of it." * fetched
+    return plan.reason + " An earlier op has fetched some of it." * fetched
 
 
 def _placed(aval: core.ShapedArray, placement: Placement) -> str:

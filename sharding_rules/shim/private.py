@@ -253,6 +253,20 @@ def closed_like(original: Any, jaxpr: core.Jaxpr) -> Any:
     return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
 
 
+def hoisted(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
+    """By its id, each large constant of a program or its bodies, with its type.
+
+    JAX passes these to the compiled program as arguments, in this order.
+    """
+    return {id(value): (value, aval) for value, aval in core.jaxpr_const_args(opened(jaxpr))}
+
+
+def holder(value: Any, aval: Any) -> core.Jaxpr:
+    """A jaxpr that only gives a constant. As an op's parameter, it lets the op have it hoisted."""
+    var, info = core.Var(aval), core.DebugInfo("constant", "holder", (), ("",))
+    return core.Jaxpr([var], [], [var], [], debug_info=info, consts=[value])
+
+
 def discharged(jaxpr: Any) -> Any:
     """A traced program as it reaches lowering: with arrays for its refs, and no unused op."""
     if any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects):

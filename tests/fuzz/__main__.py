@@ -46,8 +46,8 @@ def run_batch(kind, batch, first, last, tally, verbose):
             sys.exit(f"The worker did not start:\n{done.stderr}")
         if done.returncode and line.startswith("try "):
             tally["skip: fails on one device"] += 1
-        elif done.returncode and work(kind, batch, first - 1, first, "auto").returncode:
-            count("apart: XLA aborts on the Auto axis, also in stock")
+        elif done.returncode and work(kind, batch, first - 1, first, "control").returncode:
+            count("apart: XLA aborts without the plugin, on one device or on the Auto axis")
         elif done.returncode:
             tally["aborted"] += 1
             cause = [

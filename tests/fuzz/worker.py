@@ -87,8 +87,10 @@ def check_values(program):
 
 def control(program):
     """Runs without the plugin what may have made a program abort."""
-    if program.mesh.auto_axes:
-        with under(program.flags):
+    with under(program.flags), sharding_rules.mode("off"):
+        for _ in range(0 if program.is_huge else 200):  # a corrupted heap takes a while to show
+            jax.block_until_ready(jax.jit(program.fn)(*program.args))
+        if program.mesh.auto_axes:
             jax.block_until_ready(on_auto_axes_alone(program))
 
 
@@ -143,4 +145,4 @@ if __name__ == "__main__":
     np.seterr(all="ignore")
     warnings.simplefilter("error", sharding_rules.ScheduleWarning)
     run = try_graphs if sys.argv[1] == "graphs" else try_chains
-    run(*map(int, sys.argv[2:5]), control if "auto" in sys.argv else check)
+    run(*map(int, sys.argv[2:5]), control if "control" in sys.argv else check)

@@ -138,13 +138,16 @@ def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
 
 
 def repeat(stock: Fn, a: Any, repeats: Any, axis: Any = None, **kwargs: Any) -> Any:
-    """Hooks `jnp.repeat`, which wants `out_sharding` for a sharded dim. We do without."""
-    try:
+    """Hooks `jnp.repeat`, which refuses a sharded dim and leaves any other to Auto axes.
+
+    We trace its plain ops, so that they are scheduled. Where stock has a type, that stands.
+    """
+    if (aval := avals.type_of(a)) is None or kwargs.get("out_sharding") is not None:
         return stock(a, repeats, axis, **kwargs)
-    except ValueError:  # any other mistake is raised again below
-        if avals.type_of(a) is None or kwargs.pop("out_sharding", None) is not None:
-            raise
-    return private.repeat(repeats, a.ravel() if axis is None else a, axis=axis or 0, **kwargs)
+    kwargs.pop("out_sharding", None)
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    result, spec = private.repeat(repeats, a, axis=axis, **kwargs), avals.spec_of(core.typeof(a))
+    return moves.to(result, spec, Why.RESULT) if aval.ndim and not spec[axis] else result
 
 
 def cumulative(
