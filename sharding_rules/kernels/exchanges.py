@@ -25,10 +25,11 @@ def fetch(axes: Axes, block: Array, dim: int, span: Span, fill: Array) -> Array:
         return paint(axes, filled(span.length), block, dim, span)
     pieces, parts, count = spans.pieces(span), [], span.shards
     for offset, low, high in pieces:
-        part = lax.slice_in_dim(block, low, high, axis=dim)
         if not span.wrap and abs(offset) >= count:
-            part = filled(high - low)
-        elif offset % count:
+            parts.append(filled(high - low))
+            continue
+        part = lax.slice_in_dim(block, low, high, axis=dim)
+        if offset % count:
             receivers = [j for j in range(count) if span.wrap or 0 <= j + offset < count]
             pairs = [((j + offset) % count, j) for j in receivers]
             part = collectives.permute(part, axes, pairs)

@@ -86,6 +86,11 @@ def pieces(span: Span, receiver: int = 0, existing: bool = False) -> list[Piece]
         row, end = max(row, -origin), min(end, span.size - origin)
     while row < end:
         offset = row // step if row < 0 else max((row - length) // step + 1, 0)
+        if abs(offset) >= span.shards and not span.wrap:  # padding, however long, is one piece
+            stop = end if offset > 0 else min(end, (1 - span.shards) * step)
+            found.append(Piece(offset, 0, stop - row))
+            row = stop
+            continue
         high = min(end - offset * step, step if offset < 0 else length)
         found.append(Piece(offset, row - offset * step, high))
         row = offset * step + high

@@ -10,6 +10,7 @@ from jax import P, lax
 
 import sharding_rules
 from sharding_rules.kernels import placed
+from sharding_rules.planning import spans
 from sharding_rules.testing import ConformanceTest, poisoned_padding
 from tests.helpers import XY, collectives, floats, ints
 
@@ -108,6 +109,14 @@ class UnevenTest(ConformanceTest):
             self.assertEqual(collectives(fn, x), {"all-gather": 3 * 7 * 4})
             with sharding_rules.mode("resolve", schedule=False):
                 self.assertEmpty(collectives(fn, x))
+
+    def test_a_few_rows_join_billions_in_no_time(self):
+        with jax.set_mesh(self.mesh):
+            x = jax.ShapeDtypeStruct((3 * 2**29,), np.uint8, sharding=P(XY))
+            report = sharding_rules.explain(lambda x: jnp.pad(x, (0, 4), "reflect").max(), x)
+        self.assertLess(report.total_bytes, 1024)
+        span = spans.Span(size=4, shards=4, start=-(2**40), step=1, length=2**41)
+        self.assertLen(spans.pieces(span), 9)
 
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""
