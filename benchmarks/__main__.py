@@ -15,7 +15,7 @@ from benchmarks import output
 from benchmarks.suites import SUITES
 from benchmarks.training import LAYOUTS
 
-DEVICES = {"scaling": 64, "real": 16, "scheduler": 16}
+DEVICES = {"scaling": 64, "real": 16, "estimates": 16, "scheduler": 16}
 
 
 def main():

@@ -9,7 +9,7 @@ from jax.sharding import AxisType
 import sharding_rules
 from sharding_rules.reports import hlo
 
-VARIANTS = ("plugin", "stock", "auto", "by hand", "expert")
+VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled")
 TURN_SECONDS = 0.05
 
 

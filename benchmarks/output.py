@@ -9,6 +9,7 @@ COLUMNS = {
     "bytes": ("received", format_bytes),
     "flops": ("GFLOP", lambda flops: f"{flops / 1e9:.3g}"),
     "scratch": ("scratch", format_bytes),
+    "peak": ("peak memory", format_bytes),
     "compile_seconds": ("compile, s", lambda seconds: f"{seconds:.2f}"),
     "seconds": ("run, ms", lambda seconds: f"{1000 * seconds:.2f}"),
     "ops": ("ops", str),
@@ -17,7 +18,12 @@ COLUMNS = {
     "xla_seconds": ("XLA, s", lambda seconds: f"{seconds:.2f}"),
 }
 
-BASELINES = {"models": ["auto"], "real": ["expert", "auto"], "uneven": ["expert", "auto"]}
+BASELINES = {
+    "estimates": ["compiled"],
+    "models": ["auto"],
+    "real": ["expert", "auto"],
+    "uneven": ["expert", "auto"],
+}
 
 
 def table(suite, results, machine):
@@ -45,13 +51,18 @@ def table(suite, results, machine):
     for baseline in BASELINES.get(suite, ()):
         lines += [
             "",
-            f"| plugin against {baseline} | geometric mean | median | worst |",
-            "|---" * 4 + "|",
+            f"| plugin against {baseline} | geometric mean | median | least | most |",
+            "|---" * 5 + "|",
         ]
         for key in (key for key in keys if key != "compile_seconds"):
             known = (f for f in results.values() if key in f[baseline])
             ratios = [max(f["plugin"][key], 1e-9) / max(f[baseline][key], 1e-9) for f in known]
-            summary = statistics.geometric_mean(ratios), statistics.median(ratios), max(ratios)
+            summary = (
+                statistics.geometric_mean(ratios),
+                statistics.median(ratios),
+                min(ratios),
+                max(ratios),
+            )
             lines.append(f"| {COLUMNS[key][0]} | {' | '.join(f'{x:.2f}' for x in summary)} |")
     return "\n".join(lines)
 

@@ -44,6 +44,46 @@ def real(wanted, seconds):
         yield name, figures
 
 
+def estimates(wanted, seconds):
+    """What `explain` predicts of the real-size jobs, and what the CPU's compiler makes of them."""
+    for name in filter(wanted, real_jobs.JOBS):
+        job = real_jobs.JOBS[name]()
+        with sharding_rules.mode("resolve", machine="v5p"):
+            jitted, args = prepared(job, "plugin", measure.mesh_for("plugin", job.mesh))
+            report = sharding_rules.explain(jitted, *args, compiled=True)
+        predicted = {"bytes": report.total_bytes, "peak": report.peak_bytes}
+        compiled = {"bytes": report.compiled.bytes, "peak": report.compiled.peak_memory}
+        yield name, {"plugin": predicted, "compiled": compiled}
+
+
+def suggesting(wanted, seconds):
+    """The time that `suggest` takes for a training step on 256 chips, tracing included."""
+    from examples import llama  # it needs Optax, which the other suites here do not
+
+    mesh, weights = (
+        AbstractMesh((16, 16), XY, (AxisType.Explicit,) * 2),
+        llama.shapes(llama.LLAMA3_8B),
+    )
+    state = weights, jax.eval_shape(llama.OPTIMISER.init, weights)
+    flat = real_jobs.unrolled(32)
+    free = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype),
+        (flat.state, *flat.inputs),
+        is_leaf=lambda x: isinstance(x, real_jobs.Given),
+    )
+    cases = {
+        "Llama 3 8B with Adam": (
+            partial(llama.train_step, llama.LLAMA3_8B),
+            (*state, jax.ShapeDtypeStruct((1, 256, 4097), np.int32)),
+        ),
+        "32 layers, unrolled": (partial(flat.step, lambda x, *_: x), free),
+    }
+    for name in filter(wanted, cases):
+        (step, args), start = cases[name], time.perf_counter()
+        sharding_rules.suggest(step, *args, mesh=mesh, donate_argnums=range(len(args) - 1))
+        yield name, {"plugin": {"schedule_seconds": time.perf_counter() - start}}
+
+
 def uneven(wanted, seconds):
     """Run, on 8 devices: the jobs whose sizes no axis divides, shrunk."""
     jobs = {

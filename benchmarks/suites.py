@@ -210,7 +210,8 @@ def overhead(wanted, seconds):
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(real_suites.real, real_suites.uneven, real_suites.scheduler),
+        *(real_suites.real, real_suites.estimates, real_suites.uneven),
+        *(real_suites.scheduler, real_suites.suggesting),
         *(overhead, planner, ops, models, scaling),
     )
 }

@@ -49,6 +49,13 @@ class WorkloadTest(MeshTest):
         if name != "stencil by pad":  # see the manual's limits
             self.assertLessEqual(report.compiled.bytes, 4 * workload.needed)
 
+    def test_the_way_round_a_padded_stencils_gathered_type(self):
+        workload = workloads()["stencil by pad"]
+        (grid,) = self.arguments(workload)
+        jitted = jax.jit(workload.fn, out_shardings=grid.sharding)
+        found = sharding_rules.explain(jitted, grid, compiled=True).compiled.collectives
+        self.assertEqual({entry.kind for entry in found}, {"collective-permute"})
+
     @parameterized.parameters(*PINNED)
     def test_collectives(self, name):
         workload = workloads()[name]
