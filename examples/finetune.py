@@ -51,7 +51,7 @@ def pretrained():
         ours: np.stack([weight(f"layers.{number}.{theirs}").T for number in numbers])
         for ours, theirs in names.items()
     }
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     params = {"embed": weight("embed_tokens"), "norm": weight("norm"), "layers": layers}
     return params, lambda text: tokenizer.encode(text).ids, tokenizer.decode
 
