@@ -56,6 +56,13 @@ class RealSizeTest(parameterized.TestCase):
     def test_large_arrays_stay_in_place(self, name, mebibytes):
         self.assertLess(report(name).total_bytes, mebibytes * MIB)
 
+    def test_valid_convs_keep_the_blocks_of_their_input(self):
+        """No later size is as round, and blocks of an odd length could not be pooled by two."""
+        mesh = AbstractMesh((2, 4), XY, (AxisType.Explicit,) * 2)
+        jitted, args = prepared(real_jobs.audio_net(2**14), "plugin", mesh)
+        with sharding_rules.mode("resolve", machine="cpu"):
+            self.assertNotIn("all-to-all", sharding_rules.explain(jitted, *args).by_collective)
+
     def test_a_schedule_does_not_depend_on_the_hash_seed(self):
         runs = [python("-c", DIGEST, env={**os.environ, "PYTHONHASHSEED": s}) for s in "12"]
         self.assertStartsWith(runs[0].stdout, "True ", runs[0].stderr)

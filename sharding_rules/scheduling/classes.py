@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from sharding_rules.scheduling.candidates import Options
 from sharding_rules.scheduling.graph import Graph
 
 
@@ -118,11 +119,22 @@ def _followers(graph: Graph, classes: dict[int, dict[int, int]]) -> dict[int, di
     return {number: classes[minor] for _, number, minor in sorted(pairs, reverse=True)}
 
 
+def _read_sizes(options: Options, factor: int) -> Iterator[int]:
+    """The sizes of the operands' dims that the windows of a factor lie on."""
+    if (kernel := options.factors[factor].kernel) and kernel.reach:
+        for layout, places in zip(options.operands, options.places, strict=False):
+            yield from (n for n, place in zip(layout.shape, places, strict=True) if place == factor)
+
+
 def _members(graph: Graph, held: dict[int, int], follower: dict[int, int]) -> Iterator[Member]:
     """A class's factors. One whose size is near a rounder size of the class is cut for that."""
     sizes = {op: graph.ops[op].options.sizes[factor] for op, factor in sorted(held.items())}
     devices, anchors, extents = graph.grid.devices, list[int](), {}
-    for size in sorted(dict.fromkeys(sizes.values()), key=lambda n: -math.gcd(n, devices**2)):
+    # The roundest size may be only that of an operand, as before the first of some VALID convs.
+    read = (n for op in sizes for n in _read_sizes(graph.ops[op].options, held[op]))
+    for size in sorted(
+        dict.fromkeys([*sizes.values(), *read]), key=lambda n: -math.gcd(n, devices**2)
+    ):
         scaled = (a * 2**k // 64 for a in anchors for k in range(13) if a * 2**k % 64 == 0)
         nearest = min(scaled, key=lambda extent: abs(extent - size), default=0)
         extents[size] = nearest if nearest and abs(nearest - size) <= max(size / 8, 1) else size
