@@ -77,8 +77,10 @@ def _lower(
     if isinstance(task, Constant):
         return mlir.lower_fun(lambda: [task.value])(ctx)
     # Offsets count rows of the values themselves, of which uneven shards may store only a few.
+    # A small value may also lie in the frame of a far larger one that it is joined to.
     if isinstance(task, Transport):
-        program, offsets = _transport(task), blocks.index_type(*task.shape)
+        program, ends = _transport(task), (task.source, task.target)
+        offsets = blocks.index_type(*task.shape, *(p.farthest(task.grid) for p in ends))
     else:
         assert task.candidate.plan
         program, offsets = _compute(task, mesh, types), executor.index_type(task.candidate.plan)

@@ -69,7 +69,8 @@ def _shifted(block: Array, low: int, parts: Sequence[Array], own: int, fill: Arr
 
 def paint(axes: Axes, canvas: Array, block: Array, dim: int, span: Span) -> Array:
     """`canvas` with this device's rows of `span` written on it, where the dim has them."""
-    dtype = blocks.index_type(span.size, span.step * span.shards, *block.shape)
+    farthest = (frame.farthest(span.shards) for frame in (span.frame, span.source))
+    dtype = blocks.index_type(span.size, *farthest, *block.shape)
     me, (start, step, _) = positions.index(axes).astype(dtype), span.source
     canvas = blocks.overlay(canvas, block, {dim: me * (step - span.step) + (start - span.start)})
     for width, sends in spans.rounds(span):

@@ -110,6 +110,7 @@ def _poisoned(grid: Grid, block: Array, shape: Shape, placement: Placement) -> A
     for dim, frame in enumerate(placement.frames):
         if frame:
             shard = positions.index(placement.spec[dim]) if placement.spec[dim] else 0
+            shard = jnp.asarray(shard, int)  # int64 wherever the frame needs it
             rows = jnp.arange(frame.length) + frame.start + shard * frame.step
             is_real = blocks.along((rows >= 0) & (rows < shape[dim]), dim, block.ndim)
             block = blocks.select(is_real, block, poison)

@@ -36,6 +36,11 @@ class Placement(NamedTuple):
         stated = self.frames[dim] if self.frames else None
         return stated or Frame.compact(shape[dim], grid.count(self.spec[dim]))
 
+    def farthest(self, grid: Grid) -> int:
+        """The largest offset in any of its frames."""
+        pairs = zip(self.frames, self.spec, strict=False)
+        return max((frame.farthest(grid.count(axes)) for frame, axes in pairs if frame), default=0)
+
     def block(self, grid: Grid, shape: Shape) -> Shape:
         """The shape that one device holds, padding included."""
         if not self.frames:

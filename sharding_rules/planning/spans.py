@@ -24,6 +24,10 @@ class Frame(NamedTuple):
         """The shortest blocks that hold a dim. Any garbage is at its end."""
         return cls(0, -(-size // shards), -(-size // shards))
 
+    def farthest(self, shards: int) -> int:
+        """A bound on how far from the dim's start any shard's rows lie, garbage included."""
+        return abs(self.start) + (shards - 1) * self.step + self.length
+
 
 class Span(NamedTuple):
     """Shard j of `shards` needs `length` rows from `start + j * step` on, of a dim of `size`.

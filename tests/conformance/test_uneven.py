@@ -1,5 +1,6 @@
 """Sizes that no axis divides stay sharded inside a program, and their padding reaches no result."""
 
+from functools import partial
 from unittest import mock
 
 import jax
@@ -9,8 +10,11 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import sharding_rules
+from sharding_rules.compiler import steps
 from sharding_rules.kernels import placed
 from sharding_rules.planning import spans
+from sharding_rules.planning.layout import Grid
+from sharding_rules.planning.placements import Placement
 from sharding_rules.testing import ConformanceTest, poisoned_padding
 from tests.helpers import XY, collectives, floats, ints
 
@@ -117,6 +121,19 @@ class UnevenTest(ConformanceTest):
         self.assertLess(report.total_bytes, 1024)
         span = spans.Span(size=4, shards=4, start=-(2**40), step=1, length=2**41)
         self.assertLen(spans.pieces(span), 9)
+
+    def test_a_few_rows_move_to_an_offset_beyond_int32(self):
+        """As they do to be joined to the end of a huge array."""
+        far = Placement((("y",),), frames=(spans.Frame(-3 * 2**30, 2**30, 2**30),))
+        task = steps.Transport(Grid.of(self.mesh), (4,), Placement(((),)), far)
+        steps.define()
+        with jax.set_mesh(self.mesh):
+            mesh = self.mesh.abstract_mesh
+            stored = jax.core.ShapedArray(
+                (2**32,), np.float32, sharding=jax.NamedSharding(mesh, P("y"))
+            )
+            move = partial(steps.step_p.bind, task=task, mesh=mesh, types=(stored,), holder=None)
+            self.assertIn("<3221225472> : tensor<i64>", jax.jit(move).lower(floats(4)).as_text())
 
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""
