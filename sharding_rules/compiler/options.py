@@ -141,7 +141,9 @@ def _of_op(
     linear = _deferrable(rules[0], operands, results, scales)
     rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
     # What a user's kernel makes of garbage is unknown, and random bits go by their place.
-    uneven = entry.origin == "built-in" and not is_drawn
+    # Garbage is masked with zeros, which one dtype lacks.
+    has_zero = all(x.dtype != jnp.float8_e8m0fnu for x in operands)
+    uneven = entry.origin == "built-in" and not is_drawn and has_zero
     limits = Limits(uneven, bool(linear), inference.widening(primitive, results))
     return Options(grid, before, after, role, plan, rules, limits)
 

@@ -12,7 +12,7 @@ from sharding_rules.kernels import blocks, executor, positions, travel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.kernels.windows import identity
 from sharding_rules.planning import placements
-from sharding_rules.planning.factors import Kind
+from sharding_rules.planning.factors import Factor, Kind, Rule
 from sharding_rules.planning.layout import Grid, Shape, mesh_axis, to_partition_spec
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
@@ -63,13 +63,22 @@ def _without_garbage(plan: Plan, shards: Shards, index: int, block: Array) -> Ar
             )
             if not factor.kernel or is_taps:
                 block = shards.owned(factor, block, dim, identity(problem.rule.combine, block))
-        elif factor in plan.frames and problem.rule.local is None and not problem.rule.native:
-            # An op that iterates, as a factorisation does, may never end on garbage.
+        elif factor in plan.frames and _minds_garbage(problem.rule, factor):
             frame, size = plan.frames[factor]
-            rows = shards.rows(factor, frame)
+            rows = shards.rows(factor, frame).repeat(block.shape[dim] // frame.length)
             is_real = blocks.along((rows >= 0) & (rows < size), dim, block.ndim)
             block = blocks.select(is_real, block, blocks.zero(block))
     return block
+
+
+def _minds_garbage(rule: Rule, factor: Factor) -> bool:
+    """Whether an op needs zeros for garbage even along a factor that it does not reduce.
+
+    One that iterates, as a factorisation does, might never end. And XLA may compute a conv's
+    groups as one conv, in which each is multiplied by zeros for all the others.
+    """
+    is_grouped = bool(rule.flops) and factor.kind is Kind.PARALLEL
+    return not rule.native and (rule.local is None or is_grouped)
 
 
 def _between(

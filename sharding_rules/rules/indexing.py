@@ -59,6 +59,8 @@ def scatter(
     """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         combine = None
+    if combine == "sum" and operand.dtype == jnp.float8_e8m0fnu:  # a partial sum starts at zero
+        combine = None
     numbers, kind = _numbers(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
     heirs = {whole(): factor for factor in slices if factor.kernel}

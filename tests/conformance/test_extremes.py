@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from sharding_rules.kernels import platform
 from sharding_rules.shim import private
 from sharding_rules.testing import ConformanceTest, assert_same_values
+from tests.fuzz import schedules
 from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints
 
 X, BOTH = floats(8, 16), P("x", "y")
@@ -86,6 +87,15 @@ class DtypeTest(ConformanceTest):
         x = ints(9, 8, 16)
         actual = jax.jit(fn)(jax.device_put(x, NamedSharding(self.mesh, P(*spec))))
         self.assertEqual(actual, x.sum() + 100)
+
+
+class NoZeroTest(ConformanceTest):
+    @parameterized.parameters(range(8))
+    def test_a_scatter_adds_in_a_dtype_that_has_no_zero(self, seed):
+        ones, indices = np.ones(7, jnp.float8_e8m0fnu), np.arange(7, dtype=np.int32)
+        args, specs = (ones, indices, ones, floats(8)), [P(), P(), P(), P("y")]
+        with schedules.at_random(seed):
+            self.assertConforms(lambda x, i, u, y: (x.at[i].add(u), y), args, specs, transforms=())
 
 
 class PlatformTest(MeshTest):

@@ -15,7 +15,9 @@ from sharding_rules.kernels import placed
 from sharding_rules.planning import spans
 from sharding_rules.planning.layout import Grid
 from sharding_rules.planning.placements import Placement
-from sharding_rules.testing import ConformanceTest, poisoned_padding
+from sharding_rules.scheduling import changes, search
+from sharding_rules.scheduling.schedule import Schedule
+from sharding_rules.testing import ConformanceTest, assert_same_values, poisoned_padding
 from tests.helpers import XY, collectives, floats, ints
 
 
@@ -124,8 +126,11 @@ class UnevenTest(ConformanceTest):
 
     def test_a_few_rows_move_to_an_offset_beyond_int32(self):
         """As they do to be joined to the end of a huge array."""
-        far = Placement((("y",),), frames=(spans.Frame(-3 * 2**30, 2**30, 2**30),))
-        task = steps.Transport(Grid.of(self.mesh), (4,), Placement(((),)), far)
+        near, far = (
+            Placement((("y",),), frames=frames)
+            for frames in ((), (spans.Frame(-3 * 2**30, 2**30, 2**30),))
+        )
+        task = steps.Transport(Grid.of(self.mesh), (4,), near, far)
         steps.define()
         with jax.set_mesh(self.mesh):
             mesh = self.mesh.abstract_mesh
@@ -133,7 +138,30 @@ class UnevenTest(ConformanceTest):
                 (2**32,), np.float32, sharding=jax.NamedSharding(mesh, P("y"))
             )
             move = partial(steps.step_p.bind, task=task, mesh=mesh, types=(stored,), holder=None)
-            self.assertIn("<3221225472> : tensor<i64>", jax.jit(move).lower(floats(4)).as_text())
+            text = jax.jit(move).lower(jax.device_put(floats(4), P("y"))).as_text()
+        self.assertIn("<3221225472> : tensor<i64>", text)
+
+    def test_the_garbage_of_one_group_reaches_no_other(self):
+        """On a CPU, XLA mixes the groups of this conv in float64."""
+
+        def fn(x, w):
+            numbers = lax.ConvDimensionNumbers((1, 2, 0), (0, 1, 2), (1, 0, 2))
+            return lax.conv_general_dilated(x, w, (1,), [(0, 0)], (3,), (3,), numbers, 7) + 1
+
+        def by_groups(graph, typed, frugal):
+            chosen = [
+                changes.put(o, o.start, changes.Target(o.sizes.index(7), None), ("y",))
+                if 7 in o.sizes
+                else o.start
+                for o in (op.options for op in graph.ops)
+            ]
+            return Schedule(graph, typed.lifetimes, typed.clock, chosen)
+
+        self.enter_context(jax.enable_x64(True))
+        args = floats(24, 1, 7).astype(np.float64), floats(21, 1, 1).astype(np.float64)
+        expected = jax.jit(fn)(*args)
+        with jax.set_mesh(self.mesh), mock.patch.object(search, "best", by_groups):
+            assert_same_values(jax.jit(fn)(*jax.device_put(args, P())), expected)
 
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""
