@@ -54,9 +54,8 @@ def _warn_of_gathers(schedule: Schedule, sites: list[Site], limit: float) -> boo
     ]
     for same in folding.grouped(gathers, lambda site: site.line(callers)):
         seconds = sum(site.origin.runs * site.waiting(schedule.clock) for site in same)
-        if (
-            size := sum(site.bytes for site in same)
-        ) > limit and seconds > LEAST_SHARE * schedule.seconds:
+        size = sum(site.bytes for site in same)
+        if size > limit and seconds > LEAST_SHARE * schedule.seconds:
             site = max(same, key=lambda site: site.bytes)
             eqn, plan = site.equations[0], site.candidate.plan
             types = ", ".join(map(policy.short, avals.of_equation(eqn)[0]))
