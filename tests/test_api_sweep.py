@@ -23,7 +23,7 @@ MODULES = {
     jnp.linalg: 25,
     jnp.fft: 14,
     jax.nn: 28,
-    jax.lax: 95,
+    jax.lax: 85,
     jax.lax.linalg: 12,
     jax.random: 20,
     jax.ops: 4,
