@@ -140,6 +140,8 @@ class _Reader(Builder):
         if not self._may_place(eqn, operands):
             return None
         types = avals.of_equation(eqn)[0]
+        if any(size >= 2**30 for aval in types for size in aval.shape):  # parts count in int32
+            return None
         if not (fn := facts.spelled_out(types, list(map(self.index, operands)), **eqn.params)):
             return None
         with eqn.ctx.manager, settings.mode("resolve"):

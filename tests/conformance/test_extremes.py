@@ -38,6 +38,11 @@ class HugeTest(MeshTest):
         with jax.enable_x64(name in ("read", "write")):  # JAX's own need, for their indices
             self.assertIn("sdy.manual_computation", jax.jit(MOVES[name]).lower(x).as_text())
 
+    def test_a_block_write_beyond_two_billion_is_scheduled(self):
+        x, half = (self.f32((2, size), None, "y") for size in (3 * 2**30, 3 * 2**29))
+        lowered = jax.jit(lambda x, half: x.at[:, 3 * 2**29 :].set(half) + 1).lower(x, half)
+        self.assertSpec(lowered.out_info, P(None, "y"))
+
     def test_reads_past_two_billion_find_their_shard(self):
         size = 2**31 + 2**29
 
