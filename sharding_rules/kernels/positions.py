@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.planning.layout import Axes, Part, joined
+from sharding_rules.planning.layout import Axes, Part, has_parts, joined
 
 
 def index(axes: Axes) -> Array:
     """As `lax.axis_index`."""
-    if not _has_parts(axes):
+    if not has_parts(axes):
         return lax.axis_index(joined(axes))
     total: Any = 0
     for part in map(_as_part, axes):
@@ -28,7 +28,7 @@ def count(axes: Axes) -> int:
 
 def over(collective: Callable[..., Array], axes: Axes) -> Callable[..., Array]:
     """One of `jax.lax`'s collectives, along `axes`."""
-    if not _has_parts(axes):
+    if not has_parts(axes):
         return partial(collective, axis_name=joined(axes))
     names, members = groups(axes)
     return partial(collective, axis_name=names, axis_index_groups=members)
@@ -49,10 +49,6 @@ def groups(axes: Axes) -> tuple[Axes, list[list[int]]]:
         places[names.index(part.axis)] -= digit * part.stride
         indices = indices * part.size + digit
     return names, np.lexsort((indices, *places)).reshape(-1, count(axes)).tolist()
-
-
-def _has_parts(axes: Axes) -> bool:
-    return any(isinstance(axis, Part) for axis in joined(axes))
 
 
 def _as_part(axis: str) -> Part:

@@ -57,6 +57,11 @@ def joined(axes: Axes) -> Axes:
     return tuple(found)
 
 
+def has_parts(axes: Axes) -> bool:
+    """Whether `axes` hold a part of an axis that no type could state."""
+    return any(isinstance(axis, Part) for axis in joined(axes))
+
+
 class Grid:
     """The sizes of a mesh's Explicit axes, in mesh order.
 

@@ -122,8 +122,7 @@ def _best_on(
     with calls.entering(mesh):
         clock = machines.clock_for(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
         limit = limit or USABLE_MEMORY * clock.machine.memory
-        given = [x.sharding.spec if calls.mesh_of(x) else jax.P() for x in call.arrays]
-        start = _typed(call, [NamedSharding(mesh, spec) for spec in given])
+        start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
         jaxpr = private.discharged(jax.jit(call.on_arrays()).trace(*start).lojax.jaxpr)
         results: list[Any] = [atom.aval for atom in private.opened(jaxpr).outvars]
         pairs = loosening.paired(
@@ -190,7 +189,7 @@ class _Problem:
 
 
 def _typed(call: calls.Call, shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:
-    """The call's arrays as types with these shardings. A leaf on a mesh keeps its memory kind."""
+    """The call's arrays as types with these shardings. A leaf on a mesh keeps its own."""
     return [
         jax.ShapeDtypeStruct(
             x.shape,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sharding_rules.planning import routes
 from sharding_rules.planning.costing import kernel_use
 from sharding_rules.planning.factors import Factor, Kind, Rule, factors_of
-from sharding_rules.planning.layout import Axes, Grid, Layout, Part, Shape, Spec, joined
+from sharding_rules.planning.layout import Axes, Grid, Layout, Shape, Spec, has_parts
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.problem import Problem, Tensor
@@ -237,8 +237,7 @@ class Options:
         limits, spec = self.limits, tuple(split.axes for split in choice.splits)
         if limits.pinned and spec != tuple(map(self.grid.splitting, limits.pinned)):
             return False
-        has_parts = any(isinstance(axis, Part) for axes in spec for axis in joined(axes))
-        if not limits.uneven and (has_parts or any(split.frame for split in choice.splits)):
+        if not limits.uneven and any(s.frame or has_parts(s.axes) for s in choice.splits):
             return False
         return limits.deferring or not choice.deferred
 
