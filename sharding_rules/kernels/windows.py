@@ -53,7 +53,13 @@ class Pooling:
             block.shape[dim] if self.dims[dim].kind is Kind.REDUCTION else size
             for dim, size in enumerate(shards.params["window_dimensions"])
         )
-        block = halo.extend(shards, self.dims, found, block, identity(kind, block))
+        # In a frame the halo has arrived. With no padding, only garbage windows reach garbage.
+        unready = {
+            dim: window
+            for dim, window in found.items()
+            if not shards.frame(self.dims[dim]) or max(shards.params["padding"][dim]) > 0
+        }
+        block = halo.extend(shards, self.dims, unready, block, identity(kind, block))
         return shards.bind(block, padding=_padding(shards, found), window_dimensions=sizes)
 
     def reduce_general(self, shards: Shards, *args: Array) -> Sequence[Array]:

@@ -252,10 +252,11 @@ class Costs:
             route = placements.route(self.graph.grid, shape, before, after)
             transfers = schedule.transfers(route, np.prod(shape, dtype=float) * itemsize)
             seconds = sum(self._clock.collective(*transfer[:3]) for transfer in transfers)
-            held = schedule.block_bytes(self.graph.grid, shape, itemsize, after)
+            size = schedule.block_bytes(self.graph.grid, shape, itemsize, after)
             passes = UNALIGNED_PASSES * sum(not s.rows[1].is_aligned for s in route if s.rows)
             copying = self._clock.work(
-                passes * held / (itemsize or 1), (passes + (not schedule.is_view(route))) * held
+                passes * size / (itemsize or 1), (passes + (not schedule.is_view(route))) * size
             )
+            held = schedule.copy_bytes(self.graph.grid, shape, itemsize, before, after)
             self._moves[source, target] = self._traffic_weight * seconds + copying + _TIE, held
         return self._moves[source, target]

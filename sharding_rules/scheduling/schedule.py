@@ -141,8 +141,7 @@ class Schedule:
                 yield Buffer(number, size, value.born, self.lifetimes.ends[number])
         for move in self.moves:
             value = graph.values[move.value]
-            # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
-            size = block_bytes(grid, value.shape, value.itemsize, move.target)
+            size = copy_bytes(grid, value.shape, value.itemsize, move.source, move.target)
             yield Buffer(move.value, size, move.first, move.last, is_copy=True)
         for number, (op, candidate) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if (plan := candidate.plan) and plan.traffic:  # a typed op holds what it has moved
@@ -161,6 +160,20 @@ def transfers(route: Route, nbytes: float) -> list[Transfer]:
 def is_view(route: Route) -> bool:
     """Whether a move only slices, which takes next to no time."""
     return all(step.kind == "slice" for step in route)
+
+
+def copy_bytes(
+    grid: Grid, shape: Shape, itemsize: float, source: Placement, target: Placement
+) -> float:
+    """The memory that a move adds for as long as its result is needed.
+
+    Even a slice may be held: XLA takes one out of a loop, and copies one for a dot. But a block
+    with a halo stands in for the block, as it does where a kernel fetches the halo.
+    """
+    size, route = block_bytes(grid, shape, itemsize, target), placements.route(grid, shape, source, target)
+    if all(step.rows and step.rows[1].is_aligned for step in route):
+        return max(size - block_bytes(grid, shape, itemsize, source), 0)
+    return size
 
 
 def block_bytes(grid: Grid, shape: Shape, itemsize: float, placement: Placement) -> float:
