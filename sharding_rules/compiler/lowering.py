@@ -103,16 +103,19 @@ def _program(
         # XLA can abort on a collective of empty arrays, and here nothing needs to be read.
         return lambda *_: [jax.lax.full(r.shape, 0, r.dtype, sharding=r.sharding) for r in results]
     bind = bound_as_written(primitive)
-    is_garbled = plan.traffic and any(bits.has_two_bits(x.dtype) for x in results)
+    only_moves = registry.facts_of(primitive).only_moves
+    has_two_bits = any(bits.has_two_bits(x.dtype) for x in (*operands, *results))
+    is_garbled = (
+        has_two_bits and "cpu" in private.platforms(ctx) and (plan.traffic or not only_moves)
+    )
     if executor.is_left_to_compiler(plan, mesh, refused) and not is_garbled:
         return None
     # A type with no mesh does not say how its array lies. It may be a library call's result.
     unplaced = {
-        i for i, x in enumerate(operands) if x.sharding.mesh.empty and any(plan.operands[i])
+        index
+        for index, x in enumerate(operands)
+        if x.sharding.mesh.empty and any(plan.operands[index]) and not only_moves
     }
-
-    if registry.facts_of(primitive).only_moves:
-        unplaced = set()
 
     def run(*args: jax.Array) -> list[jax.Array]:
         placed = [

@@ -18,6 +18,11 @@ def has_two_bits(dtype: Any) -> bool:
     return dtype in (jnp.int2, jnp.uint2)
 
 
+def is_packed(x: Array) -> bool:
+    """Whether several of its elements share a byte."""
+    return jnp.issubdtype(x.dtype, jnp.number) and jax.dtypes.itemsize_bits(x.dtype) < 8
+
+
 def on_key_data(fn: ArrayFn, x: Array) -> Array:
     """`fn(x)` for a function of the leading dims that may not take PRNG keys."""
     if not is_key(x):

@@ -1,6 +1,6 @@
 """Runs a plan as one `shard_map`: move the operands, compute, move the results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from sharding_rules.kernels import blocks, travel
+from sharding_rules.kernels import bits, blocks, platform, travel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Kind, RuleError
-from sharding_rules.planning.layout import Axes, Shape, Spec, to_partition_spec
+from sharding_rules.planning.layout import Axes, Grid, Shape, Spec, mesh_axis, to_partition_spec
 from sharding_rules.planning.plan import Plan
 
 
@@ -108,9 +108,19 @@ def execute(
             _tagged(spec, tensor.layout.partial)
             for tensor, spec in zip(problem.results, plan.results, strict=True)
         ],
-        axis_names=set(grid.sizes) - problem.hidden,
+        axis_names=manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]) - problem.hidden,
         check_vma=False,
     )(*operands)
+
+
+def manual_axes(grid: Grid, dtypes: Iterable[Any]) -> set[str]:
+    """The mesh axes of a `shard_map` on arrays of these dtypes.
+
+    On a CPU, XLA garbles 2-bit integers in its own collectives, so no Auto axis may split them.
+    """
+    is_fragile = platform.is_cpu() and any(map(bits.has_two_bits, dtypes))
+    auto = jax.sharding.get_abstract_mesh().auto_axes if is_fragile else ()
+    return {*map(mesh_axis, grid.sizes), *auto}
 
 
 def shards_of(
@@ -128,7 +138,9 @@ def compute(
 ) -> list[Array]:
     """One device's part of the op, from its operands' blocks to the end of its results' routes."""
     problem, rule, is_wide = plan.problem, plan.problem.rule, widens(plan)
-    if is_wide and "preferred_element_type" not in shards.params:
+    # On a CPU, XLA gives the f32 copy of a packed float a packed layout, and fails (jax 0.10).
+    is_packed = is_wide and platform.is_cpu() and any(map(bits.is_packed, operands))
+    if is_packed or (is_wide and "preferred_element_type" not in shards.params):
         operands = [block.astype(jnp.float32) for block in operands]
     results = jax.tree.leaves((rule.local or Shards.bind)(shards, *operands))
     _check_blocks(name, results, shards.shapes, [jnp.float32] * len(dtypes) if is_wide else dtypes)

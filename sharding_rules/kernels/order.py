@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.kernels import collectives
+from sharding_rules.kernels import bits, collectives, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.kernels.windows import identity, skip_padding
 from sharding_rules.planning.factors import Factor
@@ -34,6 +34,19 @@ def cumulative(
     return jnp.where(
         (before >= 0) & (before < shards.count(factor)), join(prefix, running), running
     )
+
+
+def sort_as_bytes(shards: Shards, *operands: Array) -> list[Array]:
+    """A sort with 2-bit integers among its operands, which XLA garbles on a CPU."""
+    if not platform.is_cpu():
+        return shards.bind(*operands)
+    results = shards.bind(
+        *(x.astype(jnp.int8) if bits.has_two_bits(x.dtype) else x for x in operands)
+    )
+    return [
+        y if y.dtype == x.dtype else y.astype(x.dtype)
+        for x, y in zip(operands, results, strict=True)
+    ]
 
 
 def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> list[Array]:

@@ -13,7 +13,7 @@ from sharding_rules.kernels.shards import Shards
 from sharding_rules.kernels.windows import identity
 from sharding_rules.planning import placements
 from sharding_rules.planning.factors import Factor, Kind, Rule
-from sharding_rules.planning.layout import Grid, Shape, mesh_axis, to_partition_spec
+from sharding_rules.planning.layout import Grid, Shape, to_partition_spec
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 
@@ -27,7 +27,7 @@ def move(grid: Grid, shape: Shape, source: Placement, target: Placement, x: Arra
         route = placements.route(grid, shape, source, target)
         return [travel.follow(block, grid, route, source.combine)]
 
-    return _between(grid, [(shape, source)], [(shape, target)], on_device, [x])[0]
+    return _between(grid, [(shape, source)], [(shape, target)], on_device, [x], [])[0]
 
 
 def compute(
@@ -49,7 +49,7 @@ def compute(
         masked = [_without_garbage(plan, shards, i, block) for i, block in enumerate(given)]
         return executor.compute(plan, name, shards, dtypes, masked)
 
-    return _between(grid, before, after, on_device, operands)
+    return _between(grid, before, after, on_device, operands, dtypes)
 
 
 def _without_garbage(plan: Plan, shards: Shards, index: int, block: Array) -> Array:
@@ -87,6 +87,7 @@ def _between(
     after: Placed,
     on_device: Callable[..., list[Array]],
     operands: Sequence[Array],
+    dtypes: Sequence[Any],
 ) -> list[Array]:
     def unstacked(*given: Array) -> list[Array]:
         results = on_device(
@@ -104,7 +105,7 @@ def _between(
         unstacked,
         in_specs=tuple(in_specs),
         out_specs=out_specs,
-        axis_names=set(map(mesh_axis, grid.sizes)),
+        axis_names=executor.manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]),
         check_vma=False,
     )(*operands)
     return jax.reshard(results, out_specs)  # every op's lowering states its type

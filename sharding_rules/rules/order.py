@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from sharding_rules.kernels import order
+from sharding_rules.kernels import bits, order
 from sharding_rules.kernels.windows import identity
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
@@ -43,7 +43,8 @@ register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(id
 def sort(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
     """Rows are independent; each needs its whole sorted dim."""
     dims = parallel_dims(operands[0], whole={dimension})
-    return Rule(operands=[dims] * len(operands), results=[dims] * len(operands))
+    local = order.sort_as_bytes if any(bits.has_two_bits(x.dtype) for x in operands) else None
+    return Rule([dims] * len(operands), [dims] * len(operands), local)
 
 
 @register(built_in("top_k"))

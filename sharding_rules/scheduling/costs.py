@@ -255,7 +255,7 @@ class Costs:
             size = schedule.block_bytes(self.graph.grid, shape, itemsize, after)
             passes = UNALIGNED_PASSES * sum(not s.rows[1].is_aligned for s in route if s.rows)
             copying = self._clock.work(
-                passes * size / (itemsize or 1), (passes + (not schedule.is_view(route))) * size
+                passes * size / (itemsize or 1), (passes + schedule.copied_share(route)) * size
             )
             held = schedule.copy_bytes(self.graph.grid, shape, itemsize, before, after)
             self._moves[source, target] = self._traffic_weight * seconds + copying + _TIE, held

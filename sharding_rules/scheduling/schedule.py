@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from sharding_rules.planning import placements
+from sharding_rules.planning import placements, routes
 from sharding_rules.planning.layout import Grid, Shape
 from sharding_rules.planning.machine import Clock
 from sharding_rules.planning.placements import Placement
@@ -157,9 +157,19 @@ def transfers(route: Route, nbytes: float) -> list[Transfer]:
     return [Transfer(s.kind, s.axes, s.share * nbytes, None, None) for s in route if s.share]
 
 
-def is_view(route: Route) -> bool:
-    """Whether a move only slices, which takes next to no time."""
-    return all(step.kind == "slice" for step in route)
+def copied_share(route: Route) -> float:
+    """The part of its new block that a move is charged for writing.
+
+    A slice takes next to no time, and XLA fuses a halo into the op that reads it.
+    """
+    if all(step.kind == routes.SLICE for step in route):
+        return 0
+    return FUSED_SHARE if _is_halo(route) else 1
+
+
+def _is_halo(route: Route) -> bool:
+    """Whether a move leaves each block in place, and only changes the rows at its ends."""
+    return all(step.rows and step.rows[1].is_aligned for step in route)
 
 
 def copy_bytes(
@@ -170,8 +180,8 @@ def copy_bytes(
     Even a slice may be held: XLA takes one out of a loop, and copies one for a dot. But a block
     with a halo stands in for the block, as it does where a kernel fetches the halo.
     """
-    size, route = block_bytes(grid, shape, itemsize, target), placements.route(grid, shape, source, target)
-    if all(step.rows and step.rows[1].is_aligned for step in route):
+    size = block_bytes(grid, shape, itemsize, target)
+    if _is_halo(placements.route(grid, shape, source, target)):
         return max(size - block_bytes(grid, shape, itemsize, source), 0)
     return size
 

@@ -16,7 +16,7 @@ from sharding_rules.kernels import platform
 from sharding_rules.shim import private
 from sharding_rules.testing import ConformanceTest, assert_same_values
 from tests.fuzz import schedules
-from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints
+from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints, make_mesh
 
 X, BOTH = floats(8, 16), P("x", "y")
 
@@ -92,6 +92,40 @@ class DtypeTest(ConformanceTest):
         x = ints(9, 8, 16)
         actual = jax.jit(fn)(jax.device_put(x, NamedSharding(self.mesh, P(*spec))))
         self.assertEqual(actual, x.sum() + 100)
+
+
+class PackedTest(ConformanceTest):
+    """XLA garbles these on a CPU, so NumPy gives the expected values."""
+
+    @parameterized.product(dtype=(jnp.int2, jnp.uint2), spec=(P("x", "y"), P()))
+    def test_sort(self, dtype, spec):
+        x = ints(4, 6, 20).astype(dtype)
+        actual = jax.jit(lambda x: jnp.sort(x, 0))(
+            jax.device_put(x, NamedSharding(self.mesh, spec))
+        )
+        np.testing.assert_array_equal(np.asarray(actual, int), np.sort(x.astype(int), 0))
+
+    @parameterized.parameters(jnp.int2, jnp.uint2)
+    def test_beside_an_auto_axis(self, dtype):
+        def fn(x, y, mask, start):
+            written = lax.dynamic_update_slice(x, y, [start])
+            return jnp.where(mask, written, x), x.at[np.array([4, 1])].add(y[:2])
+
+        x, y, mask = ints(4, 6).astype(dtype), (np.arange(6) + 1).astype(dtype), np.arange(6) < 5
+        with jax.set_mesh(make_mesh((2, 2), auto=("y",))):
+            args = jax.device_put([x, y, mask], [P("y"), P("y"), P("x")])
+            selected, added = jax.jit(fn)(*args, 0)
+        np.testing.assert_array_equal(np.asarray(selected), np.where(mask, y, x))
+        x[[4, 1]] += y[:2]
+        np.testing.assert_array_equal(np.asarray(added), x)
+
+    def test_a_conv_of_4_bit_floats_over_sharded_features(self):
+        def fn(x, w):
+            numbers = lax.ConvDimensionNumbers((2, 0, 3, 1), (0, 1, 2, 3), (0, 1, 2, 3))
+            return lax.conv_general_dilated(x, w, (1, 2), [(4, 4), (0, 0)], None, (2, 1), numbers)
+
+        args = [ints(2, *shape).astype(jnp.float4_e2m1fn) for shape in ((8, 5, 8, 1), (3, 8, 5, 1))]
+        self.assertConforms(fn, args, [P("y", None, "x"), P(None, "y")], transforms=())
 
 
 class NoZeroTest(ConformanceTest):

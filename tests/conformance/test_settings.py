@@ -156,6 +156,15 @@ class MeshKindsTest(ConformanceTest):
         args, specs = (floats(4, 2, 8), floats(3, 2, 8)), [P(None, "y"), P(None, None, "x")]
         self.assertConforms(fn, args, specs, mesh=make_mesh((2, 2), auto=("x",)), transforms=())
 
+    @parameterized.parameters((2, 3), (3, 2))
+    def test_an_auto_axis_before_an_explicit_one_of_another_prime_size(self, *sizes):
+        def fn(mask, x, w):
+            return lax.select(mask, x, w)
+
+        args = floats(6, 12, seed=2) > 0, floats(6, 12), floats(6, 12, seed=1)
+        specs, mesh = [P(), P(None, XY), P("x")], make_mesh(sizes, auto=("x",))
+        self.assertConforms(fn, args, specs, P(None, "y"), mesh=mesh, transforms=())
+
     def test_empty_operands(self):
         def fn(x, empty):
             return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T

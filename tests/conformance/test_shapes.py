@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from jax import P, lax
 
 from sharding_rules.testing import ConformanceTest
-from tests.helpers import XY, floats
+from tests.helpers import XY, floats, make_mesh
 
 BOTH = P("x", "y")
 
@@ -99,3 +99,7 @@ class EdgesTest(ConformanceTest):
     )
     def test_edges(self, fn, out_spec):
         self.assertConforms(fn, (floats(8, 16),), [BOTH], out_spec)
+
+    def test_a_flattened_roll_has_stocks_type_where_that_has_one(self):
+        args, mesh = (floats(1, 13),), make_mesh((1, 4))
+        self.assertConforms(lambda x: jnp.roll(x, 2), args, [P("x")], P(), mesh=mesh)

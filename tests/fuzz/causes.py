@@ -1,9 +1,12 @@
 """Second experiments, which tell whether a mismatch has another cause than the plugin."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 
 import sharding_rules
+from sharding_rules.kernels.bits import has_two_bits
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.testing import assert_same_values
 from tests.fuzz.programs import is_narrow, place
@@ -32,14 +35,47 @@ def other_cause(program, actual, expected):
         exact = jax.jit(program.fn)(*finer)
         if error(actual, exact) <= error(expected, exact):
             return "apart: rounding in a narrow float, which is worse on one device"
+    if "sort" in program.text and has_two_bits(program.args[0].dtype):
+        if agree(lambda: actual, with_sorts_of_bytes(program)):
+            return "apart: on one device, XLA does not sort 2-bit integers"
     with jax.disable_jit(), sharding_rules.mode("off"):
         if agree(lambda: actual, program.fn(*program.args)):
             return "apart: XLA is wrong on one device, and agrees when run op by op"
+    if "'general'" in program.text:
+        options = {"xla_disable_hlo_passes": "reduce-window-rewriter"}
+        if agree(lambda: actual, jax.jit(program.fn, compiler_options=options)(*program.args)):
+            return "apart: on one device, XLA rewrites a window so that its initial value repeats"
     if "select_and_gather_add" in str(jax.make_jaxpr(program.fn)(*program.args)):
         sharded, whole = both_ways(program, without_ties)
         if agree(lambda: sharded, whole):
             return "apart: the forward derivative of a pooling, only at ties or NaNs"
     return None
+
+
+def fails_in_stock_too(run, error):
+    """Whether XLA raises the same error without the plugin."""
+    try:
+        with sharding_rules.mode("off"):
+            jax.block_until_ready(run())
+    except Exception as other:
+        return isinstance(other, jax.errors.JaxRuntimeError) and str(other) == str(error)
+    return False
+
+
+def with_sorts_of_bytes(program):
+    """The program on one device, with each sort done in int8."""
+    bind = jax.lax.sort_p.bind
+
+    def sort(first, *others, **params):
+        result, *rest = bind(first.astype(np.int8), *others, **params)
+        return [result.astype(first.dtype), *rest]
+
+    jax.clear_caches()
+    try:
+        with mock.patch.object(jax.lax.sort_p, "bind", sort):
+            return jax.jit(program.fn)(*program.args)
+    finally:
+        jax.clear_caches()
 
 
 def widened(dtype):

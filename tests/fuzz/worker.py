@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 import sharding_rules
 from sharding_rules.testing import assert_same_values, poisoned_padding
 from tests.fuzz import graphs, schedules
-from tests.fuzz.causes import on_auto_axes_alone, other_cause
+from tests.fuzz.causes import fails_in_stock_too, on_auto_axes_alone, other_cause
 from tests.fuzz.programs import place, programs, struct, under
 
 
@@ -77,7 +78,10 @@ def check_values(program):
             with jax.set_mesh(program.mesh):
                 actual = run(*args)
             assert_same_values(actual, expected, name)
-        except (AssertionError, jax.errors.JaxRuntimeError):
+        except (AssertionError, jax.errors.JaxRuntimeError) as error:
+            with jax.set_mesh(program.mesh):
+                if actual is None and fails_in_stock_too(partial(run, *args), error):
+                    return "apart: XLA raises the same error without the plugin"
             if cause := other_cause(program, actual, expected):
                 return cause
             raise

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from sharding_rules.compiler import avals, inference, lowering, programs, review
+from sharding_rules.compiler import arrivals, avals, inference, lowering, programs, review
 from sharding_rules.planning.factors import RuleError
 from sharding_rules.shim import private
 from sharding_rules.shim.patching import Fn
@@ -16,12 +16,13 @@ def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
     results = options.get("result_shardings") or ()
     if programs.mesh_of(jaxpr, results) is None:
         return stock(name, jaxpr, **options)
-    meshes = [getattr(s, "mesh", None) for s in (*(options.get("arg_shardings") or ()), *results)]
+    given, constants = options.get("arg_shardings") or (), options["num_const_args"]
+    meshes = [getattr(s, "mesh", None) for s in (*given, *results)]
     devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
-    donated = options["donated_args"][options["num_const_args"] :]
+    donated = options["donated_args"][constants:]
     try:
         program = programs.scheduled(jaxpr, results, donated, devices)
-        emitted = program.emitted()
+        emitted = arrivals.prepared(program.emitted(), given[constants:], options["platforms"])
     except (Warning, RuleError):
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own plan

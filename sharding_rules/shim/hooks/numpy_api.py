@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding_rules import registry
+from sharding_rules import registry, settings
 from sharding_rules.compiler import avals, inference, moves
 from sharding_rules.compiler.moves import Why
 from sharding_rules.compiler.roll import roll_p
@@ -121,6 +121,8 @@ def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
     if aval is None or not any(avals.spec_of(aval)):
         return stock(a, shift, axis)
     if axis is None:
+        with settings.mode("off"), contextlib.suppress(*private.REFUSALS):  # stock's type stands
+            (aval,) = jax.make_jaxpr(lambda x: stock(x, shift, None))(a).out_avals
         return moves.match(roll(stock, a.ravel(), shift, 0).reshape(a.shape), aval, Why.RESULT)
     dims = [
         np.lib.array_utils.normalize_axis_index(operator.index(d), aval.ndim)
