@@ -30,10 +30,7 @@ def main():
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", max(DEVICES.get(suite, 8) for suite in options.suite))
     options.out.mkdir(parents=True, exist_ok=True)
-    machine = (
-        f"jax {jax.__version__}, Python {platform.python_version()}, and CPU devices on "
-        f"{platform.machine()}"
-    )
+    versions = f"jax {jax.__version__}, Python {platform.python_version()}"
     stored = options.out / "results.json"
     results, measured = json.loads(stored.read_text()) if stored.exists() else {}, {}
 
@@ -49,7 +46,9 @@ def main():
         sys.exit(f"Nothing matches {options.match}.")
     results |= measured
     machines = results.setdefault("machines", {})
-    machines |= dict.fromkeys(measured, machine)
+    for suite in measured:
+        devices = "the compiler for H100s" if "h100" in suite else "CPU devices"
+        machines[suite] = f"{versions}, and {devices} on {platform.machine()}"
     tables = {s: output.table(s, results[s], machines[s]) for s in SUITES if s in results}
     print("\n\n".join(tables[suite] for suite in measured))
     title = "# Benchmark results\n\nFrom `python -m benchmarks`. Sizes are per device."

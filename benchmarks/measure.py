@@ -4,7 +4,8 @@ import contextlib
 import time
 
 import jax
-from jax.sharding import AxisType
+import numpy as np
+from jax.sharding import AxisType, Mesh
 
 import sharding_rules
 from sharding_rules.reports import hlo
@@ -13,11 +14,10 @@ VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled")
 TURN_SECONDS = 0.05
 
 
-def mesh_for(variant, shape=(2, 4)):
+def mesh_for(variant, shape=(2, 4), devices=None):
     kind = AxisType.Auto if variant in ("auto", "expert") else AxisType.Explicit
-    return jax.make_mesh(
-        shape, ("x", "y"), (kind, kind), devices=jax.devices()[: shape[0] * shape[1]]
-    )
+    devices = (devices or jax.devices())[: shape[0] * shape[1]]
+    return Mesh(np.reshape(devices, shape), ("x", "y"), axis_types=(kind, kind))
 
 
 def compile_variant(variant, jitted, args, mesh):
@@ -33,12 +33,14 @@ def compile_variant(variant, jitted, args, mesh):
             if variant in ("plugin", "by hand", "expert"):
                 raise
             return None, {"refused": type(error).__name__}
-    return program, {
+    figures = {
         "compile_seconds": time.perf_counter() - start,
         "bytes": hlo.bytes_received(program.as_text()),
         "scratch": program.memory_analysis().temp_size_in_bytes,
-        "flops": program.cost_analysis().get("flops", 0),
     }
+    if costs := program.cost_analysis():  # a compiler without its devices gives none
+        figures["flops"] = costs.get("flops", 0)
+    return program, figures
 
 
 def race(calls, seconds, rounds=3):

@@ -20,8 +20,10 @@ COLUMNS = {
 
 BASELINES = {
     "estimates": ["compiled"],
+    "estimates_h100": ["compiled"],
     "models": ["auto"],
     "real": ["expert", "auto"],
+    "real_h100": ["expert", "auto"],
     "uneven": ["expert", "auto"],
 }
 

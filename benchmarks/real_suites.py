@@ -1,5 +1,6 @@
 """The measurements on whole programs at real sizes. Each yields `(name, figures)`."""
 
+import sys
 import time
 import tracemalloc
 from functools import partial
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import sharding_rules
-from benchmarks import measure, real_jobs
+from benchmarks import measure, real_jobs, topologies
 from benchmarks.real_jobs import XY
 from sharding_rules.compiler import programs
 from sharding_rules.planning import placements
@@ -31,29 +32,45 @@ def prepared(job, variant, mesh):
     return jax.jit(step, out_shardings=(jax.tree.map(lambda x: x.sharding, args[0]), None)), args
 
 
-def real(wanted, seconds):
-    """Compiled only, for 16 devices, and scheduled for a TPU v5p."""
+def real(wanted, seconds, machine="v5p", devices=None):
+    """Compiled only, for 16 devices. By default those are CPUs, scheduled as for a TPU v5p."""
     for name in filter(wanted, real_jobs.JOBS):
         job, figures = real_jobs.JOBS[name](), {}
         for variant in ("plugin", "auto", "expert"):
-            mesh = measure.mesh_for(variant, job.mesh)
-            with sharding_rules.mode("resolve", machine="v5p"):
+            mesh = measure.mesh_for(variant, job.mesh, devices)
+            with sharding_rules.mode("resolve", machine=machine):
                 figures[variant] = measure.compile_variant(
                     variant, *prepared(job, variant, mesh), mesh
                 )[1]
         yield name, figures
 
 
-def estimates(wanted, seconds):
-    """What `explain` predicts of the real-size jobs, and what the CPU's compiler makes of them."""
+def estimates(wanted, seconds, machine="v5p", devices=None):
+    """What `explain` predicts of the real-size jobs, and what the compiler makes of them."""
     for name in filter(wanted, real_jobs.JOBS):
         job = real_jobs.JOBS[name]()
-        with sharding_rules.mode("resolve", machine="v5p"):
-            jitted, args = prepared(job, "plugin", measure.mesh_for("plugin", job.mesh))
+        with sharding_rules.mode("resolve", machine=machine):
+            jitted, args = prepared(job, "plugin", measure.mesh_for("plugin", job.mesh, devices))
             report = sharding_rules.explain(jitted, *args, compiled=True)
         predicted = {"bytes": report.total_bytes, "peak": report.peak_bytes}
         compiled = {"bytes": report.compiled.bytes, "peak": report.compiled.peak_memory}
         yield name, {"plugin": predicted, "compiled": compiled}
+
+
+def real_h100(wanted, seconds):
+    """As `real`, under the GPU compiler, for two hosts of eight H100s."""
+    return _for_h100s(real, wanted, seconds)
+
+
+def estimates_h100(wanted, seconds):
+    return _for_h100s(estimates, wanted, seconds)
+
+
+def _for_h100s(suite, wanted, seconds):
+    if topologies.has_gpu_compiler():
+        return suite(wanted, seconds, "h100", topologies.h100s(16))
+    print("Left out: the H100 suites need the extra `gpu-compiler`.", file=sys.stderr)
+    return ()
 
 
 def suggesting(wanted, seconds):

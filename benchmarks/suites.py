@@ -210,8 +210,9 @@ def overhead(wanted, seconds):
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(real_suites.real, real_suites.estimates, real_suites.uneven),
-        *(real_suites.scheduler, real_suites.suggesting),
+        *(real_suites.real, real_suites.real_h100),
+        *(real_suites.estimates, real_suites.estimates_h100),
+        *(real_suites.uneven, real_suites.scheduler, real_suites.suggesting),
         *(overhead, planner, ops, models, scaling),
     )
 }

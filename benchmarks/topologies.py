@@ -1,5 +1,6 @@
 """Devices that XLA can compile for, though the machine has none of them."""
 
+import functools
 import importlib.util
 import pkgutil
 
@@ -35,6 +36,7 @@ def has_gpu_compiler():
     return any(plugin.name.startswith("xla_cuda") for plugin in plugins)
 
 
+@functools.cache
 def h100s(count):
     """Devices that can only be compiled for, in hosts of eight."""
     hosts, each = max(count // GPUS_PER_HOST, 1), min(count, GPUS_PER_HOST)

@@ -151,8 +151,9 @@ class Pooling:
         scattered = lax.pad(scattered, blocks.zero(scattered), crops) if framed else scattered
         if not found:
             return scattered
-        # Bools have no transpose, and nor have narrow floats, which may travel as their bits.
-        is_narrow = jnp.issubdtype(block.dtype, jnp.floating) and block.dtype.itemsize < 4
+        # Bools have no transpose, and nor have narrow floats that travel as their bits on a CPU.
+        least = 4 if platform.is_cpu() else 2
+        is_narrow = jnp.issubdtype(block.dtype, jnp.floating) and block.dtype.itemsize < least
         dtype = jnp.int32 if block.dtype == bool else jnp.float32 if is_narrow else block.dtype
         folded = halo.fold(
             shards, self.dims, found, lax.full(shards.shapes[0], 0, dtype), scattered.astype(dtype)

@@ -25,14 +25,14 @@ def work(*args, verbose=False):
     )
 
 
-def run_batch(kind, batch, first, last, tally, verbose):
+def run_batch(kind, check, batch, first, last, tally, verbose):
     def count(verdict):
         tally[verdict] += 1
         if verdict.startswith("apart: "):
             print(f"{batch}:{first - 1} {verdict}", flush=True)
 
     while first < last:
-        done = work(kind, batch, first, last, verbose=verbose)
+        done = work(kind, batch, first, last, check, verbose=verbose)
         program, line = None, ""
         for line in done.stdout.splitlines():
             if line.startswith("try "):
@@ -63,6 +63,9 @@ def main():
     parser.add_argument(
         "--kind", choices=("chains", "graphs"), default="chains", help="a few ops, or 10 to 50"
     )
+    parser.add_argument(
+        "--check", choices=("values", "h100"), default="values", help="run, or compile for GPUs"
+    )
     parser.add_argument("--programs", type=int, default=BATCH)
     parser.add_argument("--seed", type=int, default=0, help="the number of the first batch")
     parser.add_argument("--only", metavar="BATCH:INDEX")
@@ -70,11 +73,12 @@ def main():
     tally = collections.Counter()
     if options.only:
         batch, index = map(int, options.only.split(":"))
-        run_batch(options.kind, batch, index, index + 1, tally, verbose=True)
+        run_batch(options.kind, options.check, batch, index, index + 1, tally, verbose=True)
     else:
         for start in range(0, options.programs, BATCH):
             run_batch(
                 options.kind,
+                options.check,
                 options.seed + start // BATCH,
                 0,
                 min(BATCH, options.programs - start),
@@ -82,7 +86,7 @@ def main():
                 verbose=False,
             )
     print(f"{tally.total()} programs: {dict(tally)}")
-    has_checked = any(verdict.startswith(("right", "lowered")) for verdict in tally)
+    has_checked = any(verdict.startswith(("right", "lowered", "compiled")) for verdict in tally)
     return bool(tally["failed"] or tally["aborted"] or not (has_checked or options.only))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import sharding_rules
+from benchmarks import topologies
 from sharding_rules.testing import assert_same_values, poisoned_padding
 from tests.fuzz import graphs, schedules
 from tests.fuzz.causes import fails_in_stock_too, on_auto_axes_alone, other_cause
@@ -50,6 +51,25 @@ def check_lowering(program):
         pairs = zip(program.args, program.specs, strict=True)
         jitted.lower(*(struct(x).update(sharding=spec) for x, spec in pairs))
     return "lowered, with a huge dim"
+
+
+def check_on_h100s(program):
+    """A program compiles for several GPUs if it does for one. Nothing is run."""
+    devices = np.reshape(topologies.h100s(program.mesh.size), program.mesh.axis_sizes)
+    mesh = jax.sharding.Mesh(devices, program.mesh.axis_names, axis_types=program.mesh.axis_types)
+    jitted, one = jax.jit(program.fn), jax.sharding.SingleDeviceSharding(devices.flat[0])
+    if program.is_huge:
+        return "skip: too large for a GPU"
+    with under(program.flags):
+        try:
+            jitted.lower(*(struct(x).update(sharding=one) for x in program.args)).compile()
+        except Exception:
+            return "skip: fails on one device"
+        print("sharded", flush=True)
+        with jax.set_mesh(mesh):
+            pairs = zip(program.args, program.specs, strict=True)
+            jitted.lower(*(struct(x).update(sharding=spec) for x, spec in pairs)).compile()
+    return "compiled for H100s"
 
 
 def check_values(program):
@@ -149,4 +169,5 @@ if __name__ == "__main__":
     np.seterr(all="ignore")
     warnings.simplefilter("error", sharding_rules.ScheduleWarning)
     run = try_graphs if sys.argv[1] == "graphs" else try_chains
-    run(*map(int, sys.argv[2:5]), control if "control" in sys.argv else check)
+    checks = {"values": check, "h100": check_on_h100s, "control": control}
+    run(*map(int, sys.argv[2:5]), checks[sys.argv[5]])
