@@ -61,7 +61,11 @@ class RealSizeTest(parameterized.TestCase):
         mesh = AbstractMesh((2, 4), XY, (AxisType.Explicit,) * 2)
         jitted, args = prepared(real_jobs.audio_net(2**14), "plugin", mesh)
         with sharding_rules.mode("resolve", machine="cpu"):
-            self.assertNotIn("all-to-all", sharding_rules.explain(jitted, *args).by_collective)
+            found = sharding_rules.explain(jitted, *args).by_collective
+        # Each conv borrows 8 rows, and each way. The backward pools borrow one each.
+        halos = 4 * (8 * (1 + 4 * 64) + 2 * 64)
+        self.assertNotIn("all-to-all", found)
+        self.assertLessEqual(found["collective-permute"], halos)
 
     def test_a_schedule_does_not_depend_on_the_hash_seed(self):
         runs = [python("-c", DIGEST, env={**os.environ, "PYTHONHASHSEED": s}) for s in "12"]

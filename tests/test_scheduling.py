@@ -190,7 +190,7 @@ class ControlTest(MeshTest):
         expected = np.sort(np.sort(np.sort(np.sort(x) * a + c) + c) * b - a + c)
         assert_same_values(jax.jit(fn)(self.put(x, "x", "y")), expected)
 
-    def test_effects_keep_their_order(self):
+    def test_each_callback_sees_the_value_of_its_own_step(self):
         seen = []
 
         def fn(x):

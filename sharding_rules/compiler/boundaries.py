@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sharding_rules.compiler.building import Builder, Ref, Scope
-from sharding_rules.compiler.structure import Control, Slot
+from sharding_rules.compiler.structure import Bodies, Control, Slot
 from sharding_rules.scheduling.graph import Use
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core
@@ -34,7 +34,7 @@ class Boundary:
         self._scope.body.steps.append(Control(self._eqn, self._entries, bodies, results))
         return results
 
-    def _scan(self, operands: list[Ref]) -> tuple[dict[str, Any], list[int]]:
+    def _scan(self, operands: list[Ref]) -> tuple[Bodies, list[int]]:
         params = self._eqn.params
         inner = self._scope.inside(self._eqn, params["jaxpr"], params["length"], params["length"])
         (consts, carries), types = private.scan_counts(params), _input_types(inner)
@@ -53,7 +53,7 @@ class Boundary:
         self._hold(ports)
         return {"jaxpr": inner.body}, carried + stacked
 
-    def _while(self, operands: list[Ref]) -> tuple[dict[str, Any], list[int]]:
+    def _while(self, operands: list[Ref]) -> tuple[Bodies, list[int]]:
         params, eqn = self._eqn.params, self._eqn
         test, step = (
             self._scope.inside(eqn, params[n], UNKNOWN_TRIPS) for n in ("cond_jaxpr", "body_jaxpr")
@@ -77,13 +77,13 @@ class Boundary:
         self._hold(ports)
         return {"cond_jaxpr": test.body, "body_jaxpr": step.body}, carried
 
-    def _cond(self, operands: list[Ref]) -> tuple[dict[str, Any], list[int]]:
+    def _cond(self, operands: list[Ref]) -> tuple[Bodies, list[int]]:
         branches = [self._scope.inside(self._eqn, jaxpr) for jaxpr in self._eqn.params["branches"]]
         index = [self._eqn.invars[0].aval]
         self._entries.append((self._builder.sink(operands[:1], index, self._eqn, self._scope), 0))
         return {"branches": tuple(b.body for b in branches)}, self._branches(operands[1:], branches)
 
-    def _remat(self, operands: list[Ref]) -> tuple[dict[str, Any], list[int]]:
+    def _remat(self, operands: list[Ref]) -> tuple[Bodies, list[int]]:
         inner = self._scope.inside(self._eqn, self._eqn.params["jaxpr"])
         return {"jaxpr": inner.body}, self._branches(operands, [inner], is_shared=False)
 

@@ -72,7 +72,13 @@ class Builder:
             choices, [r if isinstance(r, int) else None for r in operands], scope.region
         )
 
-    def source(self, aval: Any, scope: Scope, atom: Any = None, constant: Any = None) -> int:
+    def source(
+        self,
+        aval: Any,
+        scope: Scope,
+        atom: core.Atom | steps.Constant | None = None,
+        constant: Any = None,
+    ) -> int:
         """A value that no op computes: an argument, or a constant that `atom` stands for."""
         (value,) = self.add(
             options.fixed([], [aval], self.mesh, Role.PORT), [], [aval], None, scope
@@ -85,7 +91,9 @@ class Builder:
             self.indices[value] = constant
         return value
 
-    def sink(self, operands: Sequence[Ref], types: Sequence[Any], eqn: Any, scope: Scope) -> int:
+    def sink(
+        self, operands: Sequence[Ref], types: Sequence[Any], eqn: core.JaxprEqn | None, scope: Scope
+    ) -> int:
         """An op that only takes values, as these types say. Gives its number."""
         choices = options.fixed(types, [], self.mesh, Role.PORT)
         self.add(choices, operands, [], eqn, scope, is_port=eqn is not None)

@@ -86,7 +86,9 @@ class _Emitter:
         )
         if eqn is None:
             (value,) = op.results
-            self._step(self._reading.constants[value], [], [self._define(value)], None)
+            constant = self._reading.constants[value]
+            assert isinstance(constant, steps.Constant)
+            self._step(constant, [], [self._define(value)], None)
             return
         operands = [
             self._operand((number, slot), atom.aval) for slot, atom in enumerate(eqn.invars)
@@ -159,7 +161,7 @@ class _Emitter:
 
     def _step(
         self,
-        task: Any,
+        task: steps.Task,
         operands: Sequence[Any],
         results: Sequence[core.Var],
         source: Any,

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference
+from sharding_rules.kernels import blocks
 from sharding_rules.planning.factors import Factor, Kind, Rule, parallel_dims, whole_dims
 from sharding_rules.planning.layout import Grid, Layout, Spec
 from sharding_rules.scheduling.candidates import Limits, Options, Role
@@ -142,7 +143,7 @@ def _of_op(
     rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
     # What a user's kernel makes of garbage is unknown, and random bits go by their place.
     # Garbage is masked with zeros, which one dtype lacks.
-    has_zero = all(x.dtype != jnp.float8_e8m0fnu for x in operands)
+    has_zero = all(blocks.has_zero(x.dtype) for x in operands)
     uneven = entry.origin == "built-in" and not is_drawn and has_zero
     limits = Limits(uneven, bool(linear), inference.widening(primitive, results))
     return Options(grid, before, after, role, plan, rules, limits)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
@@ -16,6 +17,7 @@ from sharding_rules.compiler import avals, flattening, libraries, options, pins,
 from sharding_rules.compiler.boundaries import Boundary
 from sharding_rules.compiler.building import Builder, Ref, Scope, may_be_index
 from sharding_rules.compiler.structure import Reading
+from sharding_rules.kernels import blocks
 from sharding_rules.scheduling.candidates import Role
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core
@@ -140,8 +142,8 @@ class _Reader(Builder):
         if not self._may_place(eqn, operands):
             return None
         types = avals.of_equation(eqn)[0]
-        if any(size >= 2**30 for aval in types for size in aval.shape):  # parts count in int32
-            return None
+        if blocks.index_type(*(size for aval in types for size in aval.shape)) != jnp.int32:
+            return None  # the parts count rows in int32, and the op's own kernel does not
         if not (fn := facts.spelled_out(types, list(map(self.index, operands)), **eqn.params)):
             return None
         with eqn.ctx.manager, settings.mode("resolve"):

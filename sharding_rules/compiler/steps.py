@@ -52,6 +52,9 @@ class Constant:
     value: Any
 
 
+Task = Transport | Compute | Constant | None
+
+
 @functools.cache
 def define() -> None:
     """Enters `step_p` in JAX's table of lowerings, where it is inert unless it is emitted."""
@@ -61,7 +64,7 @@ def define() -> None:
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *args: Any,
-    task: Transport | Compute | Constant | None,
+    task: Task,
     mesh: AbstractMesh,
     types: Sequence[core.ShapedArray],
     holder: core.Jaxpr | None,

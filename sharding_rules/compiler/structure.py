@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh
 
+from sharding_rules.compiler.steps import Constant
 from sharding_rules.scheduling.graph import Graph
 from sharding_rules.shim.private import core
 
@@ -47,18 +48,21 @@ class Body:
     outputs: list[Slot] = dataclasses.field(default_factory=list)
 
 
+Bodies = dict[str, Body | tuple[Body, ...]]
+"""The bodies of an equation, by the name of the parameter that holds them."""
+
+
 class Control(NamedTuple):
     """An equation that runs bodies.
 
     Attributes:
         operands: The port that takes each of its operands.
-        bodies: Its bodies, by the name of the parameter that holds them.
         results: The value of each of its results.
     """
 
     eqn: core.JaxprEqn
     operands: list[Slot]
-    bodies: dict[str, Body | tuple[Body, ...]]
+    bodies: Bodies
     results: list[int]
 
 
@@ -80,7 +84,7 @@ class Reading:
     origins: list[Origin] = dataclasses.field(default_factory=list)
     types: list[Any] = dataclasses.field(default_factory=list)
     literals: dict[Slot, core.Literal] = dataclasses.field(default_factory=dict)
-    constants: dict[int, Any] = dataclasses.field(default_factory=dict)
+    constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     is_spelled_out: bool = False
 
     def equations(self) -> Iterator[tuple[int, core.JaxprEqn]]:

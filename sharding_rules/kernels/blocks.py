@@ -21,9 +21,18 @@ def select(mask: Any, chosen: Array, other: Array) -> Array:
     )
 
 
+def within(block: Array, dim: int, rows: Array, size: int, fill: Array) -> Array:
+    """`block` with `fill` in the rows along `dim` whose places, `rows`, are outside 0..`size`."""
+    return select(along((rows >= 0) & (rows < size), dim, block.ndim), block, fill)
+
+
+def has_zero(dtype: Any) -> bool:
+    return dtype != jnp.float8_e8m0fnu
+
+
 def zero(like: Array) -> Array:
     """A scalar of the dtype of `like` with no bit set: zero, in each dtype that has one."""
-    if like.dtype == jnp.float8_e8m0fnu:
+    if not has_zero(like.dtype):
         return lax.bitcast_convert_type(jnp.uint8(0), like.dtype)
     return lax.full_like(like, 0, shape=())
 

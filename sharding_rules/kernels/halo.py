@@ -86,6 +86,4 @@ def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fi
     if not shards.frame(factor):
         return exchanges.fetch(shards.axes(factor), block, dim, span, fill)
     rows = shards.rows(factor, span.frame)  # they have arrived already, with garbage for the fill
-    return blocks.select(
-        blocks.along((rows >= 0) & (rows < span.size), dim, block.ndim), block, fill
-    )
+    return blocks.within(block, dim, rows, span.size, fill)

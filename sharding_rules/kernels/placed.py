@@ -66,8 +66,7 @@ def _without_garbage(plan: Plan, shards: Shards, index: int, block: Array) -> Ar
         elif factor in plan.frames and _minds_garbage(problem.rule, factor):
             frame, size = plan.frames[factor]
             rows = shards.rows(factor, frame).repeat(block.shape[dim] // frame.length)
-            is_real = blocks.along((rows >= 0) & (rows < size), dim, block.ndim)
-            block = blocks.select(is_real, block, blocks.zero(block))
+            block = blocks.within(block, dim, rows, size, blocks.zero(block))
     return block
 
 
@@ -122,6 +121,5 @@ def _poisoned(grid: Grid, block: Array, shape: Shape, placement: Placement) -> A
             shard = positions.index(placement.spec[dim]) if placement.spec[dim] else 0
             shard = jnp.asarray(shard, int)  # int64 wherever the frame needs it
             rows = jnp.arange(frame.length) + frame.start + shard * frame.step
-            is_real = blocks.along((rows >= 0) & (rows < shape[dim]), dim, block.ndim)
-            block = blocks.select(is_real, block, poison)
+            block = blocks.within(block, dim, rows, shape[dim], poison)
     return block

@@ -106,9 +106,9 @@ class Shards:
             return block
         frame, size = self.frames[factor]
         rows, is_last = self.rows(factor, frame), self.index(factor) == self.count(factor) - 1
-        mask = (rows >= 0) & (rows < size) & ((self.arange(frame.length) < frame.step) | is_last)
-        mask = mask.repeat(block.shape[dim] // frame.length)
-        return blocks.select(blocks.along(mask, dim, block.ndim), block, fill)
+        if frame.length > frame.step:
+            rows = jnp.where((self.arange(frame.length) < frame.step) | is_last, rows, -1)
+        return blocks.within(block, dim, rows.repeat(block.shape[dim] // frame.length), size, fill)
 
     def arange(self, length: int) -> Array:
         return lax.iota(self.index_type, length)

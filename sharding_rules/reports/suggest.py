@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from sharding_rules.compiler import loosening, machines, reading
+from sharding_rules.compiler import ledger, loosening, machines, reading
 from sharding_rules.compiler.programs import Program
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, format_bytes
@@ -67,21 +67,10 @@ def suggest(
     with explain.resolving(), jax.set_mesh(None):
         trials = [_best_on(each, call, donated, memory_limit) for each in meshes]
         best = min(trials, key=lambda trial: trial.rank)
+        if best.excess:
+            raise _does_not_fit(best, call)
         with calls.entering(best.mesh):
             report = explain.report_on(best.traced, best.program, call.names)
-    if best.excess:
-        assert report.estimate
-        kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
-        raise DoesNotFitError(
-            f"No shardings were found that fit in {format_bytes(best.limit)} on each device. The "
-            f"least is {format_bytes(report.peak_bytes)}, with these the largest values:\n"
-            + "".join(f"  {policy.held(*entry)}\n" for entry in report.estimate.largest)
-            + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
-            + "".join(
-                f" Leaves that are on a mesh, such as {name}, keep their shardings."
-                for name in kept[:1]
-            )
-        )
     leaves = [
         Leaf(name, x.shape, x.dtype, sharding.spec)
         for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
@@ -110,6 +99,18 @@ class _Trial(NamedTuple):
     @property
     def rank(self) -> tuple[float, float]:
         return self.excess, self.program.schedule.seconds
+
+
+def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
+    largest = ledger.largest_values(least.program, call.names)
+    kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
+    return DoesNotFitError(
+        f"No shardings were found that fit in {format_bytes(least.limit)} on each device. The "
+        f"least is {format_bytes(least.program.schedule.memory.peak)}, with these the largest values:\n"
+        + "".join(f"  {policy.held(*entry)}\n" for entry in largest)
+        + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
+        + (f" Leaves that are on a mesh, such as {kept[0]}, keep their shardings." if kept else "")
+    )
 
 
 def _best_on(

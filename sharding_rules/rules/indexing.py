@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from sharding_rules.kernels import indexing, slicing
+from sharding_rules.kernels import blocks, indexing, slicing
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
 from sharding_rules.registry import Results, built_in, register
@@ -59,7 +59,7 @@ def scatter(
     """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         combine = None
-    if combine == "sum" and operand.dtype == jnp.float8_e8m0fnu:  # a partial sum starts at zero
+    if combine == "sum" and not blocks.has_zero(operand.dtype):  # a partial sum starts at zero
         combine = None
     numbers, kind = _numbers(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)

@@ -117,9 +117,7 @@ def _block_write(
         for dim, (low, high, _) in enumerate(ends):
             if low or high:
                 shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-                rows = lax.broadcasted_iota(
-                    np.int32 if x.shape[dim] < 2**31 else np.int64, shape, dim
-                )
+                rows = lax.broadcasted_iota(np.int32, shape, dim)
                 inside &= (rows >= low) & (rows < x.shape[dim] - high)
         inside = jnp.broadcast_to(inside, x.shape)
         return lax.select(inside, join(x, lax.pad(block, lax.full((), 0, block.dtype), ends)), x)

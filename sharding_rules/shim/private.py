@@ -180,7 +180,7 @@ def _swapped(settings: Sequence[tuple[Any, Any]]) -> Iterator[None]:
 
 
 def stock_modes_off() -> contextlib.AbstractContextManager[None]:
-    """Turns off the layouts in types, the partitioner and the checks that newer JAXes have."""
+    """Turns off the layouts in types and the partitioner that newer JAXes have."""
     settings: list[tuple[Any, Any]] = []
     if hasattr(memory_layout, "layout_tracing_mode"):
         settings.append((memory_layout.layout_tracing_mode, memory_layout.LayoutMode.AUTO))
