@@ -71,6 +71,10 @@ class EstimateTest(parameterized.TestCase):
         self.assertFalse(report.fits)
         self.assertRegex(report.to_text(200), r"DOES NOT FIT.*\n  128 GiB: 8 of .* weights\[\*\]")
 
+    def test_the_largest_values_show_how_the_schedule_shards_them(self):
+        report = explain(lambda x: jnp.sort(jnp.sort(x) % 3).sum(), f32((4096, 4096), *XY))
+        self.assertRegex(report.to_text(200), r"f32\[4096@\(x,y\),4096\], a value from sort")
+
     def test_the_cause_is_the_pin_and_not_the_dots_that_suffer(self):
         args = [f32((1024, 1024))] * 4, f32((2**16, 1024), XY)
         report = explain(pinned, *args)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from jax import lax
+from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, Mesh
 
@@ -49,6 +49,21 @@ class GpuCompilerTest(ConformanceTest):
 
         found = self.assertAsPredicted(gradient, self.half(SHAPE, *XY), self.half(()))
         self.assertEqual({kind.replace("-", "_") for kind in found}, expected)
+
+    @parameterized.parameters("int4", "uint2", "float4_e2m1fn", "float8_e4m3", "float8_e8m0fnu")
+    def test_a_dtype_that_nccl_lacks_travels_as_bytes(self, dtype):
+        def fn(x):
+            return jax.reshard(x, P("x")), jax.reshard(x, P(XY)), jnp.roll(x, 1, 1)
+
+        found = self.assertAsPredicted(fn, abstract(self.mesh, (8, 64), *XY, dtype=dtype))
+        self.assertEqual(found["all-gather"], 3 * 4 * 16)
+
+    def test_an_op_on_the_hosts_arrays_exchanges_them_between_devices(self):
+        def fn(x):
+            result = jnp.cumsum(jax.device_put(x, jax.memory.Space.Host), 1)
+            return jax.device_put(jax.reshard(result, P("x")), jax.memory.Space.Device)
+
+        self.assertEqual(list(self.assertAsPredicted(fn, self.half(SHAPE, *XY))), ["all-gather"])
 
     def test_a_max_of_16_bits_is_widened(self):
         report = sharding_rules.explain(lambda x: x.max(1), self.half(SHAPE, *XY), compiled=True)

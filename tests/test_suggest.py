@@ -74,6 +74,29 @@ class LayoutTest(parameterized.TestCase):
         self.assertEqual(found.specs[0], [{"up": P(None, "x"), "down": P("x", None)}] * 3)
         self.assertLess(found.report.total_bytes, 2**20)
 
+    def test_an_argument_gives_up_an_axis_that_serves_better_elsewhere(self):
+        def descend(w, x):
+            return w - jax.grad(lambda w: (jnp.tanh(x @ w) ** 2).mean())(w)
+
+        found = suggest(descend, like(512, 512), like(4096, 512), mesh=LINE)
+        self.assertEqual(
+            (found.specs, found.report.total_bytes), ((P(None, "x"), P(None, None)), 0)
+        )
+
+    def test_a_jitted_functions_donation_counts(self):
+        args = pairs(4096, 2), like(64, 4096)
+        peaks = [
+            suggest(fn, *args, mesh=LINE, donate_argnums=donated).report.peak_bytes
+            for fn, donated in ((jax.jit(step, donate_argnums=0), ()), (step, 0), (step, ()))
+        ]
+        self.assertEqual(peaks[0], peaks[1])
+        self.assertLess(peaks[0], peaks[2])
+
+    def test_it_warns_if_no_leaf_is_free(self):
+        with self.assertWarnsRegex(UserWarning, "nothing to choose"):
+            found = suggest(jnp.sin, abstract(LINE, (64,)), mesh=LINE)
+        self.assertRegex(str(found), r"P\(\)  # as given\n\n.*import sharding_rules.install")
+
     def test_a_leaf_that_has_a_sharding_keeps_it(self):
         x = abstract(LINE, (2**16, 128), None, "x", dtype=jnp.bfloat16)
         self.assertEqual(suggest(step, pairs(128, 2), x, mesh=LINE).shardings[1], x.sharding)

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import settings
 from sharding_rules.compiler import avals
-from sharding_rules.kernels import bits
+from sharding_rules.kernels import platform
 from sharding_rules.planning.layout import Axes, to_partition_spec, to_spec, without
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core
@@ -26,7 +26,9 @@ def prepared(jaxpr: Any, shardings: Sequence[Any], platforms: Sequence[str]) -> 
         mesh = avals.explicit_mesh([var.aval])
         if not mesh or not mesh.auto_axes or not isinstance(sharding, NamedSharding):
             continue
-        if fn := _preparation(var.aval, sharding.spec, mesh, platforms):
+        with platform.lowering_for(platforms):
+            fn = _preparation(var.aval, sharding.spec, mesh)
+        if fn:
             with jax.sharding.use_abstract_mesh(mesh), settings.mode("off"):
                 added = private.opened(jax.make_jaxpr(fn)(var.aval))
             inputs[index] = added.invars[0]
@@ -38,14 +40,15 @@ def prepared(jaxpr: Any, shardings: Sequence[Any], platforms: Sequence[str]) -> 
 
 
 def _preparation(
-    aval: Any, given: jax.P, mesh: AbstractMesh, platforms: Sequence[str]
+    aval: Any, given: jax.P, mesh: AbstractMesh
 ) -> Callable[[jax.Array], jax.Array] | None:
     """What to apply to an argument that is sharded as `given` says, if anything."""
     spec = to_spec(given.partitions, aval.ndim)
     auto = without(spec, mesh.explicit_axes)
-    if any(auto) and "cpu" in platforms and bits.has_two_bits(aval.dtype):
-        # XLA would garble it in a collective. It is gathered as bytes, and its ops keep it whole.
-        widen = jax.shard_map(lambda x: x.astype(jnp.int8), in_specs=given, out_specs=given)
+    if any(auto) and platform.mishandles(aval.dtype):
+        # It is gathered in a wider dtype, and the ops on it then keep it whole on the Auto axes.
+        wide = jnp.float32 if jnp.issubdtype(aval.dtype, jnp.floating) else jnp.int8
+        widen = jax.shard_map(lambda x: x.astype(wide), in_specs=given, out_specs=given)
         return lambda x: widen(x).astype(aval.dtype)
     if any(_is_out_of_order(axes, mesh) for axes in spec):
         # A constraint puts the Auto axes after the Explicit ones, by one permute.

@@ -134,7 +134,8 @@ def largest_values(
 
     def key(buffer: Buffer) -> tuple[str, str, tuple[str, ...] | None]:
         value = reading.graph.values[buffer.value]
-        eqn, type_ = reading.origins[value.producer].eqn, policy.short(reading.types[buffer.value])
+        eqn, aval = reading.origins[value.producer].eqn, reading.types[buffer.value]
+        type_ = policy.placed(aval, buffer.placement) if value.shape else policy.short(aval)
         moved = "a moved copy of " * buffer.is_copy
         if buffer.value in arguments:
             return type_, f"{moved}the argument ", folding.stem(arguments[buffer.value])

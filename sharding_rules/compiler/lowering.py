@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import registry
 from sharding_rules.compiler import avals, inference
-from sharding_rules.kernels import bits, executor, platform
+from sharding_rules.kernels import executor, platform
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim import private
 from sharding_rules.shim.private import core, mlir
@@ -104,11 +104,12 @@ def _program(
         return lambda *_: [jax.lax.full(r.shape, 0, r.dtype, sharding=r.sharding) for r in results]
     bind = bound_as_written(primitive)
     only_moves = registry.facts_of(primitive).only_moves
-    has_two_bits = any(bits.has_two_bits(x.dtype) for x in (*operands, *results))
-    is_garbled = (
-        has_two_bits and "cpu" in private.platforms(ctx) and (plan.traffic or not only_moves)
-    )
-    if executor.is_left_to_compiler(plan, mesh, refused) and not is_garbled:
+    with platform.lowering_for(private.platforms(ctx)):
+        is_fragile = any(platform.mishandles(x.dtype) for x in (*operands, *results))
+        # An accelerator's collectives cannot read the host's memory.
+        leaves_host = plan.traffic and not platform.is_cpu() and any(map(_is_on_host, operands))
+    would_fail = leaves_host or (is_fragile and (plan.traffic or not only_moves))
+    if executor.is_left_to_compiler(plan, mesh, refused) and not would_fail:
         return None
     # A type with no mesh does not say how its array lies. It may be a library call's result.
     unplaced = {
@@ -136,7 +137,18 @@ def _program(
             for x, spec in zip(values, (r.sharding.spec for r in results), strict=True)
         ]
 
-    return run
+    def by_way_of_device(*args: jax.Array) -> list[jax.Array]:
+        values = run(*jax.device_put(args, jax.memory.Space.Device))
+        return [
+            jax.device_put(x, jax.memory.Space.Host) if _is_on_host(aval) else x
+            for x, aval in zip(values, ctx.avals_out, strict=True)
+        ]
+
+    return by_way_of_device if leaves_host else run
+
+
+def _is_on_host(aval: Any) -> bool:
+    return aval.memory_space is jax.memory.Space.Host
 
 
 def bound_as_written(primitive: core.Primitive) -> Callable[..., Any]:

@@ -95,7 +95,7 @@ def of_statement(
 ) -> Options:
     """For an argument, a result or a pin that may have any sharding that a type can state."""
     dims, layouts = [parallel_dims(aval)], [layout_of(aval, mesh)]
-    limits, rule = Limits(uneven=False, deferring=False), Rule(dims * has_operand, dims)
+    limits, rule = Limits(False, False, is_statement=True), Rule(dims * has_operand, dims)
     return Options(grid, layouts * has_operand, layouts, Role.PORT, None, [rule], limits)
 
 

@@ -11,8 +11,9 @@ from sharding_rules import settings
 from sharding_rules.diagnostics.source import SourceLine, blame, call_stack
 from sharding_rules.errors import GatherWarning, MemoryWarning, MissingRuleWarning, format_bytes
 from sharding_rules.planning.costing import Costing
-from sharding_rules.planning.layout import Spec, is_prefix, to_partition_spec
+from sharding_rules.planning.layout import Axes, Spec, is_prefix, joined, to_partition_spec
 from sharding_rules.planning.machine import Machine
+from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim.private import core
 
@@ -117,6 +118,23 @@ def report_missing_rule(primitive: core.Primitive) -> None:
 def short(aval: Any) -> str:
     """Such as "f32[8@x,16]"."""
     return aval.str_short(short_dtypes=True)
+
+
+def placed(aval: core.ShapedArray, placement: Placement) -> str:
+    """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
+
+    def names(axes: Axes) -> str:
+        axes = joined(axes)
+        return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
+
+    frames = placement.frames or (None,) * aval.ndim
+    dims = (
+        f"{size}{'~' if frame else '@'}{names(axes)}" if axes else str(size)
+        for size, axes, frame in zip(aval.shape, placement.spec, frames, strict=True)
+    )
+    combine = "sum" if placement.combine == "owner" else placement.combine
+    partial = f"{{{combine}:{names(placement.partial)}}}" if placement.partial else ""
+    return f"{short(aval).partition('[')[0]}[{','.join(dims)}]{partial}"
 
 
 def operand_name(index: int, count: int) -> str:

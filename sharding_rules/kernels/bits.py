@@ -45,7 +45,7 @@ def on_bits(fn: ArrayFn, x: Array) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return fn(x.astype(jnp.int8) if x.dtype.itemsize == 1 else x).astype(x.dtype)
     if jnp.finfo(x.dtype).bits < 8:
-        return on_bits(fn, x.astype(jnp.float32)).astype(x.dtype)
+        return on_bits(fn, x.astype(jnp.float8_e4m3fn)).astype(x.dtype)  # which holds them all
     integers = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
     return lax.bitcast_convert_type(fn(integers), x.dtype)
 

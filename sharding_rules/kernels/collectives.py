@@ -45,10 +45,10 @@ def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:
 def _carried(collective: bits.ArrayFn, x: Array) -> Array:
     """`collective(x)`, for one that only moves data.
 
-    On a CPU, XLA would send bf16 as f32, and garble integers of two bits.
+    On a CPU, XLA would send bf16 as f32.
     """
     is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
-    as_bits = platform.is_cpu() and (is_narrow or bits.has_two_bits(x.dtype))
+    as_bits = platform.mishandles(x.dtype) or (is_narrow and platform.is_cpu())
     return (bits.on_bits if as_bits else bits.on_key_data)(collective, x)
 
 
@@ -87,7 +87,8 @@ def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) ->
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         return bits.on_parts(collective, x)
     # On a CPU, XLA aborts on a bf16 reduction where some mesh axes are still Auto.
-    if x.dtype.itemsize < 4 and platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes:
+    aborts = platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes
+    if platform.mishandles(x.dtype) or (aborts and x.dtype.itemsize < 4):
         return collective(x.astype(jnp.float32)).astype(x.dtype)
     return collective(x)
 

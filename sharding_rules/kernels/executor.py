@@ -116,9 +116,9 @@ def execute(
 def manual_axes(grid: Grid, dtypes: Iterable[Any]) -> set[str]:
     """The mesh axes of a `shard_map` on arrays of these dtypes.
 
-    On a CPU, XLA garbles 2-bit integers in its own collectives, so no Auto axis may split them.
+    No Auto axis may split a dtype that XLA's own collectives would fail on.
     """
-    is_fragile = platform.is_cpu() and any(map(bits.has_two_bits, dtypes))
+    is_fragile = any(map(platform.mishandles, dtypes))
     auto = jax.sharding.get_abstract_mesh().auto_axes if is_fragile else ()
     return {*map(mesh_axis, grid.sizes), *auto}
 

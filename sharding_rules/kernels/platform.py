@@ -3,6 +3,11 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from sharding_rules.kernels import bits
 
 _platforms: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("platforms", default=())
 
@@ -23,6 +28,13 @@ def is_cpu() -> bool:
 
 def is_gpu() -> bool:
     return not {"cuda", "rocm", "gpu"}.isdisjoint(_platforms.get())
+
+
+def mishandles(dtype: Any) -> bool:
+    """Whether collectives fail on a dtype: a CPU garbles it, or NCCL has no such type."""
+    if is_gpu() and jnp.issubdtype(dtype, jnp.number) and dtype.itemsize == 1:
+        return dtype not in (jnp.int8, jnp.uint8, jnp.float8_e4m3fn, jnp.float8_e5m2)
+    return is_cpu() and bits.has_two_bits(dtype)
 
 
 def is_tpu() -> bool:

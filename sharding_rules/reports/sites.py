@@ -11,8 +11,7 @@ from sharding_rules.compiler.programs import Program
 from sharding_rules.diagnostics import policy, source
 from sharding_rules.diagnostics.policy import short
 from sharding_rules.planning import routes
-from sharding_rules.planning.layout import Axes, joined, mesh_axis
-from sharding_rules.planning.placements import Placement
+from sharding_rules.planning.layout import mesh_axis
 from sharding_rules.planning.plan import Plan
 from sharding_rules.reports.rows import Move, Row, signature
 from sharding_rules.shim.private import core
@@ -78,7 +77,7 @@ def _method(site: Site) -> str:
 def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
     eqn, candidate, plan = site.origin.eqn, site.candidate, site.candidate.plan
     if eqn is None:
-        return "A result lies as its type, or jit's out_shardings, says."
+        return "A result must have the sharding in its type, or in jit's out_shardings."
     if site.origin.is_port:
         return f"The value passes through the {eqn.primitive.name} in another placement."
     if plan is None:
@@ -91,7 +90,7 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
     only_moves = registry.facts_of(eqn.primitive).only_moves
     if candidate.choice and not only_moves:
         before, after = (
-            list(map(_placed, *side))
+            list(map(policy.placed, *side))
             for side in ((operands, candidate.operands), (results, candidate.results))
         )
         return f"For the sake of the ops around it, it runs as {signature(before, after)}."
@@ -103,23 +102,6 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
         return "The op takes its operands as their types say."
     fetched = len(site.program.schedule.own_transfers[site.number]) < len(plan.transfers)
     return plan.reason + " An earlier op has fetched some of it." * fetched
-
-
-def _placed(aval: core.ShapedArray, placement: Placement) -> str:
-    """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
-
-    def names(axes: Axes) -> str:
-        axes = joined(axes)
-        return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
-
-    frames = placement.frames or (None,) * aval.ndim
-    dims = (
-        f"{size}{'~' if frame else '@'}{names(axes)}" if axes else str(size)
-        for size, axes, frame in zip(aval.shape, placement.spec, frames, strict=True)
-    )
-    combine = "sum" if placement.combine == "owner" else placement.combine
-    partial = f"{{{combine}:{names(placement.partial)}}}" if placement.partial else ""
-    return f"{short(aval).partition('[')[0]}[{','.join(dims)}]{partial}"
 
 
 def _moves(site: Site) -> Iterator[Move]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +52,8 @@ def suggest(
         mesh: A mesh of Explicit axes, which may be abstract. Given a number of devices, it
             compares some meshes of one and of two axes.
         donate_argnums: The arguments that are state. Their leaves pair with the results in order,
-            by shape and dtype, and those results lie as they do.
+            by shape and dtype, and each such result gets its argument's sharding. By default they
+            are those that a jitted `fn` donates.
         memory_limit: The bytes that a device may hold, arguments included. By default it is 85%
             of the machine's memory.
 
@@ -65,6 +67,8 @@ def suggest(
     _check(call, mesh, memory_limit)
     donated = [index for index, owner in enumerate(call.owners) if owner in owners]
     with explain.resolving(), jax.set_mesh(None):
+        if not owners and isinstance(fn, jax.stages.Wrapped):
+            donated = _own_donation(call, meshes[0])
         trials = [_best_on(each, call, donated, memory_limit) for each in meshes]
         best = min(trials, key=lambda trial: trial.rank)
         if best.excess:
@@ -72,7 +76,7 @@ def suggest(
         with calls.entering(best.mesh):
             report = explain.report_on(best.traced, best.program, call.names)
     leaves = [
-        Leaf(name, x.shape, x.dtype, sharding.spec)
+        Leaf(name, x.shape, x.dtype, sharding.spec, calls.mesh_of(x) is not None)
         for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
     ]
     compared = {
@@ -102,11 +106,14 @@ class _Trial(NamedTuple):
 
 
 def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
-    largest = ledger.largest_values(least.program, call.names)
+    peak, largest = (
+        least.program.schedule.memory.peak,
+        ledger.largest_values(least.program, call.names),
+    )
     kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
     return DoesNotFitError(
         f"No shardings were found that fit in {format_bytes(least.limit)} on each device. The "
-        f"least is {format_bytes(least.program.schedule.memory.peak)}, with these the largest values:\n"
+        f"least is {format_bytes(peak)}, with these the largest values:\n"
         + "".join(f"  {policy.held(*entry)}\n" for entry in largest)
         + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
         + (f" Leaves that are on a mesh, such as {kept[0]}, keep their shardings." if kept else "")
@@ -227,6 +234,16 @@ def _donated(argnums: Any, count: int) -> set[int]:
     return {index % count for index in found}
 
 
+def _own_donation(call: calls.Call, mesh: Mesh | AbstractMesh) -> list[int]:
+    """The arrays that a jitted function donates."""
+    with calls.entering(mesh):
+        types = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
+        body = private.opened(jax.make_jaxpr(call.on_arrays())(*types))
+    flags = (zip(e.invars, e.params.get("donated_invars", ()), strict=False) for e in body.eqns)
+    donated = {id(var) for pairs in flags for var, is_donated in pairs if is_donated}
+    return [index for index, var in enumerate(body.invars) if id(var) in donated]
+
+
 def _check(call: calls.Call, mesh: Any, limit: Any) -> None:
     if limit is not None and (not isinstance(limit, numbers.Real) or not float(limit) > 0):
         raise ValueError(f"memory_limit must be a number of bytes above zero, but is {limit!r}.")
@@ -239,3 +256,9 @@ def _check(call: calls.Call, mesh: Any, limit: Any) -> None:
             raise ValueError(f"{name} is already sharded on {own}. Pass that as the mesh.")
         if (own.shape, own.axis_types) != (mesh.shape, mesh.axis_types):
             raise ValueError(f"{name} is sharded on {own}, but the mesh is {mesh}.")
+    if all(map(calls.mesh_of, call.arrays)):
+        warnings.warn(
+            "Every array is already on the mesh and keeps its sharding, so suggest has nothing to "
+            "choose. Pass jax.ShapeDtypeStruct(x.shape, x.dtype) for each that is to be free.",
+            stacklevel=3,
+        )

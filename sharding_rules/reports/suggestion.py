@@ -12,15 +12,17 @@ from sharding_rules.errors import format_bytes, format_seconds
 from sharding_rules.planning.layout import Shape
 from sharding_rules.reports import text
 from sharding_rules.reports.report import Report
+from sharding_rules.shim import switch
 
 
 class Leaf(NamedTuple):
-    """One array among the arguments."""
+    """One array among the arguments. It `is_kept` if it came with its sharding."""
 
     name: str
     shape: Shape
     dtype: Any
     spec: PartitionSpec
+    is_kept: bool
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,7 +57,7 @@ class Suggestion:
                 folding.common_name([leaf.name for leaf in same]),
                 f"{same[0].dtype}[{','.join(map(str, same[0].shape))}]"
                 + f" x{len(same)}" * (len(same) > 1),
-                policy.pasteable(same[0].spec),
+                policy.pasteable(same[0].spec) + "  # as given" * same[0].is_kept,
             )
             for same in groups
         ]
@@ -67,4 +69,6 @@ class Suggestion:
                 f"  {shape}: {format_seconds(seconds)}, {format_bytes(peak)}"
                 for shape, (seconds, peak) in self.compared.items()
             ]
+        if not switch.is_enabled():
+            lines += ["", "To run with these shardings, first `import sharding_rules.install`."]
         return "\n".join(lines)

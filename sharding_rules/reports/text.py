@@ -97,7 +97,7 @@ def groups(report: Summary) -> list[tuple[str, Mapping[Any, int]]]:
     found: list[tuple[str, Mapping[Any, int]]] = [
         ("axis", report.by_axis),
         ("collective", report.by_collective),
-        ("line", lines),
+        ("line" if len(lines) == len(report.by_line) else "line, the top three", lines),
     ]
     return [(title, totals) for title, totals in found if totals]
 

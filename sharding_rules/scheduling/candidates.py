@@ -69,12 +69,14 @@ class Limits(NamedTuple):
             be harmless, and those of part of an axis.
         deferring: Whether partial sums may pass through the operands in which it is linear.
         widening: How much wider than its results its partial sums are.
+        is_statement: Whether it is an argument, a result or a pin that has been left free.
         pinned: The axes that each of its factors must have, for a pin that no type can state.
     """
 
     uneven: bool = True
     deferring: bool = True
     widening: float = 1
+    is_statement: bool = False
     pinned: Spec | None = None
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sharding_rules.planning.placements import Placement
 from sharding_rules.scheduling.candidates import Role
 from sharding_rules.scheduling.graph import Graph
 
@@ -60,6 +61,7 @@ class Buffer(NamedTuple):
     """A value, or a moved copy of one, with its bytes on a device and when it takes them."""
 
     value: int
+    placement: Placement
     bytes: float
     first: int
     last: int
@@ -80,7 +82,7 @@ class Usage(NamedTuple):
     @classmethod
     def of(cls, buffers: Iterable[Buffer], length: int) -> "Usage":
         buffers, changes = list(buffers), np.zeros(length + 2)
-        for _, size, first, last, _ in buffers:
+        for _, _, size, first, last, _ in buffers:
             changes[first] += size
             changes[last + 1] -= size
         return cls(np.cumsum(changes)[: length + 1], buffers)

@@ -137,19 +137,21 @@ class Schedule:
         graph, grid = self.graph, self.graph.grid
         for number, value in enumerate(graph.values):
             if self.lifetimes.takes_memory(number):
-                size = block_bytes(grid, value.shape, value.itemsize, self.placement(number))
-                yield Buffer(number, size, value.born, self.lifetimes.ends[number])
+                placement = self.placement(number)
+                size = block_bytes(grid, value.shape, value.itemsize, placement)
+                yield Buffer(number, placement, size, value.born, self.lifetimes.ends[number])
         for move in self.moves:
             value = graph.values[move.value]
             size = copy_bytes(grid, value.shape, value.itemsize, move.source, move.target)
-            yield Buffer(move.value, size, move.first, move.last, is_copy=True)
+            yield Buffer(move.value, move.target, size, move.first, move.last, is_copy=True)
         for number, (op, candidate) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if (plan := candidate.plan) and plan.traffic:  # a typed op holds what it has moved
                 for index in plan.moved_operands:
                     if use := op.operands[index]:
                         size = plan.problem.operands[index].layout.nbytes
                         size /= plan.problem.grid.shards(plan.operands[index])
-                        yield Buffer(use.value, size, number, number, is_copy=True)
+                        placement = Placement.of(grid, plan.operands[index])
+                        yield Buffer(use.value, placement, size, number, number, is_copy=True)
 
 
 def transfers(route: Route, nbytes: float) -> list[Transfer]:

@@ -107,8 +107,11 @@ class Solver:
 
     def _proposals(self, axis_sets: Sequence[Axes]) -> Iterator[Proposal]:
         graph = self._costs.graph
+        statements = np.flatnonzero([op.options.limits.is_statement for op in graph.ops])
         for group in classes.groups(graph):
             ops = np.array([member.op for member in group], np.int64)
+            # An argument that lacks the class may give up the axes, or its ops would gather it.
+            others = np.setdiff1d(statements, ops)
             kinds = [
                 (*member[1:], graph.ops[member.op].options.sizes[member.factor]) for member in group
             ]
@@ -124,7 +127,11 @@ class Solver:
                 ]
                 for axes in axis_sets:
                     numbers = [self._number(changes.put, target=t, axes=axes) for t in targets]
-                    yield Proposal(ops, np.array(numbers, np.int64)[which])
+                    clearing = np.full(len(others), self._number(changes.cleared, axes=axes))
+                    yield Proposal(
+                        np.concatenate([ops, others]),
+                        np.concatenate([np.array(numbers, np.int64)[which], clearing]),
+                    )
         free = np.flatnonzero([op.options.is_free for op in graph.ops])
         singles = [axes[0] for axes in axis_sets if len(axes) == 1]
         everywhere = [

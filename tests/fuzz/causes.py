@@ -9,7 +9,7 @@ import sharding_rules
 from sharding_rules.kernels.bits import has_two_bits
 from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.testing import assert_same_values
-from tests.fuzz.programs import is_narrow, place
+from tests.fuzz.programs import compile_on, is_narrow, place
 
 
 def other_cause(program, actual, expected):
@@ -125,10 +125,24 @@ def agree(run, expected):
     return True
 
 
+def auto_axes_alone(program, mesh):
+    """A mesh of Auto axes, and the specs with only those that were Auto already."""
+    specs = (without(to_spec(spec, 0), mesh.explicit_axes) for spec in program.specs)
+    return jax.sharding.Mesh(mesh.devices, mesh.axis_names), list(map(to_partition_spec, specs))
+
+
 def on_auto_axes_alone(program):
     """The program in stock JAX, with only its Auto axes sharding anything."""
-    mesh = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
-    specs = [without(to_spec(spec, 0), program.mesh.explicit_axes) for spec in program.specs]
-    args = place(program.args, map(to_partition_spec, specs), mesh)
+    mesh, specs = auto_axes_alone(program, program.mesh)
     with sharding_rules.mode("off"), jax.set_mesh(mesh):
-        return jax.jit(program.fn)(*args)
+        return jax.jit(program.fn)(*place(program.args, specs, mesh))
+
+
+def compiles_on_auto_axes_alone(program, mesh):
+    mesh, specs = auto_axes_alone(program, mesh)
+    try:
+        with sharding_rules.mode("off"):
+            compile_on(mesh, program, specs)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

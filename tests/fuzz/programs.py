@@ -64,6 +64,12 @@ def place(args, specs, mesh):
     return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
 
 
+def compile_on(mesh, program, specs):
+    with jax.set_mesh(mesh):
+        types = (struct(x).update(sharding=s) for x, s in zip(program.args, specs, strict=True))
+        jax.jit(program.fn).lower(*types).compile()
+
+
 def values(d, shape, dtype, special=False):
     """Small whole numbers: sums of them are exact in any order, and full of ties."""
     dtype = jnp.dtype(dtype)

@@ -16,8 +16,13 @@ import sharding_rules
 from benchmarks import topologies
 from sharding_rules.testing import assert_same_values, poisoned_padding
 from tests.fuzz import graphs, schedules
-from tests.fuzz.causes import fails_in_stock_too, on_auto_axes_alone, other_cause
-from tests.fuzz.programs import place, programs, struct, under
+from tests.fuzz.causes import (
+    compiles_on_auto_axes_alone,
+    fails_in_stock_too,
+    on_auto_axes_alone,
+    other_cause,
+)
+from tests.fuzz.programs import compile_on, place, programs, struct, under
 
 
 def specs(tree):
@@ -66,9 +71,14 @@ def check_on_h100s(program):
         except Exception:
             return "skip: fails on one device"
         print("sharded", flush=True)
-        with jax.set_mesh(mesh):
-            pairs = zip(program.args, program.specs, strict=True)
-            jitted.lower(*(struct(x).update(sharding=spec) for x, spec in pairs)).compile()
+        try:
+            compile_on(mesh, program, program.specs)
+        except jax.errors.JaxRuntimeError as error:
+            if "Can't lower one or more integer convolutions" in str(error):
+                return "apart: cuDNN has no such conv of integers"
+            if mesh.auto_axes and not compiles_on_auto_axes_alone(program, mesh):
+                return "apart: XLA cannot compile it on the Auto axis, also in stock"
+            raise
     return "compiled for H100s"
 
 
