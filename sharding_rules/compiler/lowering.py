@@ -105,11 +105,13 @@ def _program(
     bind = bound_as_written(primitive)
     only_moves = registry.facts_of(primitive).only_moves
     with platform.lowering_for(private.platforms(ctx)):
-        is_fragile = any(platform.mishandles(x.dtype) for x in (*operands, *results))
-        # An accelerator's collectives cannot read the host's memory.
-        leaves_host = plan.traffic and not platform.is_cpu() and any(map(_is_on_host, operands))
-    would_fail = leaves_host or (is_fragile and (plan.traffic or not only_moves))
-    if executor.is_left_to_compiler(plan, mesh, refused) and not would_fail:
+        leaves_host = (
+            bool(plan.traffic) and not platform.is_cpu() and any(map(_is_on_host, operands))
+        )
+        dtypes = [x.dtype for x in (*operands, *results)]
+        would_fail = leaves_host or _is_mishandled(plan, mesh, dtypes, only_moves)
+    can_run = plan.problem.rule.combine != "compiler"
+    if executor.is_left_to_compiler(plan, mesh, refused) and not (would_fail and can_run):
         return None
     # A type with no mesh does not say how its array lies. It may be a library call's result.
     unplaced = {
@@ -147,7 +149,14 @@ def _program(
     return by_way_of_device if leaves_host else run
 
 
+def _is_mishandled(plan: Plan, mesh: AbstractMesh, dtypes: Sequence[Any], only_moves: bool) -> bool:
+    """Whether XLA would fail on one of an op's dtypes: in a collective, or on a CPU in a sort."""
+    is_at_risk = plan.traffic or (not only_moves and (mesh.auto_axes or platform.is_cpu()))
+    return bool(is_at_risk) and any(map(platform.mishandles, dtypes))
+
+
 def _is_on_host(aval: Any) -> bool:
+    """An accelerator's collectives cannot read such an array."""
     return aval.memory_space is jax.memory.Space.Host
 
 
