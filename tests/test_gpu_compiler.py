@@ -65,6 +65,14 @@ class GpuCompilerTest(ConformanceTest):
 
         self.assertEqual(list(self.assertAsPredicted(fn, self.half(SHAPE, *XY))), ["all-gather"])
 
+    def test_a_masked_write_to_the_hosts_array_compiles(self):
+        def fn(x, value):
+            x, value = jax.device_put((x, value), jax.memory.Space.Host)
+            return jax.device_put(jnp.sort(x).at[1].set(value), jax.memory.Space.Device)
+
+        args = abstract(self.mesh, (8,), "x"), abstract(self.mesh, ())
+        self.assertEqual(list(self.assertAsPredicted(fn, *args)), ["all-gather"])
+
     def test_a_max_of_16_bits_is_widened(self):
         report = sharding_rules.explain(lambda x: x.max(1), self.half(SHAPE, *XY), compiled=True)
         self.assertEqual(report.compiled.bytes, 2 * report.total_bytes)

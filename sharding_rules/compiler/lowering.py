@@ -105,9 +105,8 @@ def _program(
     bind = bound_as_written(primitive)
     only_moves = registry.facts_of(primitive).only_moves
     with platform.lowering_for(private.platforms(ctx)):
-        leaves_host = (
-            bool(plan.traffic) and not platform.is_cpu() and any(map(_is_on_host, operands))
-        )
+        cooperates = bool(plan.traffic or plan.kernels)
+        leaves_host = cooperates and not platform.is_cpu() and any(map(_is_on_host, operands))
         dtypes = [x.dtype for x in (*operands, *results)]
         would_fail = leaves_host or _is_mishandled(plan, mesh, dtypes, only_moves)
     can_run = plan.problem.rule.combine != "compiler"
@@ -156,7 +155,7 @@ def _is_mishandled(plan: Plan, mesh: AbstractMesh, dtypes: Sequence[Any], only_m
 
 
 def _is_on_host(aval: Any) -> bool:
-    """An accelerator's collectives cannot read such an array."""
+    """On an accelerator, neither a collective nor a kernel can read such an array."""
     return aval.memory_space is jax.memory.Space.Host
 
 
