@@ -55,8 +55,8 @@ class GpuCompilerTest(ConformanceTest):
         def fn(x):
             return jax.reshard(x, P("x")), jax.reshard(x, P(XY)), jnp.roll(x, 1, 1)
 
-        found = self.assertAsPredicted(fn, abstract(self.mesh, (8, 64), *XY, dtype=dtype))
-        self.assertEqual(found["all-gather"], 3 * 4 * 16)
+        found = self.assertAsPredicted(fn, abstract(self.mesh, SHAPE, *XY, dtype=dtype))
+        self.assertEqual(found["all-gather"], 3 * 4096 * 8192)
 
     def test_an_op_on_the_hosts_arrays_exchanges_them_between_devices(self):
         def fn(x):

@@ -135,7 +135,7 @@ def largest_values(
     def key(buffer: Buffer) -> tuple[str, str, tuple[str, ...] | None]:
         value = reading.graph.values[buffer.value]
         eqn, aval = reading.origins[value.producer].eqn, reading.types[buffer.value]
-        type_ = policy.placed(aval, buffer.placement) if value.shape else policy.short(aval)
+        type_ = policy.with_placement(aval, buffer.placement) if value.shape else policy.short(aval)
         moved = "a moved copy of " * buffer.is_copy
         if buffer.value in arguments:
             return type_, f"{moved}the argument ", folding.stem(arguments[buffer.value])

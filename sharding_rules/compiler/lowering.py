@@ -108,9 +108,9 @@ def _program(
         cooperates = bool(plan.traffic or plan.kernels)
         leaves_host = cooperates and not platform.is_cpu() and any(map(_is_on_host, operands))
         dtypes = [x.dtype for x in (*operands, *results)]
-        would_fail = leaves_host or _is_mishandled(plan, mesh, dtypes, only_moves)
-    can_run = plan.problem.rule.combine != "compiler"
-    if executor.is_left_to_compiler(plan, mesh, refused) and not (would_fail and can_run):
+        # JAX's own lowering may assume the types that it accepts.
+        may_fail = refused or leaves_host or _is_mishandled(plan, mesh, dtypes, only_moves)
+    if executor.is_left_to_compiler(plan, mesh, may_fail):
         return None
     # A type with no mesh does not say how its array lies. It may be a library call's result.
     unplaced = {

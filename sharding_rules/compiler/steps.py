@@ -74,7 +74,7 @@ def _lower(
     `holder` is for a constant that JAX hoists, which it looks for in parameters that are jaxprs.
     """
     if task is None:
-        return args
+        return _stated(ctx, args)
     if isinstance(task, Constant) and holder is not None:
         return [mlir.ir_constant(task.value, const_lowering=ctx.const_lowering, aval=types[0])]
     if isinstance(task, Constant):
@@ -87,7 +87,17 @@ def _lower(
     else:
         assert task.candidate.plan
         program, offsets = _compute(task, mesh, types), executor.index_type(task.candidate.plan)
-    return lowering.lower_program(program, ctx, args, mesh, offsets == jnp.int64, False)
+    is_wide = offsets == jnp.int64
+    return _stated(ctx, lowering.lower_program(program, ctx, args, mesh, is_wide, False))
+
+
+def _stated(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
+    """Lowered results, each with the sharding of its type.
+
+    A placement leaves out axes of size 1, but XLA holds the branches of a `cond` to the same ones.
+    """
+    pairs = zip(values, ctx.avals_out, strict=True)
+    return [mlir.lower_with_sharding_in_types(ctx, value, aval) for value, aval in pairs]
 
 
 def _transport(task: Transport) -> lowering.Program:

@@ -120,7 +120,7 @@ def short(aval: Any) -> str:
     return aval.str_short(short_dtypes=True)
 
 
-def placed(aval: core.ShapedArray, placement: Placement) -> str:
+def with_placement(aval: core.ShapedArray, placement: Placement) -> str:
     """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
 
     def names(axes: Axes) -> str:

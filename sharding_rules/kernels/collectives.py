@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from sharding_rules.kernels import bits, platform, positions
 from sharding_rules.planning.factors import Combine
@@ -47,9 +48,16 @@ def _carried(collective: bits.ArrayFn, x: Array) -> Array:
 
     On a CPU, XLA would send bf16 as f32.
     """
+    if platform.is_gpu() and bits.has_two_bits(x.dtype):
+        # XLA would transpose for the collective on the packed side, where that does not compile.
+        return bits.on_bits(lambda wide: _row_major(collective(_row_major(wide))), x)
     is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and jnp.finfo(x.dtype).bits in (8, 16)
     as_bits = platform.mishandles(x.dtype) or (is_narrow and platform.is_cpu())
     return (bits.on_bits if as_bits else bits.on_key_data)(collective, x)
+
+
+def _row_major(x: Array) -> Array:
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
 
 
 def _reduce_scatter(block: Array, axes: Axes, dim: int) -> Array:

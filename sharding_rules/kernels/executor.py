@@ -16,13 +16,15 @@ from sharding_rules.planning.layout import Axes, Grid, Shape, Spec, mesh_axis, t
 from sharding_rules.planning.plan import Plan
 
 
-def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, refused: bool) -> bool:
-    """Whether to hand XLA's partitioner the op as it is. Stock JAX may have `refused` its types."""
+def is_left_to_compiler(plan: Plan, mesh: AbstractMesh, may_fail: bool) -> bool:
+    """Whether to hand XLA's partitioner the op as it is.
+
+    One that `may_fail` there is handed over only if nothing else can run it.
+    """
     problem, rule = plan.problem, plan.problem.rule
     if rule.combine == "compiler":
         return True
-    # JAX's own lowering may assume the types that it accepts.
-    if refused or plan.kernels:
+    if may_fail or plan.kernels:
         return False
     before, after = (
         {step.kind for route in side for step in route}

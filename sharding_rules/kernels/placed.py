@@ -100,14 +100,13 @@ def _between(
         [to_partition_spec(p.stored(grid, shape)[1]) for shape, p in side]
         for side in (before, after)
     )
-    results = jax.shard_map(
+    return jax.shard_map(
         unstacked,
         in_specs=tuple(in_specs),
         out_specs=out_specs,
         axis_names=executor.manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]),
         check_vma=False,
     )(*operands)
-    return jax.reshard(results, out_specs)  # every op's lowering states its type
 
 
 def _poisoned(grid: Grid, block: Array, shape: Shape, placement: Placement) -> Array:

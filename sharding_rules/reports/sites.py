@@ -90,7 +90,7 @@ def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
     only_moves = registry.facts_of(eqn.primitive).only_moves
     if candidate.choice and not only_moves:
         before, after = (
-            list(map(policy.placed, *side))
+            list(map(policy.with_placement, *side))
             for side in ((operands, candidate.operands), (results, candidate.results))
         )
         return f"For the sake of the ops around it, it runs as {signature(before, after)}."

@@ -8,6 +8,7 @@ from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
 
 from sharding_rules.testing import ConformanceTest, assert_same_values
+from tests.fuzz import schedules
 from tests.helpers import XY, floats, ints, make_mesh
 
 BOTH = P("x", "y")
@@ -92,6 +93,17 @@ class MeshKindsTest(ConformanceTest):
         args = floats(8, 16, 2), floats(3, 2, 4)
         self.assertConforms(compute, args, [BOTH, P(None, None, "y")], specs, mesh=make_mesh(shape))
 
+    @parameterized.parameters(0, 1, 1102007)  # the last ends one branch in a move, one in an op
+    def test_branches_agree_on_an_axis_of_size_one(self, seed):
+        def fn(x, other, flag):
+            return lax.cond(flag > 0, lambda: x, lambda: other + other)
+
+        mesh = jax.make_mesh((3, 1, 2), ("x", "y", "z"), devices=jax.devices()[:6])
+        x = ints(9, 5, 24, 6, 8).astype(np.uint32)
+        specs = [P(None, ("z", "x"), None, "y"), P(None, "x", "z", "y"), P()]
+        with schedules.at_random(seed):
+            self.assertConforms(fn, (x, x + 1, np.int32(1)), specs, mesh=mesh, transforms=())
+
     def test_a_stretched_dim_that_carries_an_axis_of_size_one(self):
         def fn(x):
             return jnp.broadcast_to(x, (8, 4))
@@ -158,12 +170,9 @@ class MeshKindsTest(ConformanceTest):
 
     @parameterized.parameters((2, 3), (3, 2))
     def test_an_auto_axis_before_an_explicit_one_of_another_prime_size(self, *sizes):
-        def fn(mask, x, w):
-            return lax.select(mask, x, w)
-
-        args = floats(6, 12, seed=2) > 0, floats(6, 12), floats(6, 12, seed=1)
+        args = ints(2, 6, 12), floats(6, 12), floats(6, 12, seed=1)
         specs, mesh = [P(), P(None, XY), P("x")], make_mesh(sizes, auto=("x",))
-        self.assertConforms(fn, args, specs, P(None, "y"), mesh=mesh, transforms=())
+        self.assertConforms(lax.select_n, args, specs, P(None, "y"), mesh=mesh, transforms=())
 
     def test_empty_operands(self):
         def fn(x, empty):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +85,29 @@ class VmapTest(ConformanceTest):
     )
     def test_a_weight_that_carries_the_mapped_axis(self, fn):
         self.assertConforms(fn, (X, W), [P(XY), P(None, "y")], P(XY))
+
+    def test_a_convs_out_sharding_may_leave_out_its_last_dims(self):
+        conv = partial(
+            lax.conv_general_dilated, rhs=floats(4, 3, 3), window_strides=(1,), padding="SAME"
+        )
+        x = floats(8, 6, 3, 8)
+        expected = jax.vmap(conv)(x)
+        with jax.set_mesh(self.mesh):
+            actual = jax.vmap(partial(conv, out_sharding=P()))(jax.device_put(x, P(XY)))
+        self.assertSpec(actual, P(XY))
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+    def test_a_mapped_axis_of_size_one_stays_off_a_convs_cotangent(self):
+        def loss(x, w):
+            conv = partial(lax.conv_general_dilated, window_strides=(1, 1), padding="SAME")
+            return jnp.square(jax.checkpoint(conv)(x, w)).sum()
+
+        mesh = jax.make_mesh((3, 1, 2), ("x", "y", "z"), devices=jax.devices()[:6])
+        args = floats(3, 6, 12, 4, 2), floats(3, 12, 3, 3) / 8
+        specs = [P(XY, None, None, None, "z"), P(None, "z")]
+        with jax.enable_checks(True):
+            fn = jax.vmap(jax.grad(loss), (0, None))
+            self.assertConforms(fn, args, specs, specs[0], mesh=mesh, transforms=())
 
     def test_no_axis_moves_onto_the_mapped_dim(self):
         self.assertConforms(

@@ -77,7 +77,7 @@ def batched(
             types = [core.typeof(x) for x in args]
     try:
         results = stock(primitive, trace, args, types, params)
-    except NotImplementedError:  # a conv's batching rule takes only some out_shardings
+    except (NotImplementedError, IndexError):  # a conv's rule takes only some out_shardings
         if not avals.requested(params):
             raise
         results = stock(primitive, trace, args, types, avals.unrequested(params))
@@ -90,9 +90,9 @@ def batched(
             and (full := avals.type_of(result.val))
         ):
             off |= avals.spec_of(full)[result.batch_dim] != hidden
-        return off and (
-            expected.chosen is not None or not _stock_batches(primitive, trace, args, params)
-        )
+        # An `out_sharding` stands even where stock's batching rule arrives at another type.
+        is_ours = expected.chosen is not None or avals.requested(params) is not None
+        return off and (is_ours or not _stock_batches(primitive, trace, args, params))
 
     return _retyped(primitive, trace, results, expected, is_off)
 
