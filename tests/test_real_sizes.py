@@ -25,11 +25,11 @@ print("reduce_scatter" in text, hashlib.sha256(text.encode()).hexdigest())
 """
 
 
-def report(name, **mode):
+def report(name, machine="v5p", **mode):
     job = real_jobs.JOBS[name]()
     mesh = AbstractMesh(job.mesh, XY, (AxisType.Explicit,) * 2)
     jitted, args = prepared(job, "plugin", mesh)
-    with sharding_rules.mode("resolve", machine="v5p", **mode):
+    with sharding_rules.mode("resolve", machine=machine, **mode):
         return sharding_rules.explain(jitted, *args)
 
 
@@ -55,6 +55,13 @@ class RealSizeTest(parameterized.TestCase):
     @parameterized.parameters(("decoding", 1), ("VALID conv net", 1), ("heat equation", 0.51))
     def test_large_arrays_stay_in_place(self, name, mebibytes):
         self.assertLess(report(name).total_bytes, mebibytes * MIB)
+
+    @parameterized.parameters("v5e", "v5p", "a100", "h100", "b200")
+    def test_a_softmax_over_a_sharded_cache_sends_only_its_statistics(self, machine):
+        """Where a collective is dear to start, no step on the way there is a gain by itself."""
+        found = report("decoding", machine)
+        self.assertNotIn("all-to-all", found.by_collective)
+        self.assertLess(found.total_bytes, MIB / 4)
 
     def test_valid_convs_keep_the_blocks_of_their_input(self):
         """No later size is as round, and blocks of an odd length could not be pooled by two."""

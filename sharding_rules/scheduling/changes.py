@@ -33,7 +33,10 @@ class Target(NamedTuple):
 
 
 def put(options: Options, old: Candidate, target: Target, axes: Axes) -> Candidate:
-    """`old` with `axes` moved onto a factor, as far as they fit there."""
+    """`old` with `axes` moved onto a factor, as far as they fit there.
+
+    Where the factor has size 1, as in a sum with `keepdims`, the op gives them up instead.
+    """
     assert old.choice
     grid, base = options.grid, _stripped(options, old.choice, axes)
     held = base.splits[target.factor].axes
@@ -41,7 +44,7 @@ def put(options: Options, old: Candidate, target: Target, axes: Axes) -> Candida
     for wanted in dict.fromkeys([joined, *(axes[:n] for n in range(len(axes), 0, -1))]):
         if new := _with_split(options, base, target, wanted):
             return new
-    return old
+    return cleared(options, old, axes) if options.sizes[target.factor] == 1 else old
 
 
 def cleared(options: Options, old: Candidate, axes: Axes) -> Candidate:

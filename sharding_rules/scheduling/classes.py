@@ -7,6 +7,7 @@ classes, though both come from the sequence; such classes are siblings.
 import collections
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from sharding_rules.scheduling.candidates import Options
@@ -54,6 +55,28 @@ def groups(graph: Graph) -> list[list[Member]]:
         for member in (member for number in numbers + related for member in members[number]):
             chosen.setdefault(member.op, member)
         found.append([chosen[op] for op in sorted(chosen)])
+    return found
+
+
+def statistics(graph: Graph, group: Sequence[Member]) -> list[int]:
+    """The ops outside a group that work on what it is reduced to, such as a softmax's maximum.
+
+    Only reductions of one operand count: a dot's result is about as large as its operands.
+    """
+    factors = {member.op: member.factor for member in group}
+    sizes: dict[int, int] = {}
+    found = []
+    for number, op in enumerate(graph.ops):
+        results = {value: math.prod(graph.values[value].shape) for value in op.results}
+        if number in factors:
+            is_reduced = factors[number] not in chain(*op.options.places[len(op.operands) :])
+            if is_reduced and len(op.operands) == 1:
+                sizes |= results
+        elif op.options.is_free and results:
+            read = [sizes[use.value] for use in op.operands if use and use.value in sizes]
+            if read and max(results.values()) <= max(read):
+                sizes |= results
+                found.append(number)
     return found
 
 

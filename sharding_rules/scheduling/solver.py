@@ -111,7 +111,8 @@ class Solver:
         for group in classes.groups(graph):
             ops = np.array([member.op for member in group], np.int64)
             # An argument that lacks the class may give up the axes, or its ops would gather it.
-            others = np.setdiff1d(statements, ops)
+            # So may a statistic of the class, which then takes one collective, not two.
+            others = np.setdiff1d([*statements, *classes.statistics(graph, group)], ops).astype(int)
             kinds = [
                 (*member[1:], graph.ops[member.op].options.sizes[member.factor]) for member in group
             ]
