@@ -64,6 +64,9 @@ def move(x: Any, spec: Spec | jax.P, why: Why) -> Any:
             elementwise.reshard, "reshard", [aval], [result], {}, mesh, fixed=True
         )
         policy.forbid_reshard(why.value, plan, aval)
+    if mesh.auto_axes and not aval.size and not isinstance(x, core.Tracer):
+        # Beside an Auto axis, an eager op's type comes from XLA, which shards nothing empty.
+        return jax.device_put(x, x.sharding.update(spec=spec))
     return reshard(x, mesh, spec, why)
 
 

@@ -174,6 +174,16 @@ class MeshKindsTest(ConformanceTest):
         specs, mesh = [P(), P(None, XY), P("x")], make_mesh(sizes, auto=("x",))
         self.assertConforms(lax.select_n, args, specs, P(None, "y"), mesh=mesh, transforms=())
 
+    def test_an_eager_gradient_through_an_empty_array_beside_an_auto_axis(self):
+        def loss(x):
+            whole, empty = jnp.split(x, [3], 1)
+            return jnp.square(whole).sum() + empty.sum()
+
+        with jax.set_mesh(make_mesh(auto=("y",))):
+            actual = jax.grad(loss)(jax.device_put(floats(4, 3), P("x")))
+        self.assertSpec(actual, P("x"))
+        np.testing.assert_array_equal(actual, 2 * floats(4, 3))
+
     def test_empty_operands(self):
         def fn(x, empty):
             return jnp.concatenate([empty, x], 1), jnp.pad(empty, ((0, 0), (1, 3))), empty @ empty.T

@@ -119,6 +119,9 @@ def _retyped(
     expected: inference.Typed,
     is_off: Callable[..., bool],
 ) -> Any:
+    """The results, each resharded to its expected type if it `is_off`."""
+    if registry.facts_of(primitive).only_moves:  # it would be resharded without end
+        return results
     given = list(results) if primitive.multiple_results else [results]
     for index, like in enumerate(expected.results):
         if is_off(given[index], like):
