@@ -24,6 +24,8 @@ def move(grid: Grid, shape: Shape, source: Placement, target: Placement, x: Arra
     """The array that stores a value in `target`, from the one that stores it in `source`."""
 
     def on_device(block: Array) -> list[Array]:
+        if 0 in shape:  # it has no route, but its blocks still change shape
+            return [blocks.zeros(target.block(grid, shape), block)]
         route = placements.route(grid, shape, source, target)
         return [travel.follow(block, grid, route, source.combine)]
 

@@ -1,5 +1,7 @@
 """The kernels and moves, for every dtype and kind of mesh."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,6 +185,18 @@ class MeshKindsTest(ConformanceTest):
             actual = jax.grad(loss)(jax.device_put(floats(4, 3), P("x")))
         self.assertSpec(actual, P("x"))
         np.testing.assert_array_equal(actual, 2 * floats(4, 3))
+
+    @parameterized.product(auto=[(), ("y",)], seed=[0, 1])
+    def test_an_empty_array_moves_through_loops_and_branches(self, auto, seed):
+        def fn(x, empty):
+            total = lax.fori_loop(0, 2, lambda _, c: c + empty, np.zeros((4, 0), np.float32))
+            total = lax.cond(x[0, 0] > 0, lambda: total, lambda: jnp.zeros((4, 0)))
+            stacked = lax.scan(lambda c, row: (c, row), 0, total)[1]
+            return jnp.concatenate([stacked, x], 1) + total.sum(1, keepdims=True)
+
+        args, mesh = (floats(4, 8), floats(4, 0)), make_mesh(auto=auto)
+        with schedules.at_random(seed) if seed else contextlib.nullcontext():
+            self.assertConforms(fn, args, [BOTH, P("x")], mesh=mesh, transforms=("eager", "vmap"))
 
     def test_empty_operands(self):
         def fn(x, empty):

@@ -64,16 +64,12 @@ def _settle(loop: Callable[[Fn, Any], Any], body: Fn, fitted: Fn, init: Any) -> 
         except _Unsettled as unsettled:
             leaves, structure = jax.tree.flatten(init)
             types = unsettled.types
+        widened = [moves.match(x, t, Why.CARRY) for x, t in zip(leaves, types, strict=True)]
         # Weak types may have been promoted, which is why the shardings alone are compared.
-        if any(
-            avals.differ_in_sharding(core.typeof(x), t) for x, t in zip(leaves, types, strict=True)
-        ):
-            init = jax.tree.unflatten(
-                structure,
-                [moves.match(x, t, Why.CARRY) for x, t in zip(leaves, types, strict=True)],
-            )
-        else:
+        before, after = (map(core.typeof, side) for side in (leaves, widened))
+        if not any(map(avals.differ_in_sharding, before, after)):
             return loop(fitted, init)
+        init = jax.tree.unflatten(structure, widened)
 
 
 def _like(result: Any, carry: Any) -> Any:
