@@ -12,6 +12,7 @@ from sharding_rules.reports import hlo
 
 VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled")
 TURN_SECONDS = 0.05
+ROUNDS = 3
 
 
 def mesh_for(variant, shape=(2, 4), devices=None):
@@ -43,7 +44,7 @@ def compile_variant(variant, jitted, args, mesh):
     return program, figures
 
 
-def race(calls, seconds, rounds=3):
+def race(calls, seconds, rounds=ROUNDS):
     """The least time of each call. They take turns, so that noise falls on all alike.
 
     A short call runs many times in its turn, since the first pays for freeing the memory of
@@ -63,13 +64,13 @@ def race(calls, seconds, rounds=3):
     return {name: min(found) for name, found in times.items()}
 
 
-def compare(programs, seconds):
+def compare(programs, seconds, rounds=ROUNDS):
     """The figures of each variant, from `{variant: (jitted function, placed arguments, mesh)}`."""
     figures, calls = {}, {}
     for variant, (jitted, args, mesh) in programs.items():
         program, figures[variant] = compile_variant(variant, jitted, args, mesh)
         if program:
             calls[variant] = lambda program=program, args=args: program(*args)
-    for variant, least in race(calls, seconds).items():
+    for variant, least in race(calls, seconds, rounds).items():
         figures[variant]["seconds"] = least
     return figures

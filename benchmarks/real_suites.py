@@ -114,7 +114,8 @@ def uneven(wanted, seconds):
             jitted, types = prepared(jobs[name], variant, mesh := measure.mesh_for(variant))
             args = jax.tree.map(at_random, types)
             variants[variant] = jitted, args, mesh
-        yield name, measure.compare(variants, seconds)
+        # Auto's heat takes a second a call, and the least of a few runs can be off by twice.
+        yield name, measure.compare(variants, seconds, rounds=30)
 
 
 def at_random(x):
