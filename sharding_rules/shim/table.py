@@ -81,6 +81,7 @@ HOOKS = (
     Hook("interpreters.ad:ValAccum.accum", "self x", autodiff.accumulate),
     Hook("interpreters.ad:RefAccum.accum", "self x", autodiff.accumulate),
     Hook("interpreters.ad:backward_pass3", "jaxpr ...", Within(autodiff.never_strict)),
+    Hook("interpreters.ad:_primal_tangent_shapes_match", "primal tangent", autodiff.check_tangent),
     Hook("api:_jvp", "fun primals tangents ...", Matching("tangents", "primals", Why.TANGENT)),
     Hook("api:_lift_linearized", "jaxpr in_avals ...", autodiff.linearized),
     Hook("api:_vjp_check_ct_avals", "cts primal_avals", autodiff.check_seeds),

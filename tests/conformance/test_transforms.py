@@ -53,6 +53,13 @@ class DerivativeTest(ConformanceTest):
     def test_types_close(self, fn, out_spec):
         self.assertConforms(fn, (X,), [BOTH], out_spec, transforms=("eager", "vmap"))
 
+    def test_jaxs_own_checks_pass_a_tangent_that_has_yet_to_move(self):
+        def fn(x, y):
+            return jax.jvp(lambda y: jnp.where(x[0, 0] > 9, x, y), (y,), (y,))
+
+        with jax.enable_checks(True):
+            self.assertConforms(fn, (X, X + 1), [BOTH, P()], BOTH)
+
     def test_custom_root_from_an_unsharded_guess(self):
         def fn(x):
             return lax.custom_root(lambda y: y - x, ones(), lambda f, y: y - f(y), lambda _, y: y)

@@ -36,6 +36,15 @@ def accumulate(stock: Fn, accumulator: Any, cotangent: Any) -> None:
     stock(accumulator, _match(cotangent, accumulator.aval, Why.COTANGENT))
 
 
+def check_tangent(stock: Fn, primal: Any, tangent: Any) -> None:
+    """Hooks a check of `jax_enable_checks`, which sees a rule's tangent before it is moved."""
+    if type(tangent) is not ad_util.Zero:
+        like, aval = core.typeof(primal), core.typeof(tangent)
+        if avals.differ_in_sharding(aval, like):
+            tangent = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=like.sharding)
+    stock(primal, tangent)
+
+
 def never_strict() -> contextlib.AbstractContextManager[Any]:
     """Nobody can reshard inside a transposed op, so strict mode judges the forward one only."""
     is_strict = settings.current().mode == "strict"
