@@ -33,9 +33,8 @@ def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
     tails = np.concatenate([np.full(len(good), source), bad, pairs.ones])
     heads = np.concatenate([good, np.full(len(bad), sink), pairs.zeros])
     costs = np.concatenate([gains[good], -gains[bad], pairs.costs])
-    capacity = scipy.sparse.csr_array(
-        (np.minimum(costs, 2 * most) * scale, (tails, heads)), (count + 2,) * 2
-    )
+    ends = tails.astype(np.int32), heads.astype(np.int32)  # SciPy 1.14 takes no other indices
+    capacity = scipy.sparse.csr_array((np.minimum(costs, 2 * most) * scale, ends), (count + 2,) * 2)
     capacity.data = np.minimum(np.rint(capacity.data), _LARGEST).astype(np.int32)
     csgraph = scipy.sparse.csgraph
     residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow
