@@ -46,12 +46,15 @@ class Facts(NamedTuple):
         is_identity: It is lowered as nothing at all.
         by_position: XLA can make any part of its result without the rest.
         accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
+        adds: It adds the operands in which it is linear, and does not scale them.
+        divides: It scales the operand in which it is linear by the inverse of the other.
         reshapes: It gives its operand's elements another shape.
         on_all_dims: For an op that can reduce vectors to a scalar: from all the dims of arrays of
             another rank to the parameters with which it reduces those.
         other_way: A further rule that the scheduler may use, and that decides no type.
         spelled_out: Gives it as simpler ops; see `rules/parts.py`.
         folded: From its operands' values and its result's shape to its value, for constant indices.
+            Such an op only copies or converts elements, so it makes zeros of zeros.
     """
 
     control: Control | None = None
@@ -62,6 +65,8 @@ class Facts(NamedTuple):
     is_identity: bool = False
     by_position: bool = False
     accumulates: bool = False
+    adds: bool = False
+    divides: bool = False
     reshapes: bool = False
     on_all_dims: Callable[[tuple[int, ...]], dict[str, Any]] | None = None
     other_way: RuleFn | None = None
@@ -157,7 +162,13 @@ def _is_jaxs(primitive: Primitive) -> bool:
 
 
 class OwnPrimitive(Primitive):
-    """A primitive that this package defines. Its entry is built in, as those of JAX's are."""
+    """A primitive that this package defines. Its entry is built in, as those of JAX's are.
+
+    Attributes:
+        definition: The op as a function of JAX's own, for interpreters that do not know it.
+    """
+
+    definition: Callable[..., Any]
 
 
 class Registration:

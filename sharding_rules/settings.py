@@ -7,7 +7,7 @@ changes that key, so they are made at import: no later call may cost the user th
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+import threading
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -70,7 +70,7 @@ def mode(
     warn_bytes: float | None = None,
     machine: str | Machine | None = None,
     schedule: bool | None = None,
-) -> Any:
+) -> "Override":
     """A context manager, or decorator, that sets the mode of this thread.
 
     A keyword that is left out keeps its present value.
@@ -93,13 +93,22 @@ def mode(
         if not isinstance(schedule, bool):
             raise TypeError(f"schedule must be True or False, but is {schedule!r}.")
         changes["schedule"] = schedule
-    return overridden(**changes)
+    return Override(**changes)
 
 
-@contextlib.contextmanager
-def overridden(**changes: Any) -> Iterator[None]:
-    with _settings(current()._replace(**changes)):
-        yield
+class Override(contextlib.ContextDecorator):
+    """Changes some settings while it is entered. It may be reused, nested and shared by threads."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes, self._thread = changes, threading.local()
+
+    def __enter__(self) -> None:
+        context = _settings(current()._replace(**self._changes))
+        context.__enter__()
+        vars(self._thread).setdefault("entered", []).append(context)
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.entered.pop().__exit__(*exception)
 
 
 def _valid_machine(machine: Any, source: str) -> Machine:

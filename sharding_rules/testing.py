@@ -149,7 +149,7 @@ def poisoned_padding() -> contextlib.AbstractContextManager[None]:
 
     No result may change, so it shows a kernel that lets padding reach one.
     """
-    return settings.overridden(poison=True)
+    return settings.Override(poison=True)
 
 
 def assert_traffic(

@@ -13,12 +13,16 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
+from sharding_rules import Link, Machine, mode
 from sharding_rules.reports import hlo
 from sharding_rules.testing import ConformanceTest
 
 ROOT = pathlib.Path(__file__).parent.parent
 XY = ("x", "y")
 YX = ("y", "x")
+
+FAST_LINKS = Machine(flops=16e9, memory=2**40, memory_bandwidth=256e9, link=Link(1e9, 1e-7))
+"""Arithmetic is dear and a collective starts at once, so small programs stand for large ones."""
 
 
 @functools.cache
@@ -62,10 +66,11 @@ def python(*args, **options):
 
 
 class MeshTest(ConformanceTest):
-    """The plugin is on, and the default mesh is set."""
+    """The plugin is on, the default mesh is set, and programs are scheduled for fast links."""
 
     def setUp(self):
         super().setUp()
+        self.enter_context(mode("resolve", machine=FAST_LINKS))
         self.enter_context(jax.set_mesh(self.mesh))
 
     def put(self, x, *spec):

@@ -95,6 +95,15 @@ class ModeTest(MeshTest):
             with mode("off"), self.assertRaisesRegex(ShardingTypeError, "must be unsharded"):
                 fn(x)
 
+    def test_a_mode_can_be_entered_again(self):
+        strict, x = mode("strict"), self.f32((8, 8), "x", "y")
+        for _ in range(2):
+            with strict:
+                with strict:
+                    pass
+                self.assertRaises(ShardingTypeError, jax.eval_shape, jnp.sort, x)
+            jax.eval_shape(jnp.sort, x)
+
     def test_threads_trace_at_once_in_different_modes(self):
         barrier, mesh = threading.Barrier(3), self.mesh
 

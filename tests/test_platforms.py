@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType
 import sharding_rules
 from sharding_rules.kernels import platform
 from sharding_rules.testing import ConformanceTest
-from tests.helpers import XY, abstract, floats, make_mesh
+from tests.helpers import FAST_LINKS, XY, abstract, floats, make_mesh
 
 MESH = AbstractMesh((2, 4), XY, (AxisType.Explicit,) * 2)
 SHAPE, LARGE = (16, 64), (2048, 8192)
@@ -77,6 +77,41 @@ class LoweringTest(ConformanceTest):
         np.testing.assert_array_equal(
             np.asarray(got).view(np.uint16)[is_number], x[:, 21:22][is_number]
         )
+
+    @parameterized.product(size=[16, 19], padding=[(1, 1), (4, 5)])
+    def test_max_pooling_on_a_tpu_never_selects_padding(self, size, padding):
+        """A TPU's kernel, run on CPUs, against a loop that skips the padding as a TPU does."""
+        least = np.finfo(np.float32).min
+        x = np.resize(np.float32([-np.inf, least, -np.inf, -np.inf, 1, 1, -np.inf]), (8, 24))
+        window = dict(window_dimensions=(1, 3), window_strides=(1, 1), padding=((0, 0), padding))
+        weights = 1 + np.arange(8 * (size + sum(padding) - 2), dtype=np.float32).reshape(8, -1)
+        expected = np.zeros((8, size), np.float32)
+        for (row, place), weight in np.ndenumerate(weights):
+            columns = [c for c in place - padding[0] + np.arange(3) if 0 <= c < size]
+            if columns:
+                expected[row, columns[np.argmax(x[row, columns])]] += weight
+
+        def gradient(x):
+            total = lax.select_and_scatter_add_p.bind(
+                weights, x[:, :size], select_prim=lax.ge_p, **window
+            )
+            return lax.with_sharding_constraint(total, P(None, "y"))
+
+        with (
+            jax.set_mesh(make_mesh((2, 4))),
+            mock.patch.object(platform, "is_tpu", return_value=True),
+            sharding_rules.mode("resolve", machine=FAST_LINKS),
+        ):
+            np.testing.assert_array_equal(
+                jax.jit(gradient)(jax.device_put(x, P(None, "y"))), expected
+            )
+
+    def test_positions_beside_an_auto_axis_need_no_nested_shard_map(self):
+        """Shardy can forget the manual axes round one, and XLA then refuses its PartitionId."""
+        mesh = make_mesh(auto="x")
+        text = lowered(lambda x: jnp.cumsum(x, 0), "cpu", abstract(mesh, (16, 8), "y"))
+        self.assertIn("all_gather", text)
+        self.assertNotIn("partition_id", text)
 
     def test_a_tpu_kernel_lowers_beside_an_auto_axis(self):
         def double(x_ref, out_ref):

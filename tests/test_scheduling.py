@@ -228,6 +228,30 @@ class ControlTest(MeshTest):
         self.assertEqual([warning.category for warning in caught], [sharding_rules.ScheduleWarning])
         self.assertIn(message, str(caught[0].message))
 
+    @parameterized.parameters((search, "best"), (reading, "read"))
+    def test_a_failure_raises_where_other_processes_would_hang(self, module, name):
+        with (
+            mock.patch.object(module, name, side_effect=MemoryError),
+            mock.patch.object(jax, "process_count", return_value=2),
+            self.assertRaisesRegex(RuntimeError, "(?s)^[^(]*MemoryError.*hang.*schedule=False"),
+        ):
+            jax.jit(lambda x: sorted_twice(x)).lower(self.x)
+
+    @parameterized.named_parameters(
+        ("result", lambda y: y),
+        ("further_op", jnp.negative),
+    )
+    def test_a_function_exported_for_one_device_keeps_a_sharded_batch(self, then):
+        w, x = floats(64, 64) / 8, floats(256, 64)
+        with jax.set_mesh(None):
+            exported = jax.export.export(jax.jit(lambda w, x: jnp.tanh(x @ w)))(w, x)
+        args = self.put(w), self.put(x, XY)
+        fn = jax.jit(lambda *xs: then(exported.call(*xs)), out_shardings=P(XY))
+        assert_same_values(fn(*args), then(np.tanh(x @ w)))
+        with mode("off"):
+            stock = hlo.bytes_received(fn.lower(*args).compile().as_text())
+        self.assertLessEqual(hlo.bytes_received(fn.lower(*args).compile().as_text()), stock)
+
     def test_a_program_without_explicit_axes_is_not_read(self):
         with mock.patch.object(programs, "scheduled") as scheduled, jax.set_mesh(None):
             jax.jit(lambda x: sorted_twice(x)).lower(floats(8, 8))
@@ -287,6 +311,14 @@ class MachineTest(MeshTest):
     def test_the_machine_of_a_device(self, kind, name):
         self.assertEqual(Machine.of_device(kind).name, name)
 
+    def test_a_small_loop_on_cpus_has_no_collective(self):
+        def fn(b, w, h):
+            return lax.fori_loop(0, 1000, lambda _, c: jnp.tanh(w @ c + 1), h) + b.sum()
+
+        args = self.f32((8,), XY), self.f32((64, 64)), self.f32((64,))
+        with mode("resolve", machine="cpu"):
+            self.assertEqual(explain(fn, *args, compiled=True).compiled.bytes, 7)
+
     def test_an_axis_beyond_a_host_has_the_network(self):
         machine = Machine.named("h100")
         links = machine.links({"data": 4, "model": 8}, None)
@@ -298,6 +330,7 @@ class MachineTest(MeshTest):
         ):
             mode("resolve", machine="v9")
         self.assertRaisesRegex(TypeError, "must be a Machine", mode, "resolve", machine=3)
+        self.assertRaisesRegex(TypeError, "takes a name.*got 3", Machine.named, 3)
         self.assertRaisesRegex(TypeError, "True or False", mode, "resolve", schedule="no")
         self.assertRaisesRegex(ValueError, "flops must be above zero", self.machine, flops=0)
         self.assertRaisesRegex(ValueError, "link must be a Link", self.machine, link=1e9)

@@ -1,5 +1,6 @@
 """Reads the ops that run bodies: scans, while loops, conditionals and remats."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,6 +113,7 @@ class Boundary:
             self._builder.indices[value] = self._builder.index(ref) if is_constant else rows
             self._graph.values[value].region = scope.region
             self._graph.values[value].holds_memory = not is_constant
+            self._graph.values[value].is_zero = self._builder.is_zero(ref)
         return number
 
     def _carry(self, ref: Ref, inner: Any, result: Any, scopes: list[Scope]) -> int:
@@ -119,6 +121,7 @@ class Boundary:
         self._entries.append((number := self._graph.now, 0))
         types = [inner, inner], [*[inner] * len(scopes), result]
         op = self._builder.port([ref], types, self._eqn, self._scope)
+        op.trips = self._eqn.params.get("length", math.inf)
         for value, scope in zip(op.results, scopes, strict=False):
             self._graph.values[value].region = scope.region
             self._graph.values[value].holds_memory = False
@@ -135,7 +138,7 @@ class Boundary:
             if isinstance(ref, int):
                 self._graph.values[ref].holds_memory = False
             else:
-                self._builder.out.literals[number, 1] = ref
+                self._builder.note_literal(number, 1, ref)
             self._graph.values[self._graph.ops[number].results[-1]].lasts = now
         return [self._graph.ops[number].results[-1] for number in ports]
 
@@ -148,6 +151,8 @@ class Boundary:
         op = self._builder.port(
             [ref for ref, _ in outputs], (types, [result]), self._eqn, self._scope
         )
+        is_zero = all(self._builder.is_zero(ref) for ref, _ in outputs)
+        self._graph.values[op.results[0]].is_zero = is_zero
         if result.ndim > types[0].ndim:
             self._graph.values[op.results[0]].born = self._start
             self._builder.index_rows[op.results[0]] = self._builder.index(outputs[0][0])

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules.compiler import avals, options, steps
 from sharding_rules.compiler.structure import Body, Origin, Reading
+from sharding_rules.kernels.blocks import has_zero
 from sharding_rules.scheduling.candidates import Options, Role
 from sharding_rules.scheduling.graph import Graph, Op, Region
 from sharding_rules.shim.private import core
@@ -63,14 +64,20 @@ class Builder:
         scope: Scope,
         is_port: bool = False,
     ) -> Op:
-        for slot, ref in enumerate(operands):
-            if not isinstance(ref, int):
-                self.out.literals[self.graph.now, slot] = ref
         self.out.origins.append(Origin(eqn, scope.outer, scope.count, is_port))
         self.out.types += results
-        return self.graph.add(
-            choices, [r if isinstance(r, int) else None for r in operands], scope.region
-        )
+        values = [ref if isinstance(ref, int) else None for ref in operands]
+        op = self.graph.add(choices, values, scope.region)
+        for index, ref in enumerate(operands):
+            if not isinstance(ref, int):
+                self.note_literal(self.graph.now - 1, index, ref)
+        return op
+
+    def note_literal(self, number: int, index: int, literal: core.Literal) -> None:
+        """Records that operand `index` of the op `number` is a literal."""
+        self.out.literals[number, index] = literal
+        if not self.is_zero(literal):
+            self.graph.ops[number].nonzero_literals |= {index}
 
     def source(
         self,
@@ -89,6 +96,8 @@ class Builder:
             scope.body.steps.append(self.graph.now - 1)
         if isinstance(constant, np.ndarray) and may_be_index(aval):
             self.indices[value] = constant
+        if isinstance(constant, np.ndarray):
+            self.graph.values[value].is_zero = _has_no_bit_set(constant)
         return value
 
     def sink(
@@ -114,6 +123,10 @@ class Builder:
             self.unplaced.update(op.results)
         return op
 
+    def is_zero(self, ref: Ref) -> bool:
+        """Whether a value is known to be +0 throughout."""
+        return self.graph.values[ref].is_zero if isinstance(ref, int) else _has_no_bit_set(ref.val)
+
     def any_unplaced(self, operands: Sequence[Ref]) -> bool:
         return any(isinstance(ref, int) and ref in self.unplaced for ref in operands)
 
@@ -122,6 +135,11 @@ class Builder:
         if isinstance(ref, int):
             return self.indices.get(ref)
         return np.asarray(ref.val) if may_be_index(ref.aval) else None
+
+
+def _has_no_bit_set(constant: Any) -> bool:
+    array = np.asarray(constant)
+    return has_zero(array.dtype) and not np.frombuffer(array.tobytes(), np.uint8).any()
 
 
 def may_be_index(aval: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from sharding_rules.compiler import avals, options, steps
+from sharding_rules.compiler import avals, keys, options, steps
 from sharding_rules.compiler.structure import Body, Control, Reading, Slot
 from sharding_rules.planning.placements import Placement
 from sharding_rules.scheduling.candidates import Role
@@ -104,7 +104,7 @@ class _Emitter:
                 eqn.replace(operands, results, params=self._params.get(number, eqn.params))
             )
         else:
-            task = steps.Compute(eqn.primitive, tuple(eqn.params.items()), candidate)
+            task = steps.Compute(eqn.primitive, keys.Params(eqn.params), candidate)
             self._step(task, operands, results, eqn.source_info, eqn.ctx)
 
     def _define(self, value: int) -> core.Var:

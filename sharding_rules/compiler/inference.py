@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 
 from sharding_rules import registry
-from sharding_rules.compiler import avals
+from sharding_rules.compiler import avals, keys
+from sharding_rules.kernels import bits
 from sharding_rules.planning import planner
 from sharding_rules.planning.factors import Rule, whole_dims
 from sharding_rules.planning.plan import Plan
@@ -24,8 +25,6 @@ from sharding_rules.shim.private import core, util
 
 Avals = tuple[core.ShapedArray, ...]
 Params = Mapping[str, Any]
-Items = tuple[tuple[str, Any], ...]
-"""Parameters as the key of a cache. Those of a primitive without a rule may not hash."""
 
 
 class Typed(NamedTuple):
@@ -55,11 +54,11 @@ def needs_no_rule(primitive: core.Primitive) -> bool:
 def typed(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> Typed:
     """The types of an op that has a `mesh_of`. A mistake raises what stock JAX does."""
     compute = _typed_once if registry.rule_of(primitive) else _typed
-    return compute(primitive, tuple(operands), tuple(params.items()))
+    return compute(primitive, tuple(operands), keys.Params(params))
 
 
-def _typed(primitive: core.Primitive, operands: Avals, items: Items) -> Typed:
-    params, rule = dict(items), registry.rule_of(primitive)
+def _typed(primitive: core.Primitive, operands: Avals, key: keys.Params) -> Typed:
+    params, rule = dict(key), registry.rule_of(primitive)
     mesh, request = mesh_of(operands, params), params.get(avals.requested(params) or "")
     assert mesh is not None
     has_tags = any(map(avals.is_tagged, (request, *(x.sharding for x in operands))))
@@ -165,9 +164,7 @@ def widening(primitive: core.Primitive, results: Sequence[Any]) -> float:
     """How much wider than its results an op's partial sums are: f16 and f8 add up in f32."""
     if not registry.facts_of(primitive).accumulates:
         return 1
-    dtype = results[0].dtype
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return 4 / dtype.itemsize if is_narrow and dtype != jnp.bfloat16 else 1
+    return 1 if results[0].dtype == jnp.bfloat16 else bits.widening(results[0])
 
 
 def plan_with(
@@ -191,16 +188,16 @@ def planned(
 ) -> Plan | None:
     """How an op with these types is carried out; None if that is wholly up to stock."""
     if registry.rule_of(primitive):
-        return _planned_once(primitive, tuple(operands), tuple(results), tuple(params.items()))
+        return _planned_once(primitive, tuple(operands), tuple(results), keys.Params(params))
     if is_refused(primitive, operands, params):
-        return _planned(primitive, tuple(operands), tuple(results), tuple(params.items()))
+        return _planned(primitive, tuple(operands), tuple(results), keys.Params(params))
     return None
 
 
 def _planned(
-    primitive: core.Primitive, operands: Avals, results: Avals, items: Items
+    primitive: core.Primitive, operands: Avals, results: Avals, key: keys.Params
 ) -> Plan | None:
-    params = dict(items)
+    params = dict(key)
     mesh = mesh_of(operands + results, params)
     if mesh is None or any(x.dtype == jax.dtypes.float0 for x in operands + results):
         return None
@@ -219,12 +216,12 @@ def is_refused(primitive: core.Primitive, operands: Sequence[Any], params: Param
     if needs_no_rule(primitive) or not mesh_of(operands, params):
         return False
     compute = _is_refused_once if registry.rule_of(primitive) else _is_refused
-    return compute(primitive, tuple(operands), tuple(params.items()))
+    return compute(primitive, tuple(operands), keys.Params(params))
 
 
-def _is_refused(primitive: core.Primitive, operands: Avals, items: Items) -> bool:
+def _is_refused(primitive: core.Primitive, operands: Avals, key: keys.Params) -> bool:
     try:
-        private.stock_abstract_eval(primitive)(*operands, **dict(items))
+        private.stock_abstract_eval(primitive)(*operands, **dict(key))
     except Exception as error:
         return _is_refusal(error, registry.rule_of(primitive))
     return False

@@ -33,6 +33,7 @@ class Why(enum.Enum):
     DERIVATIVE = "The derivative of a cumulative op needs its dim whole."
     SHARD_MAP = "A shard_map takes its argument as its in_specs say."
     REF = "A ref keeps its sharding."
+    TRACED = "The op was traced with this sharding, before a loop's carry had settled."
     PIN = "The program asks for it."
 
     @property

@@ -1,16 +1,17 @@
 """From an equation to the scheduler's `Options` for it."""
 
 import dataclasses
+import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry
-from sharding_rules.compiler import avals, inference
+from sharding_rules.compiler import avals, inference, keys
 from sharding_rules.kernels import blocks
 from sharding_rules.planning.factors import Factor, Kind, Rule, parallel_dims, whole_dims
 from sharding_rules.planning.layout import Grid, Layout, Spec
@@ -41,11 +42,24 @@ def is_unconstrained(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:
         return on_mesh and not private.forbidden_axes() and private.annotations()[1] is None
 
 
-def _is_scale(literal: Any) -> bool:
-    """Whether an operand is a known number that is finite and not zero."""
-    if literal is None or not jnp.issubdtype(np.asarray(literal).dtype, jnp.number):
-        return False
-    return bool(np.all(np.isfinite(literal) & (literal != 0)))
+class Known(enum.Enum):
+    """What is known of an operand's value, as far as partial sums care."""
+
+    NOTHING = enum.auto()
+    ZERO = enum.auto()
+    """It is +0 throughout."""
+    SHRINKS = enum.auto()
+    """It is a literal, by which the op cannot scale anything up."""
+
+
+def known_of(literal: core.Literal, primitive: core.Primitive) -> Known:
+    """Returns what a literal does to the operand of `primitive` that it scales."""
+    if not jnp.issubdtype(getattr(literal.aval, "dtype", bool), jnp.inexact):
+        return Known.NOTHING
+    number = complex(literal.val)
+    if registry.facts_of(primitive).divides:
+        number = 1 / number if number else math.inf
+    return Known.SHRINKS if abs(number.real) + abs(number.imag) <= 1 else Known.NOTHING
 
 
 def layout_of(aval: Any, mesh: AbstractMesh) -> Layout:
@@ -85,7 +99,7 @@ def of_port(
 def of_uneven_pin(aval: core.ShapedArray, spec: Spec, mesh: AbstractMesh) -> Options:
     """For a value that must lie on the axes of `spec`, in whichever frames suit its neighbours."""
     dims, layouts = parallel_dims(aval), [layout_of(aval, mesh)]
-    limits, rule = Limits(deferring=False, pinned=spec), Rule([dims], [dims])
+    limits, rule = Limits(pinned=spec), Rule([dims], [dims])
     return Options(avals.grid_of(mesh), layouts, layouts, Role.PORT, None, [rule], limits)
 
 
@@ -95,25 +109,24 @@ def of_statement(
 ) -> Options:
     """For an argument, a result or a pin that may have any sharding that a type can state."""
     dims, layouts = [parallel_dims(aval)], [layout_of(aval, mesh)]
-    limits, rule = Limits(False, False, is_statement=True), Rule(dims * has_operand, dims)
+    limits, rule = Limits(uneven=False, is_statement=True), Rule(dims * has_operand, dims)
     return Options(grid, layouts * has_operand, layouts, Role.PORT, None, [rule], limits)
 
 
 def of_op(
-    eqn: core.JaxprEqn, literals: Sequence[Any], mesh: AbstractMesh, is_free: bool
+    eqn: core.JaxprEqn, known: tuple[Known, ...], mesh: AbstractMesh, is_free: bool
 ) -> Options:
-    """For an op that runs no body. `literals` has the value of each literal operand, else None."""
+    """For an op that runs no body. `known` says what is known of each operand's value."""
     operands, results = avals.of_equation(eqn)
     if not registry.rule_of(eqn.primitive):
         with eqn.ctx.manager:
             plan = inference.planned(eqn.primitive, operands, results, eqn.params)
         before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
         return Options(avals.grid_of(mesh), before, after, Role.HEAVY, plan)
-    scales = tuple(map(_is_scale, literals))
     is_free = is_free and not eqn.effects and is_unconstrained(eqn, mesh)
     with eqn.ctx.manager:
         types = tuple(operands), tuple(results)
-        return _of_op(eqn.primitive, *types, tuple(eqn.params.items()), scales, mesh, is_free)
+        return _of_op(eqn.primitive, *types, keys.Params(eqn.params), known, mesh, is_free)
 
 
 @util.cache(max_size=4096)
@@ -121,13 +134,12 @@ def _of_op(
     primitive: core.Primitive,
     operands: inference.Avals,
     results: inference.Avals,
-    items: inference.Items,
-    scales: tuple[bool, ...],
+    key: keys.Params,
+    known: tuple[Known, ...],
     mesh: AbstractMesh,
     is_free: bool,
 ) -> Options:
-    """`scales` says which operands are finite literals other than zero."""
-    params, grid, entry = dict(items), avals.grid_of(mesh), registry.lookup(primitive)
+    params, grid, entry = dict(key), avals.grid_of(mesh), registry.lookup(primitive)
     assert entry
     before, after = ([layout_of(x, mesh) for x in side] for side in (operands, results))
     plan = inference.planned(primitive, operands, results, params)
@@ -139,13 +151,19 @@ def _of_op(
     is_known = rules[0].combine != "compiler" or is_drawn
     if not is_free or not is_known or params.get("reduction_order") is not None:
         return Options(grid, before, after, role, plan)
-    linear = _deferrable(rules[0], operands, results, scales)
+    linear = _deferrable(rules[0], operands, results, known)
     rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
     # What a user's kernel makes of garbage is unknown, and random bits go by their place.
     # Garbage is masked with zeros, which one dtype lacks.
     has_zero = all(blocks.has_zero(x.dtype) for x in operands)
     uneven = entry.origin == "built-in" and not is_drawn and has_zero
-    limits = Limits(uneven, bool(linear), inference.widening(primitive, results))
+    limits = Limits(
+        uneven,
+        bool(linear),
+        inference.widening(primitive, results),
+        adds=entry.facts.adds,
+        starts_at_zero=entry.facts.adds and known[0] is Known.ZERO,
+    )
     return Options(grid, before, after, role, plan, rules, limits)
 
 
@@ -189,24 +207,24 @@ def _role(rule: Rule) -> Role:
 
 
 def _deferrable(
-    rule: Rule, operands: inference.Avals, results: inference.Avals, scales: Sequence[bool]
+    rule: Rule, operands: inference.Avals, results: inference.Avals, known: Sequence[Known]
 ) -> Sequence[int]:
     """The operands through which partial sums can pass with the same result, up to rounding.
 
-    That rules out a narrower dtype, and a factor that may be zero or infinite: a device's term
-    can be zero where the sum is not.
+    That rules out a narrower dtype, and a factor that may be above 1: a device's term can
+    overflow where the sum does not.
     """
     for group in rule.linear:
         dtypes = [operands[index].dtype for index in group]
         others = [
-            (x, scale)
-            for i, (x, scale) in enumerate(zip(operands, scales, strict=True))
+            (x, value is Known.SHRINKS)
+            for i, (x, value) in enumerate(zip(operands, known, strict=True))
             if i not in group
         ]
         if not all(dtype.name in _SUMMABLE for dtype in [*dtypes, *(x.dtype for x in results)]):
             continue
         if jnp.finfo(results[0].dtype).bits < max(jnp.finfo(dtype).bits for dtype in dtypes):
             continue
-        if all(scale or not jnp.issubdtype(x.dtype, jnp.inexact) for x, scale in others):
+        if all(shrinks or not jnp.issubdtype(x.dtype, jnp.inexact) for x, shrinks in others):
             return group
     return ()

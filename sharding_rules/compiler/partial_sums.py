@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules.compiler import avals, inference, moves, review
 from sharding_rules.compiler.moves import Why
+from sharding_rules.planning.factors import Kind
+from sharding_rules.planning.layout import Axes, without
 from sharding_rules.planning.plan import Plan
 from sharding_rules.shim.private import core
 
@@ -42,8 +44,52 @@ def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any])
     else:  # stock has no way to leave the sum pending
         specs = [avals.tagged(avals.spec_of(aval), aval.sharding.spec.reduced) for aval in types]
         params = avals.unrequested(params)
+        if axes := _own_partial_axes(plan):
+            return _summed_later(primitive, args, params, plan, axes, results[0])
     values = primitive.bind(*map(_moved, args, specs, [mesh] * len(args)), **params)
     return moves.match_tree(values, results, Why.RESULT)
+
+
+def _own_partial_axes(plan: Plan) -> Axes:
+    """The axes along which the op's result is left partial, if each device's term is just the op
+    on that device's blocks.
+    """
+    problem = plan.problem
+    if len(problem.results) > 1 or any(map(plan.partial_operand, range(len(problem.operands)))):
+        return ()
+    dims = [dim for tensor in problem.operands for dim in tensor.dims]
+    wanted = problem.results[0].layout.partial
+    plain = (
+        axes
+        for factor, axes in plan.assignment.items()
+        if factor.kind is Kind.REDUCTION and not factor.kernel and set(axes) <= set(wanted)
+        if all(len(dim) == 1 for dim in dims if factor in dim)
+    )
+    return sum(plain, ()) if problem.rule.combine == "sum" else ()
+
+
+def _summed_later(
+    primitive: core.Primitive,
+    args: Sequence[Any],
+    params: dict[str, Any],
+    plan: Plan,
+    axes: Axes,
+    result: core.ShapedArray,
+) -> Any:
+    """Stacks each device's term along `axes`, since stock can leave the sum of a stack pending."""
+    mesh, others = result.sharding.mesh, set(plan.problem.axes) - set(axes)
+    moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, plan.operands, strict=True)]
+    terms = jax.shard_map(
+        lambda *blocks: primitive.bind(*blocks, **params)[None],
+        mesh=mesh,
+        in_specs=tuple(avals.tagged(without(spec, others)) for spec in plan.operands),
+        out_specs=jax.P(axes),
+        axis_names=set(axes),
+        check_vma=False,
+    )(*moved)
+    pending = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
+    total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, pending))
+    return moves.match(total, result, Why.RESULT)
 
 
 def _planned_specs(plan: Plan, types: Sequence[Any], tag_others: bool) -> list[jax.P]:

@@ -37,7 +37,8 @@ def mark(x: Any) -> Any:
 
 
 uneven_pin_p = registry.OwnPrimitive("uneven_pin")
-uneven_pin_p.def_impl(lambda x, *, spec: x)
+uneven_pin_p.definition = lambda x, *, spec: x
+uneven_pin_p.def_impl(uneven_pin_p.definition)
 uneven_pin_p.def_abstract_eval(lambda x, *, spec: x)
 
 

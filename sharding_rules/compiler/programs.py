@@ -118,16 +118,32 @@ def _is_worth_solving(read: Reading, typed: Schedule) -> bool:
 
 def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:
     if len(read.graph.ops) > MOST_OPS:
-        warn_unscheduled(f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}")
+        _warn_unscheduled(f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}")
         return typed
     try:
         return search.best(read.graph, typed, frugal)
     except Exception as error:  # the typed plans are right whatever went wrong here
-        warn_unscheduled(f"the solver failed with {error!r}")
+        report_failure("the solver", error)
         return typed
 
 
-def warn_unscheduled(problem: str) -> None:
+class ScheduleError(RuntimeError):
+    """Scheduling failed in one of several processes, which must all run the same collectives."""
+
+
+def report_failure(stage: str, error: Exception) -> None:
+    """Warns that a program will run as it is typed, or raises if other processes might not."""
+    problem = f"{stage} failed with {error!r}"
+    if jax.process_count() > 1:
+        raise ScheduleError(
+            f"sharding_rules could not schedule a program, as {problem}. If the other processes "
+            "could, their collectives would not match this one's, and the job would hang.\n"
+            'In every process, lower it under sharding_rules.mode("resolve", schedule=False).'
+        ) from error
+    _warn_unscheduled(problem)
+
+
+def _warn_unscheduled(problem: str) -> None:
     message = f"sharding_rules did not schedule a program, as {problem}."
     warnings.warn(f"{message} Each op runs as it is typed.", ScheduleWarning, stacklevel=2)
 

@@ -13,7 +13,16 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, flattening, libraries, options, pins, steps
+from sharding_rules.compiler import (
+    avals,
+    flattening,
+    keys,
+    libraries,
+    mapped_loops,
+    options,
+    pins,
+    steps,
+)
 from sharding_rules.compiler.boundaries import Boundary
 from sharding_rules.compiler.building import Builder, Ref, Scope, may_be_index
 from sharding_rules.compiler.structure import Reading
@@ -45,7 +54,11 @@ def read(
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)
-    results = results or [atom.aval for atom in body.outvars]
+    # Only XLA knows how a library call's result is sharded, so it is left to reshard one.
+    results = [
+        atom.aval if not results or reader.any_unplaced([ref]) else results[index]
+        for index, (atom, ref) in enumerate(zip(body.outvars, outputs, strict=True))
+    ]
     sink = reader.sink(outputs, results, None, scope)
     scope.body.outputs = [(sink, slot) for slot in range(len(outputs))]
     given: list[Any] = [var.aval for var in body.invars]
@@ -101,6 +114,8 @@ class _Reader(Builder):
         if facts.is_identity:
             return operands
         if (entry is None or facts.control) and self._may_open(eqn):
+            if facts.control == "while" and (loop := mapped_loops.spelled_out(eqn)):
+                return self._opened(eqn, loop, operands, scope)
             if facts.control in ("scan", "while", "cond") or private.is_barrier(eqn):
                 return Boundary(self, self.body, eqn, scope).read(facts.control, operands)
             if called := self._called(eqn, facts, operands):
@@ -168,32 +183,43 @@ class _Reader(Builder):
         key = None
         # A constant is made again for each use, since each may want it in another placement.
         if has_rule and not eqn.effects and any(isinstance(ref, int) for ref in operands):
-            same = (ref if isinstance(ref, int) else (ref.aval, repr(ref.val)) for ref in operands)
-            key = (eqn.primitive, *eqn.params.items(), eqn.ctx, is_pin, *results, *same)
+            same = (
+                ref if isinstance(ref, int) else (ref.aval, keys.exact(ref.val)) for ref in operands
+            )
+            key = (eqn.primitive, keys.Params(eqn.params), eqn.ctx, is_pin, *results, *same)
             if key in scope.known:
                 return scope.known[key]
         if facts.places:  # the operands take our routes, and leave the op nothing to move
-            types = [r if self._is_a_move(x, r) else x for x, r in zip(types, results, strict=True)]
+            ends = zip(operands, types, results, strict=True)
+            types = [r if self._is_a_move(ref, x, r) else x for ref, x, r in ends]
             choices = options.fixed(types, results, self.mesh, Role.PORT)
         else:
-            literals = [None if isinstance(ref, int) else np.asarray(ref.val) for ref in operands]
+            known = tuple(self._known(ref, eqn.primitive) for ref in operands)
             is_free = not is_pin and not self.any_unplaced(operands)
-            choices = options.of_op(eqn, literals, self.mesh, is_free)
+            choices = options.of_op(eqn, known, self.mesh, is_free)
         scope.body.steps.append(self.graph.now)
         values = self.add(choices, operands, results, eqn, scope).results
         if key:
             scope.known[key] = values
-        if not has_rule and avals.explicit_mesh(types):
+        if self.any_unplaced(operands) or (not has_rule and avals.explicit_mesh(types)):
             loose = (v for v, aval in zip(values, results, strict=True) if _has_no_mesh(aval))
             self.unplaced.update(loose)
+        if facts.folded or facts.reshapes:
+            self.graph.values[values[0]].is_zero = all(map(self.is_zero, operands))
         if facts.folded and may_be_index(results[0]):
-            known = list(map(self.index, operands))
-            if all(x is not None for x in known):
-                self.indices[values[0]] = facts.folded(known, results[0].shape)
+            indices = list(map(self.index, operands))
+            if all(x is not None for x in indices):
+                self.indices[values[0]] = facts.folded(indices, results[0].shape)
         return values
 
-    def _is_a_move(self, operand: Any, result: Any) -> bool:
-        return all(options.is_placeable(aval, self.mesh) for aval in (operand, result))
+    def _known(self, ref: Ref, primitive: core.Primitive) -> options.Known:
+        if not isinstance(ref, int):
+            return options.known_of(ref, primitive)
+        return options.Known.ZERO if self.is_zero(ref) else options.Known.NOTHING
+
+    def _is_a_move(self, ref: Ref, operand: Any, result: Any) -> bool:
+        are_placeable = all(options.is_placeable(aval, self.mesh) for aval in (operand, result))
+        return are_placeable and not self.any_unplaced([ref])
 
 
 def _has_no_mesh(aval: Any) -> bool:

@@ -20,6 +20,9 @@ def _roll(x: Array, *, shift: int, axis: int) -> Array:
     return lax.concatenate(lax.split(x, (cut, x.shape[axis] - cut), axis)[::-1], axis)
 
 
+roll_p.definition = _roll
+
+
 def _roll_batched(operands: Any, dims: Any, *, shift: int, axis: int) -> tuple[Array, int]:
     return roll_p.bind(operands[0], shift=shift, axis=axis + (dims[0] <= axis)), dims[0]
 

@@ -1,7 +1,7 @@
 """A user's function, run shard by shard under a rule."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, moves
+from sharding_rules.compiler import avals, inference, keys, moves
 from sharding_rules.compiler.moves import Why
 from sharding_rules.diagnostics import policy, source
 from sharding_rules.kernels import executor
@@ -52,7 +52,7 @@ def shardable(
 
         # An eager shard_map is slow. The key tells apart arguments that are equal, as 2 and 2.0.
         @functools.partial(jax.jit, static_argnums=(1, 2))
-        def jitted(operands: Any, rest: Any, key: str) -> Any:
+        def jitted(operands: Any, rest: Any, key: Hashable) -> Any:
             return run(operands, *rest)
 
         @functools.wraps(fn)
@@ -68,9 +68,9 @@ def shardable(
             ):
                 return fn(*args, **kwargs)
             source.hide_frames()
-            static = all(isinstance(x, str | int | float) for x in jax.tree.leaves(rest))
-            if static and _can_hash(rest):
-                return jitted(operands, rest, repr(rest))
+            leaves = jax.tree.leaves(rest)
+            if all(isinstance(x, str | int | float) for x in leaves) and _can_hash(rest):
+                return jitted(operands, rest, keys.exact(leaves))
             return run(operands, *rest)
 
         return cast(Fn, sharded)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from sharding_rules import registry
-from sharding_rules.compiler import avals, inference, lowering
+from sharding_rules.compiler import avals, keys, lowering
 from sharding_rules.kernels import blocks, executor, placed
 from sharding_rules.planning.layout import Grid, Shape
 from sharding_rules.planning.placements import Placement
@@ -41,7 +41,7 @@ class Compute:
     """Runs an op as `candidate` says."""
 
     primitive: core.Primitive
-    params: inference.Items
+    params: keys.Params
     candidate: Candidate
 
 

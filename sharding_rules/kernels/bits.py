@@ -14,6 +14,20 @@ def is_key(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def is_float(x: Array | jax.core.ShapedArray) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def widening(x: Array | jax.core.ShapedArray) -> float:
+    """Returns how many times wider f32 is than the floats `x`; 1 for any other dtype."""
+    return max(4 / x.dtype.itemsize, 1) if is_float(x) else 1
+
+
+def widened(x: Array) -> Array:
+    """Returns narrow floats as f32, in which a shard's partial result has room and digits."""
+    return x.astype(jnp.float32) if widening(x) > 1 else x
+
+
 def has_two_bits(dtype: Any) -> bool:
     return dtype in (jnp.int2, jnp.uint2)
 

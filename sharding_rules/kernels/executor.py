@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh
 
-from sharding_rules.kernels import bits, blocks, platform, travel
+from sharding_rules.kernels import bits, blocks, platform, positions, travel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Kind, RuleError
@@ -93,26 +93,19 @@ def execute(
         for tensor, spec in zip(problem.results, plan.computed, strict=True)
     ]
 
-    def arrive(index: int, block: Array) -> Array:
-        if not block.size:
-            shape = grid.block(problem.operands[index].layout.shape, plan.operands[index])
-            return blocks.zeros(shape, block)
-        return travel.follow(block, grid, plan.operand_routes[index])
-
     def on_device(*given: Array) -> list[Array]:
-        moved = [arrive(index, block) for index, block in enumerate(given)]
-        return compute(plan, name, shards_of(plan, shapes, op, params()), dtypes, moved)
+        return compute(plan, name, shards_of(plan, shapes, op, params()), dtypes, given)
 
-    return jax.shard_map(
+    return positions.on_devices(
         on_device,
-        in_specs=tuple(_tagged(t.layout.spec, t.layout.partial) for t in problem.operands),
-        out_specs=[
+        operands,
+        [_tagged(t.layout.spec, t.layout.partial) for t in problem.operands],
+        [
             _tagged(spec, tensor.layout.partial)
             for tensor, spec in zip(problem.results, plan.results, strict=True)
         ],
-        axis_names=manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]) - problem.hidden,
-        check_vma=False,
-    )(*operands)
+        manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]) - problem.hidden,
+    )
 
 
 def manual_axes(grid: Grid, dtypes: Iterable[Any]) -> set[str]:
@@ -136,14 +129,22 @@ def shards_of(
 
 
 def compute(
-    plan: Plan, name: str, shards: Shards, dtypes: Sequence[Any], operands: Sequence[Array]
+    plan: Plan, name: str, shards: Shards, dtypes: Sequence[Any], given: Sequence[Array]
 ) -> list[Array]:
-    """One device's part of the op, from its operands' blocks to the end of its results' routes."""
+    """One device's part of the op, from the start of its operands' routes to its results' end."""
     problem, rule, is_wide = plan.problem, plan.problem.rule, widens(plan)
+
+    def arrive(index: int, block: Array) -> Array:
+        if not block.size:
+            shape = problem.grid.block(problem.operands[index].layout.shape, plan.operands[index])
+            return blocks.zeros(shape, block)
+        return travel.follow(block, problem.grid, plan.operand_routes[index])
+
+    operands = [arrive(index, block) for index, block in enumerate(given)]
     # On a CPU, XLA gives the f32 copy of a packed float a packed layout, and fails (jax 0.10).
     is_packed = is_wide and platform.is_cpu() and any(map(bits.is_packed, operands))
     if is_packed or (is_wide and "preferred_element_type" not in shards.params):
-        operands = [block.astype(jnp.float32) for block in operands]
+        operands = [x.astype(jnp.float32) if bits.is_float(x) else x for x in operands]
     results = jax.tree.leaves((rule.local or Shards.bind)(shards, *operands))
     _check_blocks(name, results, shards.shapes, [jnp.float32] * len(dtypes) if is_wide else dtypes)
 
@@ -154,7 +155,28 @@ def compute(
         route = plan.result_routes[index]
         return travel.follow(block, problem.grid, route, rule.combine, dtypes[index])
 
-    return [leave(index, block) for index, block in enumerate(results)]
+    return [_with_bits_kept(plan, given, i, leave(i, block)) for i, block in enumerate(results)]
+
+
+def _with_bits_kept(plan: Plan, operands: Sequence[Array], index: int, block: Array) -> Array:
+    """The block of result `index`, with the bits of the array that the op adds to where they agree.
+
+    Summing that array with other devices' zeros would turn -0.0, and on a CPU a subnormal number,
+    into 0.0.
+    """
+    problem, result = plan.problem, plan.problem.results[index]
+    if result.layout.partial or not block.size or not jnp.issubdtype(block.dtype, jnp.inexact):
+        return block
+    for tensor, old, route in zip(problem.operands, operands, plan.operand_routes, strict=True):
+        joins = any(step.kind in (routes.KEEP_ONE, routes.EMBED) for step in route)
+        is_alike = (tensor.dims, old.dtype) == (result.dims, block.dtype)
+        if joins and is_alike and not tensor.layout.partial:
+            ends = route[0].before, plan.results[index]
+            old = travel.follow(
+                old, problem.grid, routes.route(problem.grid, result.layout.shape, *ends)
+            )
+            return blocks.select(block == old, old, block)
+    return block
 
 
 def _tagged(spec: Spec, partial: Axes) -> jax.P:

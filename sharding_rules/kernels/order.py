@@ -23,17 +23,20 @@ def cumulative(
     shards: Shards,
     block: Array,
 ) -> Array:
-    """Accumulates within the shard, then joins on the total of the shards before it."""
-    running = shards.bind(shards.owned(factor, block, dim, neutral(block)) if reverse else block)
+    """Accumulates within the shard, then joins on the total of the shards before it.
+
+    A shard's own running result can overflow where no true one does, so narrow floats are widened.
+    """
     if not shards.axes(factor):
-        return running
+        return shards.bind(block)
+    dtype, block = block.dtype, bits.widened(block)
+    running = shards.bind(shards.owned(factor, block, dim, neutral(block)) if reverse else block)
     total = lax.index_in_dim(running, 0 if reverse else -1, dim)
     totals = shards.bind(collectives.all_gather(total, shards.axes(factor), dim))
     before = shards.index(factor) + (1 if reverse else -1)
     prefix = lax.dynamic_index_in_dim(totals, before, dim)
-    return jnp.where(
-        (before >= 0) & (before < shards.count(factor)), join(prefix, running), running
-    )
+    has_prefix = (before >= 0) & (before < shards.count(factor))
+    return jnp.where(has_prefix, join(prefix, running), running).astype(dtype)
 
 
 def sort_as_bytes(shards: Shards, *operands: Array) -> list[Array]:
@@ -78,12 +81,12 @@ def arg_extreme(kind: str, factor: Factor, dim: int, shards: Shards, block: Arra
 
 def merged_reduction(dims: Sequence[Factor], shards: Shards, block: Array) -> Array:
     """Reduces the shard, then the gathered partial results: XLA's all-reduce has few reducers."""
-    partial = shards.bind(block)
+    partial = shards.bind(bits.widened(block) if shards.crossed(dims) else block)
     for _, factor in shards.crossed(dims):
         partial = shards.bind(
             collectives.all_gather(partial[None], shards.axes(factor), 0), axes=(0,)
         )
-    return partial
+    return partial.astype(block.dtype)
 
 
 def general_reduction(dims: Sequence[Factor], shards: Shards, *args: Array) -> Sequence[Array]:

@@ -44,7 +44,10 @@ def compute(
 ) -> list[Array]:
     """As `executor.execute`, for operands that lie as the op needs them."""
     grid = plan.problem.grid
-    shapes = [placement.block(grid, shape) for shape, placement in after]
+    shapes = [
+        placement._replace(spec=spec).block(grid, shape)
+        for (shape, placement), spec in zip(after, plan.computed, strict=True)
+    ]
 
     def on_device(*given: Array) -> list[Array]:
         shards = executor.shards_of(plan, shapes, op, params())
@@ -102,13 +105,8 @@ def _between(
         [to_partition_spec(p.stored(grid, shape)[1]) for shape, p in side]
         for side in (before, after)
     )
-    return jax.shard_map(
-        unstacked,
-        in_specs=tuple(in_specs),
-        out_specs=out_specs,
-        axis_names=executor.manual_axes(grid, [*dtypes, *(x.dtype for x in operands)]),
-        check_vma=False,
-    )(*operands)
+    manual = executor.manual_axes(grid, [*dtypes, *(x.dtype for x in operands)])
+    return positions.on_devices(unstacked, operands, in_specs, out_specs, manual)
 
 
 def _poisoned(grid: Grid, block: Array, shape: Shape, placement: Placement) -> Array:

@@ -1,7 +1,8 @@
 """A device's position and its peers along some mesh axes, which may be parts of axes."""
 
+import contextvars
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,55 @@ from jax import Array, lax
 
 from sharding_rules.planning.layout import Axes, Part, has_parts, joined
 
+_given: contextvars.ContextVar[Mapping[str, Array]] = contextvars.ContextVar("given_positions")
+"""The device's position along each manual axis, where it comes as an operand."""
+
+
+def on_devices(
+    fn: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    in_specs: Sequence[jax.P],
+    out_specs: Sequence[jax.P],
+    manual: Set[str],
+) -> list[Array]:
+    """Runs `fn` on each device's blocks of `operands`, in a `shard_map` in which `index` works.
+
+    Beside an Auto axis, JAX lowers `axis_index` as a nested `shard_map`, and Shardy can forget
+    the manual axes round that. XLA then refuses its `PartitionId`. So positions are passed in.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    is_nested = not set(mesh.auto_axes) <= manual
+    places = {
+        axis: lax.broadcasted_iota(np.int32, (mesh.shape[axis],), 0, out_sharding=jax.P(axis))
+        for axis in mesh.explicit_axes
+        if is_nested and axis in manual
+    }
+
+    def on_device(own: Mapping[str, Array], *blocks: Array) -> list[Array]:
+        token = _given.set({axis: place[0] for axis, place in own.items()})
+        try:
+            return fn(*blocks)
+        finally:
+            _given.reset(token)
+
+    return jax.shard_map(
+        on_device,
+        in_specs=({axis: jax.P(axis) for axis in places}, *in_specs),
+        out_specs=list(out_specs),
+        axis_names=manual,
+        check_vma=False,
+    )(places, *operands)
+
 
 def index(axes: Axes) -> Array:
     """As `lax.axis_index`."""
-    if not has_parts(axes):
+    given = _given.get({})
+    if not given and not has_parts(axes):
         return lax.axis_index(joined(axes))
     total: Any = 0
     for part in map(_as_part, axes):
-        total = total * part.size + lax.axis_index(part.axis) // part.stride % part.size
+        place = given[part.axis] if given else lax.axis_index(part.axis)
+        total = total * part.size + place // part.stride % part.size
     return total
 
 

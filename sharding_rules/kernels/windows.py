@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.kernels import blocks, halo, platform
+from sharding_rules.kernels import bits, blocks, halo, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.planning.factors import Factor, Kind
 from sharding_rules.planning.spans import Frame, Geometry, Span, Window
@@ -31,13 +31,8 @@ def identity(kind: str, like: Array) -> Array:
         return jnp.asarray(complex(*[-np.inf if low else np.inf] * 2), dtype)
     end: Any = np.array(-np.inf if low else np.inf).astype(dtype)
     if not np.isinf(end):  # some 8-bit floats have no infinity
-        end = _finite(kind, like)
+        end = jnp.finfo(dtype).min if low else jnp.finfo(dtype).max
     return jnp.asarray(end, dtype)
-
-
-def _finite(kind: str, like: Array) -> Any:
-    """The finite float that is nearest to the identity of "max" or "min"."""
-    return jnp.finfo(like.dtype).min if kind == "max" else jnp.finfo(like.dtype).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,46 +114,72 @@ class Pooling:
         )[1:]
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
-        fill, framed = (
-            identity(kind, block),
-            [d for d, f in shards.crossed(self.dims) if shards.frame(f)],
-        )
+        fill, dtype = identity(kind, block), block.dtype
+        framed = [dim for dim, factor in shards.crossed(self.dims) if shards.frame(factor)]
         even = {dim: geometry for dim, geometry in self.geometries.items() if dim not in framed}
         found = halo.windows(shards, self.dims, even)
-        if (found or framed) and platform.is_tpu() and jnp.issubdtype(block.dtype, jnp.floating):
-            # A TPU never selects padding, so a real row must beat the halo that stands for it.
-            block = lax.select(block == fill, jnp.full_like(block, _finite(kind, block)), block)
+        # The windows and the rows that this device has along each sharded dim.
+        frames = {
+            dim: (Frame.compact(even[dim].outputs, window.span.shards), window.span.frame)
+            for dim, window in found.items()
+        }
         ends, crops = list(_padding(shards, found)), [(0, 0, 0)] * block.ndim
         for dim in framed:
             factor, geometry = self.dims[dim], self.geometries[dim]
             count, own = shards.count(factor), shards.frames[factor][0]
-            frames = scattering_frames(geometry, count, own)
-            assert frames
-            windows, rows = frames
-            source = halo.fetch(
-                shards,
-                factor,
-                source,
-                dim,
-                Span(geometry.outputs, count, *windows),
-                blocks.zero(source),
-            )
+            reached = scattering_frames(geometry, count, own)
+            assert reached
+            windows, rows = frames[dim] = reached
+            span = Span(geometry.outputs, count, *windows)
+            source = halo.fetch(shards, factor, source, dim, span, blocks.zero(source))
             block = halo.fetch(shards, factor, block, dim, Span(geometry.size, count, *rows), fill)
             low = rows.start - own.start
             ends[dim], crops[dim] = (0, 0), (low, own.length - rows.length - low, 0)
-        extended = halo.extend(shards, self.dims, found, block, fill)
-        scattered = shards.bind(source, extended, padding=tuple(ends))
+        block = halo.extend(shards, self.dims, found, block, fill)
+        if found:  # a row's gradient is then summed across shards
+            source, block = bits.widened(source), bits.widened(block)
+        scatter = partial(shards.bind, padding=tuple(ends))
+        if platform.is_tpu() and bits.is_float(block):
+            scattered = self._scatter_within(shards, frames, scatter, source, block)
+        else:
+            scattered = scatter(source, block)
         scattered = lax.pad(scattered, blocks.zero(scattered), crops) if framed else scattered
         if not found:
             return scattered
-        # Bools have no transpose, and nor have narrow floats that travel as their bits on a CPU.
-        least = 4 if platform.is_cpu() else 2
-        is_narrow = jnp.issubdtype(block.dtype, jnp.floating) and block.dtype.itemsize < least
-        dtype = jnp.int32 if block.dtype == bool else jnp.float32 if is_narrow else block.dtype
-        folded = halo.fold(
-            shards, self.dims, found, lax.full(shards.shapes[0], 0, dtype), scattered.astype(dtype)
-        )
-        return folded.astype(block.dtype)
+        scattered = scattered.astype(jnp.int32) if dtype == np.bool_ else scattered  # to transpose
+        like = lax.full(shards.shapes[0], 0, scattered.dtype)
+        return halo.fold(shards, self.dims, found, like, scattered).astype(dtype)
+
+    def _scatter_within(
+        self,
+        shards: Shards,
+        frames: Mapping[int, tuple[Frame, Frame]],
+        scatter: Callable[[Array, Array], Array],
+        source: Array,
+        block: Array,
+    ) -> Array:
+        """`scatter(source, block)` as on a TPU, which never selects the padding that halos hold.
+
+        The padding repeats the row at the dim's end, which then gets whatever lands in it.
+        """
+        edges = []
+        for dim, (windows, rows) in frames.items():
+            factor, geometry = self.dims[dim], self.geometries[dim]
+            if max(shards.params["padding"][dim]) > 0:
+                edges.append((dim, shards.rows(factor, rows), geometry.size))
+                # A window of padding alone has no row to select.
+                last = shards.rows(factor, windows) * geometry.stride + geometry.extent - 1
+                reach = geometry.size + geometry.extent - 1
+                source = blocks.within(source, dim, last - geometry.low, reach, blocks.zero(source))
+
+        def repeated(x: Array) -> Array:
+            for dim, rows, size in edges:
+                for is_beyond, edge in ((rows < 0, 0), (rows >= size, size - 1)):
+                    row = lax.dynamic_index_in_dim(x, jnp.maximum(edge - rows[0], 0), dim)
+                    x = blocks.select(blocks.along(~is_beyond, dim, x.ndim), x, row)
+            return x
+
+        return jax.linear_transpose(repeated, block)(scatter(source, repeated(block)))[0]
 
 
 def scattering_frames(geometry: Geometry, shards: int, own: Frame) -> tuple[Frame, Frame] | None:

@@ -64,19 +64,9 @@ class Costing:
         return tuple(sorted(given.intersection(*wanted)))
 
     def _partial_operand(self, index: int, assignment: Assignment, deferred: Axes) -> Axes:
-        """The axes over which the op takes operand `index` as a partial sum.
-
-        The array that a scatter adds to is one along the axes of its indices, to count once.
-        """
+        """The axes over which the op takes operand `index` as a partial sum."""
         problem = self.problem
-        if index not in problem.linear:
-            return ()
-        lacking = (
-            axes
-            for factor, axes in assignment.items()
-            if factor.kind is Kind.REDUCTION and not problem.holders.get(factor, 0) >> index & 1
-        )
-        return sum(lacking, deferred)
+        return deferred + problem.lacking(index, assignment) if index in problem.linear else ()
 
     def _result_routes(
         self, assignment: Assignment, deferred: Axes

@@ -68,6 +68,8 @@ class Machine:
     @staticmethod
     def named(name: str) -> "Machine":
         """One of "v5e", "v5p", "v6e", "a100", "h100", "b200" and "cpu"."""
+        if not isinstance(name, str):
+            raise TypeError(f'Machine.named takes a name, such as "h100", but got {name!r}.')
         if name.lower() not in _KNOWN:
             raise ValueError(f"Unknown machine {name!r}. The known ones are {', '.join(_KNOWN)}.")
         return _KNOWN[name.lower()]
@@ -121,8 +123,8 @@ _KNOWN = {
         _chip("a100", 312, 80, 2.0, Link(300e9, 1e-5), 25, 8),
         _chip("h100", 990, 80, 3.35, Link(450e9, 1e-5), 50, 8),
         _chip("b200", 2250, 192, 8, Link(900e9, 1e-5), 50, 8),
-        # Simulated devices. Arithmetic is dear, so that small programs still divide their work.
-        Machine(name="cpu", flops=16e9, memory=2**40, memory_bandwidth=256e9, link=Link(1e9, 1e-7)),
+        # Measured on 8 devices that share 2 cores. They meet for a collective, which is slow.
+        Machine(name="cpu", flops=12e9, memory=2**40, memory_bandwidth=7e9, link=Link(2e9, 1e-4)),
     )
 }
 

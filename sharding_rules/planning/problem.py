@@ -133,6 +133,18 @@ class Problem:
             if factor.kind is Kind.WHOLE:
                 self.constraints.limits[factor] = 1
 
+    def lacking(self, index: int, assignment: Assignment) -> Axes:
+        """Returns the axes of a reduction that the op adds to operand `index`, as a scatter does.
+
+        That operand must be a partial sum along them, to count once.
+        """
+        found = (
+            axes
+            for factor, axes in assignment.items()
+            if factor.kind is Kind.REDUCTION and not self.holders.get(factor, 0) >> index & 1
+        )
+        return sum(found, ()) if index in self.linear else ()
+
     def offer(self, tensor: Tensor) -> Assignment:
         """`tensor.offer`, less the axes that the plan may not use."""
         usable = (

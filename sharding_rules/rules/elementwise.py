@@ -51,8 +51,10 @@ def linear(
     return dataclasses.replace(rule, linear=sets) if is_linear else rule
 
 
-register(built_in("add add_any complex sub"), partial(linear, [(0, 1)]))
-register(built_in("conj copy div imag neg real"), partial(linear, [(0,)]))
+register(built_in("add add_any sub", adds=True), partial(linear, [(0, 1)]))
+register(built_in("complex"), partial(linear, [(0, 1)]))
+register(built_in("conj copy imag neg real"), partial(linear, [(0,)]))
+register(built_in("div", divides=True), partial(linear, [(0,)]))
 register(built_in("mul"), partial(linear, [(0,), (1,)]))
 register(built_in("convert_element_type", folded=_small_index), partial(linear, [(0,)]))
 

@@ -48,6 +48,7 @@ def gather(
 
 def scatter(
     combine: Combine | None,
+    join: Callable[..., Any],
     operand: ShapedArray,
     indices: ShapedArray,
     updates: ShapedArray,
@@ -68,7 +69,7 @@ def scatter(
     return Rule(
         operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
         results=[dims],
-        local=partial(indexing.scatter, dims, numbers, mode),
+        local=partial(indexing.scatter, dims, numbers, mode, join),
         combine=combine or "sum",
         leader=0,
         heirs=heirs,
@@ -77,7 +78,9 @@ def scatter(
 
 
 def _register_scatter(name: str, combine: Combine | None, join: Callable[..., Any]) -> None:
-    register(built_in(name, spelled_out=partial(parts.scatter, join)), partial(scatter, combine))
+    adds, spelled_out = combine == "sum", partial(parts.scatter, join)
+    primitive = built_in(name, adds=adds, accumulates=adds, spelled_out=spelled_out)
+    register(primitive, partial(scatter, combine, join))
 
 
 _register_scatter("scatter", None, parts.replace)

@@ -25,10 +25,9 @@ def cumulative(
     **_: Any,
 ) -> Rule:
     """Along the accumulated dim, each shard needs the totals of those before it."""
-    dims = parallel_dims(operand)
-    dims[axis] = Factor(
-        Kind.KERNEL, kernel=Kernel("prefix", lambda n: [n - 1], routes.ALL_GATHER, takes_tail=True)
-    )
+    dims, width = parallel_dims(operand), bits.widening(operand)
+    kernel = Kernel("prefix", lambda n: [(n - 1) * width], routes.ALL_GATHER, takes_tail=True)
+    dims[axis] = Factor(Kind.KERNEL, kernel=kernel)
     return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join, neutral))
 
 

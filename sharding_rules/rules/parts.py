@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
+from jax.extend.core import Jaxpr
 
 Types = Sequence[ShapedArray]
 Constants = Sequence[np.ndarray | None]
@@ -61,13 +62,17 @@ def scatter(
 ) -> Parts:
     """The write of one large block at a constant place, as `.at[a:b]` makes, as a masked pad."""
     numbers, (operand, _, update) = params["dimension_numbers"], types
-    # `.at[].apply` is a plain scatter with a function of its own.
-    is_own = join is replace and params["update_jaxpr"] is not None and params["update_jaxpr"].eqns
-    if is_own or update.ndim != operand.ndim or numbers.operand_batching_dims:
+    is_apply = join is replace and not _gives_update(params["update_jaxpr"])
+    if is_apply or update.ndim != operand.ndim or numbers.operand_batching_dims:
         return None
     starts = _corner(operand, update.shape, constants[1], numbers.scatter_dims_to_operand_dims)
     write = _block_write(join, operand, update, starts)
     return write and (lambda x, _, update: write(x, update))
+
+
+def _gives_update(combiner: Jaxpr | None) -> bool:
+    """Whether a plain scatter's combiner returns the update, which `.at[].apply`'s does not."""
+    return combiner is None or combiner.outvars[0] is combiner.invars[-1]
 
 
 def dynamic_update_slice(types: Types, constants: Constants) -> Parts:

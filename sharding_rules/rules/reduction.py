@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from sharding_rules import registry
-from sharding_rules.kernels import order
+from sharding_rules.kernels import bits, order
 from sharding_rules.planning import routes
 from sharding_rules.planning.factors import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.registry import Results, built_in, register
@@ -78,7 +78,8 @@ def _merged(
 
     def merged(dim: int) -> Factor:
         others = (shape[d] // registry.shard_count(operands[0], d) for d in axes if d != dim)
-        share = 1 / (math.prod(others) or 1)
+        width = bits.widening(operands[0]) if merge is order.merged_reduction else 1
+        share = width / (math.prod(others) or 1)
         kernel = Kernel("merge", lambda n: [(n - 1) * share] * count, routes.ALL_GATHER)
         return Factor(Kind.KERNEL, kernel=kernel)
 

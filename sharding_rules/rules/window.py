@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
-from sharding_rules.kernels import halo
+from sharding_rules.kernels import bits, halo
 from sharding_rules.kernels.windows import Pooling, scattering_frames
 from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
 from sharding_rules.planning.spans import Geometry
@@ -51,7 +51,7 @@ def select_and_gather(
 @register(built_in("select_and_scatter_add"))
 def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
-    pooling = _pooling(operand, source, params, trips=(0, 1, 1), scatters=True)
+    pooling = _pooling(operand, source, params, trips=(0, 1, bits.widening(operand)), scatters=True)
     local = partial(pooling.select_and_scatter, _extreme(params))
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
@@ -73,7 +73,7 @@ def _pooling(
     operand: ShapedArray,
     pooled: ShapedArray,
     params: Mapping[str, Any],
-    trips: Sequence[int],
+    trips: Sequence[float],
     reduces: bool = False,
     scatters: bool = False,
 ) -> Pooling:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sharding_rules.planning import routes
 from sharding_rules.planning.costing import kernel_use
 from sharding_rules.planning.factors import Factor, Kind, Rule, factors_of
-from sharding_rules.planning.layout import Axes, Grid, Layout, Shape, Spec, has_parts
+from sharding_rules.planning.layout import Axes, Grid, Layout, Shape, Spec, has_parts, with_dim
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.plan import Plan
 from sharding_rules.planning.problem import Problem, Tensor
@@ -34,7 +34,10 @@ class Split(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """A split for each factor of an op, and the axes along which partial sums pass through it."""
+    """A split for each factor of an op, and the axes along which partial sums pass through it.
+
+    An axis is in both only where the op adds a reduction along it to a partial sum.
+    """
 
     splits: tuple[Split, ...]
     deferred: Axes = ()
@@ -68,16 +71,20 @@ class Limits(NamedTuple):
         uneven: Whether it can run on shards that no type states: uneven ones, whose garbage must
             be harmless, and those of part of an axis.
         deferring: Whether partial sums may pass through the operands in which it is linear.
+        adds: Whether it adds the operands in which it is linear, and does not scale them.
+        starts_at_zero: Whether the array that it adds a reduction to, as a scatter does, is zero.
         widening: How much wider than its results its partial sums are.
         is_statement: Whether it is an argument, a result or a pin that has been left free.
         pinned: The axes that each of its factors must have, for a pin that no type can state.
     """
 
     uneven: bool = True
-    deferring: bool = True
+    deferring: bool = False
     widening: float = 1
     is_statement: bool = False
     pinned: Spec | None = None
+    adds: bool = False
+    starts_at_zero: bool = False
 
 
 class Options:
@@ -215,14 +222,19 @@ class Options:
         reduced = [f for f in assignment if f.kind is Kind.REDUCTION]
         if choice.deferred and reduced and rule.combine != "sum":
             return None
+        summed = sum((assignment[factor] for factor in reduced), ())
+        # Partial sums that are wider than the results are added up before they leave the op. So
+        # are those that an array joins, which must keep the bits of what nothing is added to.
+        joined = [problem.lacking(index, assignment) for index in range(len(problem.operands))]
+        is_joined = any(joined) and not self.limits.starts_at_zero
+        is_inside = problem.widening > 1 or is_joined
+        inside = tuple(axis for axis in summed if is_inside and axis not in choice.deferred)
         operands = []
         for index, tensor in enumerate(problem.operands):
-            lacking = (assignment[f] for f in reduced if not problem.holders.get(f, 0) >> index & 1)
-            partial = sum(lacking, choice.deferred) if index in problem.linear else ()
-            operands.append(self._placement(tensor, index, splits, frames, partial, "sum"))
-        summed = sum((assignment[factor] for factor in reduced), ())
-        # Partial sums that are wider than the results are added up before they leave the op.
-        pending = choice.deferred + (summed if problem.widening == 1 else ())
+            partial = [a for a in choice.deferred if a not in summed and index in problem.linear]
+            partial += [axis for axis in joined[index] if axis not in inside]
+            operands.append(self._placement(tensor, index, splits, frames, tuple(partial), "sum"))
+        pending = tuple(axis for axis in choice.deferred + summed if axis not in inside)
         kept = {factor: split for factor, split in splits.items() if factor not in reduced}
         combine = rule.combine if reduced and pending else "sum"
         results = [
@@ -231,9 +243,7 @@ class Options:
         placed = [placement for placement in operands + results if placement]
         if len(placed) < len(operands + results):
             return None
-        return self._costed(
-            problem, choice, assignment, frames, placed, summed if problem.widening > 1 else ()
-        )
+        return self._costed(problem, choice, assignment, frames, placed, inside)
 
     def _is_within_limits(self, choice: Choice) -> bool:
         limits, spec = self.limits, tuple(split.axes for split in choice.splits)
@@ -289,22 +299,28 @@ class Options:
                 if (rows := factor.kernel.received(grid.count(axes))) is None:
                     return None
                 kernels.append(kernel_use(problem, factor, axes, rows, specs))
-        after: list[routes.Route] = [()] * len(problem.results)
-        if summed_inside:
-            steps = (
-                routes.step(grid, routes.ALL_REDUCE, summed_inside, s, s) for s in specs[count:]
-            )
-            after = [(step._replace(share=step.share * problem.widening),) for step in steps]
+        ends, taken = list(placed), [routes.Route()] * len(tensors)
+        for index, tensor in enumerate(tensors if summed_inside else ()):
+            shape, spec = tensor.layout.shape, specs[index]
+            outer = spec if frames else _with_typed_axes(grid, tensor.layout, spec, summed_inside)
+            if index >= count:
+                route = routes.reduction_route(grid, shape, spec, outer, summed_inside)
+                taken[index] = tuple(s._replace(share=s.share * problem.widening) for s in route)
+            elif problem.lacking(index, assignment):
+                taken[index] = routes.reduction_route(grid, shape, outer, spec, (), summed_inside)
+            else:
+                continue
+            ends[index] = placed[index]._replace(spec=outer)
         plan = Plan(
-            problem, assignment, specs[:count], specs[count:], specs[count:],
-            [()] * count, after, kernels, 0, frames,
+            problem, assignment, specs[:count], specs[count:], [p.spec for p in ends[count:]],
+            taken[:count], taken[count:], kernels, 0, frames,
         )  # fmt: skip
         part = 1 / grid.count(sum(assignment.values(), ()))
         for factor, (frame, size) in frames.items():
             part *= frame.length * grid.count(assignment[factor]) / size
         blocks = [p.block(grid, t.layout.shape) for p, t in zip(placed, tensors, strict=True)]
         work = self._work(plan, problem.rule.flops * part, blocks)
-        return Candidate(tuple(placed[:count]), tuple(placed[count:]), plan, *work, choice)
+        return Candidate(tuple(ends[:count]), tuple(ends[count:]), plan, *work, choice)
 
     def _work(self, plan: Plan, flops: float, blocks: Sequence[Shape]) -> tuple[float, float]:
         """One device's arithmetic, at least a step for each element, and the bytes that it touches.
@@ -329,6 +345,15 @@ class Options:
                     flops += UNALIGNED_PASSES * math.prod(blocks[0])
                     touched += UNALIGNED_PASSES * math.prod(blocks[0]) * self.operands[0].itemsize
         return flops, touched
+
+
+def _with_typed_axes(grid: Grid, layout: Layout, spec: Spec, axes: Axes) -> Spec:
+    """`spec` with those of `axes` that an array's type has, each on its dim if it divides that."""
+    for dim, typed in enumerate(layout.spec):
+        longer = spec[dim] + tuple(axis for axis in grid.splitting(typed) if axis in axes)
+        if layout.shape[dim] % grid.count(longer) == 0:
+            spec = with_dim(spec, dim, longer)
+    return spec
 
 
 Spot = tuple[int, int, int]

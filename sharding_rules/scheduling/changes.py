@@ -1,6 +1,7 @@
 """The changes that the solver proposes to an op's candidate."""
 
 import enum
+from itertools import chain
 from typing import NamedTuple
 
 from sharding_rules.planning.layout import Axes
@@ -73,7 +74,9 @@ def deferred(options: Options, old: Candidate, axes: Axes) -> Candidate:
     assert old.choice
     if not options.limits.deferring or set(axes) <= set(old.results[0].partial):
         return old
-    base = _stripped(options, old.choice, axes)
+    # An op that adds a reduction along them to an array keeps it, and takes the array partial.
+    joined = (a for step in chain(*old.plan.operand_routes) for a in step.axes) if old.plan else ()
+    base = old.choice if set(axes) <= set(joined) else _stripped(options, old.choice, axes)
     both = tuple(axis for axis in options.grid.sizes if axis in base.deferred + axes)
     return options.candidate(base._replace(deferred=both)) or old
 

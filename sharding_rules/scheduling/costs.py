@@ -10,7 +10,7 @@ from sharding_rules.planning.layout import Shape
 from sharding_rules.planning.machine import Clock
 from sharding_rules.planning.placements import Placement
 from sharding_rules.planning.spans import UNALIGNED_PASSES
-from sharding_rules.scheduling import cuts, schedule
+from sharding_rules.scheduling import cuts, schedule, sums
 from sharding_rules.scheduling.candidates import Candidate, Options
 from sharding_rules.scheduling.graph import Graph
 from sharding_rules.scheduling.memory import Lifetimes
@@ -20,6 +20,9 @@ State = np.ndarray
 
 _TIE = 1e-12
 """The seconds that any move costs, so that none is made for nothing."""
+
+_FORBIDDEN = 1e15
+"""The seconds of what would change a value. A cut needs its gains finite."""
 
 _GENERATED_SHARE = 1 / 128
 """The part of its bytes that a fill or a mask is charged for. It touches none, and should follow
@@ -86,10 +89,13 @@ class Costs:
         self._numbers: dict[Candidate, int] = {}
         self._places: dict[tuple[Shape, float, Placement], int] = {}
         self._placed: list[tuple[Shape, float, Placement]] = []
-        self._moves: dict[tuple[int, int], tuple[float, float]] = {}
+        self._moves: dict[tuple[int, int], tuple[float, float, bool]] = {}
         self._seconds, self._touching, self._bytes = (_Column(float) for _ in range(3))
         self._offsets, self._slots = _Column(np.int64), _Column(np.int64)
+        self._is_deferring, self._is_barred = _Column(bool), sums.barred(graph)
+
         ops, values = graph.ops, graph.values
+        self._is_zero = np.array([value.is_zero for value in values], bool)
         self._runs = np.array([op.region.runs for op in ops], float)
         self._shares = np.where(lifetimes.is_fused, schedule.FUSED_SHARE, 1)
         self._shares[lifetimes.is_generated] = _GENERATED_SHARE
@@ -134,6 +140,7 @@ class Costs:
         self._seconds.append(self._clock.work(candidate.flops, 0) + self._traffic_weight * waiting)
         self._touching.append(self._clock.work(0, candidate.touched))
         self._offsets.append(self._slots.size)
+        self._is_deferring.append(bool(candidate.choice and candidate.choice.deferred))
         layouts = (*options.operands, *options.results)
         for layout, placement in zip(layouts, candidate.operands + candidate.results, strict=True):
             key = layout.shape, layout.itemsize, placement
@@ -155,6 +162,13 @@ class Costs:
         uses = np.arange(len(self._used))
         demands = self._demands(uses, self._needed(state, uses))
         return self._own(state).sum() + self._move_costs(state, demands).sum()
+
+    def forbidden(self, state: State) -> np.ndarray:
+        """Returns a mask of the ops that `state` has work on partial sums where they may not."""
+        uses, mask = np.arange(len(self._used)), self._is_barred & self._is_deferring[state]
+        demands = self._demands(uses, self._needed(state, uses))
+        mask[self._users[self._move_costs(state, demands)[demands.groups] >= _FORBIDDEN]] = True
+        return mask
 
     def neighbours(self, ops: np.ndarray) -> np.ndarray:
         """Given a mask of ops, the mask of those that share a value with one of them."""
@@ -210,7 +224,8 @@ class Costs:
         """What each op costs by itself: its work, its kernels and the memory of its results."""
         held = self._bytes[self._given(state, np.arange(len(self._producers)))]
         memory = np.bincount(self._producers, held * self._value_weights, len(state))
-        return self._runs * (self._seconds[state] + self._shares * self._touching[state]) + memory
+        work = self._runs * (self._seconds[state] + self._shares * self._touching[state])
+        return work + memory + _FORBIDDEN * (self._is_barred & self._is_deferring[state])
 
     def _uses_near(self, ops: np.ndarray) -> np.ndarray:
         """All the uses of the values that some ops, given as a mask, make or take."""
@@ -241,12 +256,16 @@ class Costs:
         values = self._used[demands.uses]
         sources, costs = self._given(state, values), np.zeros(len(values))
         if (moved := np.flatnonzero(sources != demands.targets)).size:
-            seconds, held = by_pairs(self._move, sources[moved], demands.targets[moved]).T
+            seconds, held, joins = by_pairs(self._move, sources[moved], demands.targets[moved]).T
             costs[moved] = seconds * self._value_runs[values[moved]] + held * demands.weights[moved]
+            costs[moved] += _FORBIDDEN * joins * ~self._is_zero[values[moved]]
         return costs
 
-    def _move(self, source: int, target: int) -> tuple[float, float]:
-        """The seconds of a move, and the bytes that its copy holds."""
+    def _move(self, source: int, target: int) -> tuple[float, float, bool]:
+        """A move's seconds, the bytes that its copy holds, and whether it makes a partial sum.
+
+        A value that joined one device's term would no longer cancel against the others' terms.
+        """
         if (source, target) not in self._moves:
             (shape, itemsize, before), after = self._placed[source], self._placed[target][2]
             route = placements.route(self.graph.grid, shape, before, after)
@@ -258,5 +277,7 @@ class Costs:
                 passes * size / (itemsize or 1), (passes + schedule.copied_share(route)) * size
             )
             held = schedule.copy_bytes(self.graph.grid, shape, itemsize, before, after)
-            self._moves[source, target] = self._traffic_weight * seconds + copying + _TIE, held
+            joins = not set(after.partial) <= set(before.partial * (before.combine == "sum"))
+            seconds = self._traffic_weight * seconds + copying + _TIE
+            self._moves[source, target] = seconds, held, joins
         return self._moves[source, target]

@@ -35,6 +35,7 @@ class Value:
         holds_memory: False if it shares the memory of another value, as a loop's carry does.
         born: When it starts to take memory.
         lasts: The time until which it takes memory even if nothing uses it.
+        is_zero: Whether it is known to be +0 throughout, and so is also a partial sum.
     """
 
     shape: Shape
@@ -45,6 +46,7 @@ class Value:
     born: int
     lasts: int
     holds_memory: bool = True
+    is_zero: bool = False
 
 
 class Use(NamedTuple):
@@ -62,12 +64,19 @@ class Use(NamedTuple):
 
 @dataclasses.dataclass
 class Op:
-    """One op. An operand that is None is a literal, which every device has."""
+    """One op. An operand that is None is a literal, which every device has.
+
+    Attributes:
+        nonzero_literals: The indices of the operands that are literals other than zero.
+        trips: For the port of a loop's carry, the loop's length; infinite if that is unknown.
+    """
 
     options: Options
     operands: list[Use | None]
     results: list[int]
     region: Region
+    nonzero_literals: frozenset[int] = frozenset()
+    trips: float = 0
 
 
 class Graph:

@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src import (
@@ -43,6 +43,9 @@ __all__ = [
     "sharding_impls",
     "source_info_util", "traceback_util", "transform_array", "util",
 ]  # fmt: skip
+
+ClosedJaxpr: TypeAlias = Any
+"""A jaxpr with its constants' values: a class of its own in jax 0.10, and a `Jaxpr` later."""
 
 REFUSALS: tuple[type[Exception], ...] = (
     core.ShardingTypeError,

@@ -119,15 +119,9 @@ HOOKS = (
     Hook("lax.control_flow.loops:_check_carry_type", "name body_fun in_carry out_carry",
          control_flow.check_types),
     Hook("lax.control_flow.loops:scan", "f init xs ...", control_flow.scan),
-    Hook("lax.control_flow.loops:while_loop", "cond_fun body_fun init_val",
-         control_flow.while_loop),
     Hook("lax.control_flow.loops:map", "f xs * batch_size", control_flow.map_),
     Hook("lax.control_flow.conditionals:_check_branch_outputs",
          "api_name name1 name2 f1 f2 out_avals1 out_avals2", control_flow.check_types),
-    Hook("lax.control_flow.conditionals:cond", "pred true_fun false_fun *operands ...",
-         control_flow.cond),
-    Hook("lax.control_flow.conditionals:_switch_internal", "index branches operands * ...",
-         control_flow.switch),
 
     # shard_map, constraints and ShapeDtypeStruct.
     Hook("shard_map:_shmap_checks", "mesh axis_names ...", shard_map.note_manual_axes),

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax import P, lax
+from jax.experimental import jet
+from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
 from sharding_rules.testing import ConformanceTest
@@ -59,6 +61,33 @@ class DerivativeTest(ConformanceTest):
 
         with jax.enable_checks(True):
             self.assertConforms(fn, (X, X + 1), [BOTH, P()], BOTH)
+
+    def test_jaxs_checks_still_refuse_a_tangent_that_nothing_moves(self):
+        odd_p = jax.extend.core.Primitive("odd")
+        odd_p.def_abstract_eval(lambda x: x)
+        ad.primitive_jvps[odd_p] = lambda xs, ts: (xs[0], jax.reshard(ts[0], P()))
+        with jax.set_mesh(self.mesh), jax.enable_checks(True), self.assertRaises(AssertionError):
+            x = jax.device_put(X, BOTH)
+            jax.jvp(odd_p.bind, (x,), (x,))
+
+    @parameterized.named_parameters(
+        ("roll", lambda x: jnp.roll(x, 3, 1)),
+        ("roll_in_a_jit", jax.jit(lambda x: jnp.roll(x, 3, 0))),
+    )
+    def test_jet_needs_no_rule_for_our_primitives(self, fn):
+        def expanded(x):
+            return jet.jet(lambda x: jnp.exp(fn(x) / 4), (x,), ((x, x),))
+
+        self.assertConforms(expanded, (X,), [BOTH], BOTH, transforms=("eager",))
+
+    def test_jet_passes_an_uneven_pin(self):
+        def fn(x):
+            return lax.with_sharding_constraint(jnp.exp(x[:, 1:]), BOTH)
+
+        with jax.set_mesh(self.mesh):
+            x = jax.device_put(X, BOTH)
+            _, (slope,) = jax.jit(lambda x: jet.jet(fn, (x,), ((x,),)))(x)
+        np.testing.assert_allclose(slope, (X * np.exp(X))[:, 1:], rtol=1e-5)
 
     def test_custom_root_from_an_unsharded_guess(self):
         def fn(x):

@@ -8,10 +8,10 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding_rules import settings
-from sharding_rules.compiler import avals, moves
+from sharding_rules.compiler import avals, moves, retyping
 from sharding_rules.compiler.moves import Why
 from sharding_rules.shim import private
-from sharding_rules.shim.hooks import rows
+from sharding_rules.shim.hooks import rows, transforms
 from sharding_rules.shim.patching import Fn
 from sharding_rules.shim.private import ad, ad_util, core, linear_util
 
@@ -37,8 +37,11 @@ def accumulate(stock: Fn, accumulator: Any, cotangent: Any) -> None:
 
 
 def check_tangent(stock: Fn, primal: Any, tangent: Any) -> None:
-    """Hooks a check of `jax_enable_checks`, which sees a rule's tangent before it is moved."""
-    if type(tangent) is not ad_util.Zero:
+    """Hooks a check of `jax_enable_checks`, which sees a rule's tangent before it is moved.
+
+    Only the sharding is waived, and only of a tangent that is about to be moved.
+    """
+    if transforms.will_move_tangents.get() and type(tangent) is not ad_util.Zero:
         like, aval = core.typeof(primal), core.typeof(tangent)
         if avals.differ_in_sharding(aval, like):
             tangent = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=like.sharding)
@@ -139,6 +142,8 @@ def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
 
 def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], *args: Any) -> Any:
     """Hooks `_flatten_bwd`, which refuses cotangents that are sharded unlike their primals."""
+    primals = retyping.primal_types.get() or primals
+    retyping.primal_types.set(None)  # they are not those of any rule that this one calls
     if not any(avals.explicit_mesh([aval]) for aval in primals):
         return stock(rule, tree, primals, *args)
     has_logs = rows.bound(stock, (rule, tree, primals, *args), {}).arguments.get("with_logs")

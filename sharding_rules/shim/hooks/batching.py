@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
+from sharding_rules import registry
 from sharding_rules.compiler import avals, inference, moves
 from sharding_rules.compiler.moves import Why
 from sharding_rules.planning.layout import Axes, with_dim, without
@@ -63,6 +65,28 @@ def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedAr
             aval, mesh, without(avals.spec_of(aval), (axes,) if isinstance(axes, str) else axes)
         )
     return stock(size, dim, axes, aval)
+
+
+REDUCERS: dict[str, Fn] = {
+    "psum": lax.reduce_sum,
+    "psum_invariant": lax.reduce_sum,
+    "pmax": lax.reduce_max,
+    "pmin": lax.reduce_min,
+}
+
+
+def reduce_mapped_dims(collective: core.Primitive, args: Sequence[Any], params: Any) -> Any:
+    """Binds a collective over a `vmap`'s axis, which by now is a dim, as a plain reduction.
+
+    Stock cannot lower it on Explicit axes. Returns None for a collective over no dim.
+    """
+    if not registry.facts_of(collective).collective or not avals.type_of(args[0]):
+        return None
+    if not (dims := tuple(axis for axis in params["axes"] if isinstance(axis, int))):
+        return None
+    reduced = REDUCERS[collective.name](args[0], dims)
+    names = tuple(axis for axis in params["axes"] if axis not in dims)
+    return collective.bind(reduced, **{**params, "axes": names}) if names else reduced
 
 
 def conv(

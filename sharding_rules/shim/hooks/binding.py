@@ -9,10 +9,21 @@ import jax
 from jax.sharding import NamedSharding
 
 from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, libraries, partial_sums, pins, review
+from sharding_rules.compiler import (
+    avals,
+    inference,
+    libraries,
+    moves,
+    partial_sums,
+    pins,
+    review,
+    roll,
+)
+from sharding_rules.compiler.moves import Why
 from sharding_rules.diagnostics import policy
 from sharding_rules.shim import private
-from sharding_rules.shim.hooks import transforms
+from sharding_rules.shim.hooks import control_flow, transforms
+from sharding_rules.shim.hooks.batching import REDUCERS, reduce_mapped_dims
 from sharding_rules.shim.hooks.transforms import Bind
 from sharding_rules.shim.private import ad, batching, core, pe
 
@@ -62,6 +73,28 @@ def _evaluate(
     return (results if primitive.multiple_results else results[0]), effects
 
 
+def _as_jaxs_ops(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Binds a primitive of ours as its definition, under an interpreter such as `jet` that has no
+    rule for it. Returns None under any other.
+    """
+    if type(primitive) is not registry.OwnPrimitive or type(core.trace_ctx.trace) in _TRACES:
+        return None
+    return moves.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
+
+
+_TRACES = (
+    *(core.EvalTrace, pe.DynamicJaxprTrace, pe.JaxprTrace),
+    *(ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace),
+)
+
+_REBINDERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["scan", "while", "cond"], control_flow.settle),
+    **dict.fromkeys(REDUCERS, reduce_mapped_dims),
+    **dict.fromkeys([roll.roll_p.name, pins.uneven_pin_p.name], _as_jaxs_ops),
+}
+"""By a primitive's name, what may bind other ops in its place. Each gives None if it does not."""
+
+
 def around(stock: Bind) -> Bind:
     """Wraps `Primitive.bind_with_trace`, to repair an op's `out_sharding` and to review its plan.
 
@@ -87,6 +120,10 @@ def around(stock: Bind) -> Bind:
             with core.set_current_trace(trace):
                 if settings.is_active() and inference.is_refused(primitive, types, params):
                     return partial_sums.bind(primitive, args, params)
+        if primitive.name in _REBINDERS and settings.is_active():
+            with core.set_current_trace(trace):
+                if (results := _REBINDERS[primitive.name](primitive, args, params)) is not None:
+                    return results
         handler = handlers.get(type(trace))
         if handler is None or not settings.is_active():
             return stock(primitive, trace, args, types, params)

@@ -23,10 +23,10 @@ def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
     try:
         program = programs.scheduled(jaxpr, results, donated, devices)
         emitted = arrivals.prepared(program.emitted(), given[constants:], options["platforms"])
-    except (Warning, RuleError):
+    except (Warning, RuleError, programs.ScheduleError):
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own plan
-        programs.warn_unscheduled(f"reading or writing it failed with {error!r}")
+        programs.report_failure("reading or writing it", error)
         return stock(name, jaxpr, **options)
     programs.announce(name, program)
     review.program(program)

@@ -1,5 +1,6 @@
 """An op has the same type under `jvp` and `vmap` as it has alone."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from sharding_rules.shim import private
 from sharding_rules.shim.private import batching, core
 
 Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Any]], Any]
+
+will_move_tangents = contextvars.ContextVar("will_move_tangents", default=False)
+"""Whether the op that is being differentiated will have its results resharded to their types."""
 
 
 def _expected(
@@ -35,8 +39,13 @@ def differentiated(
     params: dict[str, Any],
 ) -> Any:
     """A derivative rule may compute by other ops, and so arrive at other shardings."""
-    results = stock(primitive, trace, args, types, params)
-    if (expected := _expected(primitive, types, params)) is None:
+    expected = _expected(primitive, types, params)
+    token = will_move_tangents.set(expected is not None)
+    try:
+        results = stock(primitive, trace, args, types, params)
+    finally:
+        will_move_tangents.reset(token)
+    if expected is None:
         return results
 
     def is_off(result: Any, like: core.ShapedArray) -> bool:
