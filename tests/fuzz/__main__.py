@@ -61,7 +61,10 @@ def run_batch(kind, check, batch, first, last, tally, verbose):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--kind", choices=("chains", "graphs"), default="chains", help="a few ops, or 10 to 50"
+        "--kind",
+        choices=("chains", "graphs", "reals"),
+        default="chains",
+        help="a few ops, 10 to 50, or a few on real-valued data",
     )
     parser.add_argument(
         "--check", choices=("values", "h100"), default="values", help="run, or compile for GPUs"

@@ -30,6 +30,7 @@ FLAGS = {
     "strict promotion": lambda: jax.numpy_dtype_promotion("strict"),
     "no rank promotion": lambda: jax.numpy_rank_promotion("raise"),
     "checks": lambda: jax.enable_checks(True),
+    "short printing": lambda: np.printoptions(precision=2),
     "highest precision": lambda: jax.default_matmul_precision("highest"),
 }
 HUGE = (2**31, 3 * 2**30, 2**32, 3 * 2**33)

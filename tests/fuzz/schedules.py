@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from sharding_rules.scheduling import parts, search
+from sharding_rules.scheduling import changes, parts, search
 from sharding_rules.scheduling.costs import Costs
 from sharding_rules.scheduling.memory import Lifetimes
 from sharding_rules.scheduling.schedule import Schedule
@@ -13,15 +13,30 @@ from sharding_rules.scheduling.solver import Solver
 
 
 def random_schedule(graph, baseline, frugal, seed):
-    """Some of the solver's proposals, each taken by a random part of its ops, whatever it costs."""
+    """Some of the solver's proposals, each taken by a random part of its ops, whatever it costs.
+
+    In half of the schedules, every sum along some axes then waits for as long as it may.
+    """
     graph = graph if frugal else parts.with_parts(graph)
-    rng, lifetimes = np.random.default_rng(seed), Lifetimes(graph)
+    rng, lifetimes, sets = np.random.default_rng(seed), Lifetimes(graph), search.axis_sets(graph)
     costs = Costs(graph, lifetimes, baseline.clock)
-    solver = Solver(costs, search.axis_sets(graph), frugal)
-    state = costs.state([op.options.start for op in graph.ops])
+    solver = Solver(costs, sets, frugal)
+    state = start = costs.state([op.options.start for op in graph.ops])
+
+    def allowed(state, *fallbacks):
+        for fallback in fallbacks:
+            while (undone := costs.forbidden(state) & (state != fallback)).any():
+                state = np.where(undone, fallback, state)
+        return state
+
     for index in rng.permutation(len(solver.proposals))[: rng.integers(2, 12)]:
         if (proposed := solver.proposed(state, solver.proposals[index])) is not None:
-            state = np.where(rng.random(len(state)) < rng.choice([0.6, 0.9, 1]), proposed, state)
+            taken = rng.random(len(state)) < rng.choice([0.6, 0.9, 1])
+            state = allowed(np.where(taken, proposed, state), state, start)
+    for axes in sets if not frugal and rng.random() < 0.5 else ():
+        pairs = zip(graph.ops, costs.chosen(state), strict=True)
+        waiting = [changes.deferred(op.options, c, axes) if c.choice else c for op, c in pairs]
+        state = allowed(costs.state(waiting), state, start)
     return Schedule(graph, lifetimes, baseline.clock, costs.chosen(state))
 
 

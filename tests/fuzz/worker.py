@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 import sharding_rules
 from benchmarks import topologies
 from sharding_rules.testing import assert_same_values, poisoned_padding
-from tests.fuzz import graphs, schedules
+from tests.fuzz import graphs, reals, schedules
 from tests.fuzz.causes import (
     compiles_on_auto_axes_alone,
     fails_in_stock_too,
@@ -23,6 +23,7 @@ from tests.fuzz.causes import (
     other_cause,
 )
 from tests.fuzz.programs import compile_on, place, programs, struct, under
+from tests.helpers import FAST_LINKS
 
 
 def specs(tree):
@@ -129,11 +130,15 @@ def control(program):
 
 
 def attempt(program, number, check):
-    """Two programs in three get a random schedule. All run with their padding poisoned."""
+    """Two programs in three get a random schedule, and the rest the solver's for fast links.
+
+    All run with their padding poisoned.
+    """
     print(f"try {program.text}", flush=True)
     try:
         with (
             poisoned_padding(),
+            sharding_rules.mode("resolve", machine=FAST_LINKS),
             schedules.at_random(number) if number % 3 else contextlib.nullcontext(),
         ):
             print(check(program), flush=True)
@@ -142,9 +147,9 @@ def attempt(program, number, check):
         print(f"fail {type(error).__name__}: {' '.join(str(error).split())[:300]}", flush=True)
 
 
-def try_graphs(batch, first, last, check):
+def try_graphs(draw, batch, first, last, check):
     for number in range(1000 * batch + first, 1000 * batch + last):
-        attempt(graphs.graph(number), number, check)
+        attempt(draw(number), number, check)
 
 
 def try_chains(batch, first, last, check):
@@ -178,6 +183,10 @@ if __name__ == "__main__":
     sharding_rules.enable()
     np.seterr(all="ignore")
     warnings.simplefilter("error", sharding_rules.ScheduleWarning)
-    run = try_graphs if sys.argv[1] == "graphs" else try_chains
-    checks = {"values": check, "h100": check_on_h100s, "control": control}
+    run, check_run = {
+        "chains": (try_chains, check),
+        "graphs": (partial(try_graphs, graphs.graph), check),
+        "reals": (partial(try_graphs, reals.graph), reals.check),
+    }[sys.argv[1]]
+    checks = {"values": check_run, "h100": check_on_h100s, "control": control}
     run(*map(int, sys.argv[2:5]), checks[sys.argv[5]])
