@@ -12,9 +12,8 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import sharding_rules
 from benchmarks import measure, real_jobs, topologies
 from benchmarks.real_jobs import XY
-from sharding_rules.compiler import programs
-from sharding_rules.planning import placements
-from sharding_rules.shim import private
+from sharding_rules import pipeline, private
+from sharding_rules.ir import sharding
 
 
 def prepared(job, variant, mesh):
@@ -155,12 +154,12 @@ def _scheduling(jaxpr, weighs):
     figures = {}
     for traces in (False, True)[: 1 + weighs]:
         jax.clear_caches()
-        placements.route.cache_clear()
+        sharding.steps_between.cache_clear()
         if traces:
             tracemalloc.start()
         start = time.perf_counter()
-        program = programs.scheduled(jaxpr)
-        program.emitted()
+        program = pipeline.scheduled(jaxpr)
+        _ = program.emitted
         if traces:
             figures["schedule_memory"] = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()

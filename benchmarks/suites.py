@@ -12,8 +12,8 @@ from jax import P, lax
 import sharding_rules
 from benchmarks import measure, real_suites, training
 from benchmarks.workloads import Array, workloads
-from sharding_rules.planning import routes
-from sharding_rules.planning.planner import plan
+from sharding_rules.inference.planner import plan
+from sharding_rules.ir import resharding
 
 
 def _values(array, rng):
@@ -151,8 +151,8 @@ def planner(wanted, seconds):
             layouts = [
                 [tensor.layout for tensor in side] for side in (problem.operands, problem.results)
             ]
-            routes.route.cache_clear()
-            routes.reduction_route.cache_clear()
+            resharding.route.cache_clear()
+            resharding.with_reduction.cache_clear()
             start = time.perf_counter()
             plan(problem.grid, problem.rule, *layouts, problem.fixed)
             times[scale] = min(time.perf_counter() - start, times.get(scale, math.inf))

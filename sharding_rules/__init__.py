@@ -5,8 +5,7 @@ Checks for rules and traffic budgets are in `sharding_rules.testing`.
 """
 
 from sharding_rules import rules  # noqa: F401  It fills the registry.
-from sharding_rules.compiler.infer import infer
-from sharding_rules.compiler.shardable import shardable
+from sharding_rules.cost.machine import Link, Machine
 from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
     DoesNotFitError,
@@ -17,10 +16,9 @@ from sharding_rules.errors import (
     UnsupportedJaxError,
     UntestedJaxWarning,
 )
+from sharding_rules.inference.plan import Plan, infer
+from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, RuleError, parallel_dims
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, RuleError, parallel_dims
-from sharding_rules.planning.machine import Link, Machine
-from sharding_rules.planning.plan import Plan
 from sharding_rules.registry import Entry, lookup, register
 from sharding_rules.reports.explain import explain
 from sharding_rules.reports.report import Report
@@ -28,6 +26,7 @@ from sharding_rules.reports.suggest import suggest
 from sharding_rules.reports.suggestion import Suggestion
 from sharding_rules.settings import mode
 from sharding_rules.shim.switch import disable, enable, is_enabled
+from sharding_rules.tracing.shardable import shardable
 
 __all__ = [  # noqa: RUF022
     # Switching.

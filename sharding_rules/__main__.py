@@ -9,9 +9,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from sharding_rules import UnsupportedJaxError, enable
-from sharding_rules.compiler import programs
-from sharding_rules.reports import catalogue, explain, sites, text
+from sharding_rules import UnsupportedJaxError, enable, pipeline
+from sharding_rules.reports import catalogue, explain, tabulate, text
 from sharding_rules.reports.report import Report
 
 
@@ -50,7 +49,7 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
     with contextlib.ExitStack() as stack:
         found: list[tuple[str, Report]] = []
         if report:
-            stack.enter_context(programs.listening(functools.partial(_collect, found)))
+            stack.enter_context(pipeline.listening(functools.partial(_collect, found)))
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception as error:
@@ -64,8 +63,8 @@ def _run(script: str, args: Sequence[str], report: bool) -> None:
                 _print(found)
 
 
-def _collect(found: list[tuple[str, Report]], name: str, program: programs.Program) -> None:
-    if any(sites.rows(program)):
+def _collect(found: list[tuple[str, Report]], name: str, program: pipeline.Program) -> None:
+    if any(tabulate.rows(program)):
         found.append((name, explain.of_program(program)))
 
 

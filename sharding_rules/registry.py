@@ -3,32 +3,27 @@
 import dataclasses
 import functools
 import inspect
-import math
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, cast, overload
 
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
-from sharding_rules import settings
-from sharding_rules.planning import notation
-from sharding_rules.planning.checks import check_fit
-from sharding_rules.planning.factors import Rule, RuleError
-from sharding_rules.planning.layout import to_spec
-from sharding_rules.planning.notation import Notation
-from sharding_rules.shim import private
+from sharding_rules import private, settings
+from sharding_rules.ir import notation
+from sharding_rules.ir.notation import Notation
+from sharding_rules.ir.rule import Rule, RuleError
+from sharding_rules.ir.rule_checks import check_fit
+from sharding_rules.private import Params
 
-RuleFn = Callable[..., Rule]
-"""From the operands' types and the primitive's parameters to a `Rule`. A function with a
-parameter named `results` gets the results' shapes and dtypes there."""
+RuleFn = Callable[..., Rule | Iterable[Rule]]
+"""From the operands' types and the primitive's parameters to a `Rule`, or to one for each variant.
+The first decides the op's type, and the solver chooses among them all. A function with a parameter
+named `results` gets the results' shapes and dtypes there."""
 
 Results = Sequence[ShapedArray]
-
-ShardCount = Callable[[ShapedArray, int], int]
-"""From an operand and a dim to the number of shards that it arrives in. A rule that has two ways
-to split an op asks for it by a parameter named `shard_count`; the scheduler then tries both."""
-
 
 Control = Literal["call", "remat", "scan", "while", "cond", "solve", "closed", "opaque"]
 
@@ -44,15 +39,18 @@ class Facts(NamedTuple):
         places: The same for an op without a rule, which may also change the memory space.
         pins: It returns its operand, which the schedule must place on the axes of its `spec`.
         is_identity: It is lowered as nothing at all.
+        passes_each: It is lowered, but each result is its operand, in any sharding.
         by_position: XLA can make any part of its result without the rest.
-        accumulates: It adds up in f32 on one device, so its partial sums must not overflow.
+        flops: For an op that does much more than read its operands, a function that takes what
+            its rule takes and gives its arithmetic.
+        contracts: It is a dot or a conv, whose data leads while its weight travels.
+        sums_in_f32: It adds up in f32 on one device, so its partial sums must not overflow.
         adds: It adds the operands in which it is linear, and does not scale them.
         divides: It scales the operand in which it is linear by the inverse of the other.
         reshapes: It gives its operand's elements another shape.
         on_all_dims: For an op that can reduce vectors to a scalar: from all the dims of arrays of
             another rank to the parameters with which it reduces those.
-        other_way: A further rule that the scheduler may use, and that decides no type.
-        spelled_out: Gives it as simpler ops; see `rules/parts.py`.
+        decomposed: Gives it as simpler ops; see `rules/decompositions.py`.
         folded: From its operands' values and its result's shape to its value, for constant indices.
             Such an op only copies or converts elements, so it makes zeros of zeros.
     """
@@ -63,15 +61,23 @@ class Facts(NamedTuple):
     places: bool = False
     pins: bool = False
     is_identity: bool = False
+    passes_each: bool = False
     by_position: bool = False
-    accumulates: bool = False
+    flops: Callable[..., float] | None = None
+    contracts: bool = False
+    sums_in_f32: bool = False
     adds: bool = False
     divides: bool = False
     reshapes: bool = False
     on_all_dims: Callable[[tuple[int, ...]], dict[str, Any]] | None = None
-    other_way: RuleFn | None = None
-    spelled_out: Callable[..., Callable[..., Any] | None] | None = None
+    decomposed: Callable[..., Callable[..., Any] | None] | None = None
     folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
+
+
+_READ_AS_OTHERS = (
+    "control decomposed on_all_dims is_identity passes_each places pins reshapes".split()
+)
+"""The facts by which an op is read as other ops. They would skip a user's rule, so it ends them."""
 
 
 class BuiltIn(NamedTuple):
@@ -184,7 +190,8 @@ class Registration:
                 raise RuleError(f"There is already a built-in entry for {', '.join(twice)}.")
             self._entries = {n: Entry(n, fn, reason, "built-in", primitive.facts) for n in names}
         else:
-            self._entries = {primitive: Entry(primitive.name, fn, reason, "user", Facts())}
+            facts = facts_of(primitive)._replace(**dict.fromkeys(_READ_AS_OTHERS))  # type: ignore[arg-type]
+            self._entries = {primitive: Entry(primitive.name, fn, reason, "user", facts)}
         with _lock:
             for key, entry in self._entries.items():
                 _table[key] = (*_table.get(key, ()), entry)
@@ -199,7 +206,7 @@ class Registration:
                     _table.pop(key, None)
         settings.invalidate_traces()
 
-    def __call__(self, *operands: ShapedArray, **params: Any) -> Rule:
+    def __call__(self, *operands: ShapedArray, **params: Any) -> Rule | Iterable[Rule]:
         """Calls the rule, so that a decorated function can still be used."""
         assert callable(self.rule)
         return self.rule(*operands, **params)
@@ -300,30 +307,14 @@ def definition(rule: Any) -> RuleFn:
     return rule
 
 
-def shard_count(array: ShapedArray, dim: int) -> int:
-    """How many shards a dim is in, by its type."""
-    axes = to_spec(array.sharding.spec.partitions, array.ndim)[dim]
-    return math.prod(array.sharding.mesh.shape[axis] for axis in axes) if array.shape[dim] else 1
-
-
-def has_two_ways(fn: RuleFn) -> bool:
-    return "shard_count" in _signature(fn).parameters
-
-
-def apply(
-    fn: RuleFn,
-    name: str,
-    operands: Sequence[ShapedArray],
-    results: Results,
-    params: Mapping[str, Any],
-    count: ShardCount = shard_count,
-) -> Rule:
-    """The rule that `fn` gives for one op, checked against the op's shapes."""
+def variants(
+    fn: RuleFn, name: str, operands: Sequence[ShapedArray], results: Results, params: Params
+) -> Iterator[Rule]:
+    """Gives the rules that `fn` has for one op, each checked against the op's shapes."""
     signature = _signature(fn)
-    offered = {"results": results, "shard_count": count}
-    extra = {name: value for name, value in offered.items() if name in signature.parameters}
+    extra = {"results": results} if "results" in signature.parameters else {}
     try:
-        rule = fn(*operands, **params, **extra)
+        given = fn(*operands, **params, **extra)
     except TypeError:
         try:
             signature.bind(*operands, **params, **extra)
@@ -333,8 +324,12 @@ def apply(
                 f"{sorted(params)}: {error}."
             ) from None
         raise
-    check_fit(rule, name, [x.shape for x in operands], [x.shape for x in results])
-    return rule
+    rules = iter(given if isinstance(given, list | Iterator) else [given])
+    for rule in itertools.chain([next(rules, None)], rules):
+        if not isinstance(rule, Rule):
+            raise RuleError(f"The rule for {name} must give a Rule, but gave {rule!r}.")
+        check_fit(rule, name, [x.shape for x in operands], [x.shape for x in results])
+        yield rule
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
-from sharding_rules.planning.machine import Machine
+from sharding_rules.cost.machine import Machine
 
 Mode = Literal["resolve", "strict", "off"]
 

@@ -16,9 +16,10 @@ from absl.testing import parameterized
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import sharding_rules
-from sharding_rules import settings
+from sharding_rules import avals, settings
+from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.errors import format_bytes
-from sharding_rules.planning.layout import Grid, Shape, to_partition_spec, to_spec
+from sharding_rules.ir.mesh import Shape
 from sharding_rules.reports.report import Report
 
 __all__ = [
@@ -130,7 +131,7 @@ def check_rule(
 
 def layouts(shape: Shape, mesh: Mesh) -> Iterator[PartitionSpec]:
     """Every way to shard an array of this shape on the Explicit axes of `mesh`."""
-    grid = Grid.of(mesh)
+    grid = avals.grid_of(mesh)
     specs = dict.fromkeys(
         tuple(
             tuple(a for a, home in zip(order, homes, strict=True) if home == d)

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sharding_rules import Kind, RuleError
-from sharding_rules.planning.notation import NotationError, Term, parse
+from sharding_rules.ir.notation import NotationError, Term, parse
 
 names = st.lists(st.from_regex(r"[a-z]\d?", fullmatch=True), unique=True, max_size=5)
 

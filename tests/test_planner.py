@@ -10,8 +10,9 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
 
 from sharding_rules import infer
-from sharding_rules.planning import routes, spans
-from sharding_rules.planning.layout import Grid, to_spec
+from sharding_rules.avals import to_spec
+from sharding_rules.ir import resharding, spans
+from sharding_rules.ir.mesh import Grid
 from sharding_rules.testing import layouts
 from tests.helpers import XY, abstract, python
 
@@ -114,7 +115,7 @@ class RouteTest(parameterized.TestCase):
         ):
             passed = [
                 tuple(map(grid.splitting, source)),
-                *(s.after for s in routes.route(grid, shape, source, target)),
+                *(s.after for s in resharding.between(grid, shape, source, target)),
             ]
             self.assertEqual(passed[-1], tuple(map(grid.splitting, target)))
             self.assertGreaterEqual(
@@ -122,7 +123,9 @@ class RouteTest(parameterized.TestCase):
             )
 
     def test_dims_too_small_to_pass_through_still_have_a_route(self):
-        steps = routes.route(Grid({"x": 2, "y": 4}), (4, 4), (("x",), ("y",)), (("y",), ("x",)))
+        steps = resharding.between(
+            Grid({"x": 2, "y": 4}), (4, 4), (("x",), ("y",)), (("y",), ("x",))
+        )
         self.assertEqual([step.kind for step in steps], ["all-gather", "all-to-all", "slice"])
 
 

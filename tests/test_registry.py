@@ -56,7 +56,11 @@ class FieldTest(parameterized.TestCase):
         ("combine", lambda: Rule([[DIM]], [[DIM]], combine="maximum"), "`combine` must be one of"),
         ("local", lambda: Rule([[DIM]], [[DIM]], local=3), "`local` must be"),
         ("leader", lambda: Rule([[DIM]], [[DIM]], leader=1), "`leader` must be None or the index"),
-        ("heirs", lambda: Rule([[DIM]], [[DIM]], heirs={DIM: Factor()}), "`heirs` must be"),
+        (
+            "successors",
+            lambda: Rule([[DIM]], [[DIM]], successors={DIM: Factor()}),
+            "`successors` must be",
+        ),
         ("flops", lambda: Rule([[DIM]], [[DIM]], flops=-1), "`flops` must be"),
         ("native", lambda: Rule([[DIM]], [[DIM]], native="no"), "`native` must be"),
         ("linear", lambda: Rule([[DIM]], [[DIM]], linear=[0]), "`linear` must be"),

@@ -12,10 +12,10 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import sharding_rules
-from sharding_rules import Link, Machine, explain, mode
-from sharding_rules.compiler import programs, reading
+from sharding_rules import Link, Machine, explain, mode, pipeline
+from sharding_rules.frontend import reader
 from sharding_rules.reports import hlo
-from sharding_rules.scheduling import search
+from sharding_rules.solve import search
 from sharding_rules.testing import assert_same_values
 from tests.helpers import XY, MeshTest, floats, python
 
@@ -217,8 +217,8 @@ class ControlTest(MeshTest):
 
     @parameterized.named_parameters(
         ("failure", lambda: mock.patch.object(search, "best", side_effect=KeyError(7)), "KeyError"),
-        ("reader", lambda: mock.patch.object(reading, "read", side_effect=KeyError(7)), "reading"),
-        ("size", lambda: mock.patch.object(programs, "MOST_OPS", 3), "the most is 3"),
+        ("reader", lambda: mock.patch.object(reader, "read", side_effect=KeyError(7)), "reading"),
+        ("size", lambda: mock.patch.object(pipeline, "MOST_OPS", 3), "the most is 3"),
     )
     def test_the_typed_plans_run_with_one_warning_after_a(self, trouble, message):
         x = floats(64, 64)
@@ -228,7 +228,7 @@ class ControlTest(MeshTest):
         self.assertEqual([warning.category for warning in caught], [sharding_rules.ScheduleWarning])
         self.assertIn(message, str(caught[0].message))
 
-    @parameterized.parameters((search, "best"), (reading, "read"))
+    @parameterized.parameters((search, "best"), (reader, "read"))
     def test_a_failure_raises_where_other_processes_would_hang(self, module, name):
         with (
             mock.patch.object(module, name, side_effect=MemoryError),
@@ -253,7 +253,7 @@ class ControlTest(MeshTest):
         self.assertLessEqual(hlo.bytes_received(fn.lower(*args).compile().as_text()), stock)
 
     def test_a_program_without_explicit_axes_is_not_read(self):
-        with mock.patch.object(programs, "scheduled") as scheduled, jax.set_mesh(None):
+        with mock.patch.object(pipeline, "scheduled") as scheduled, jax.set_mesh(None):
             jax.jit(lambda x: sorted_twice(x)).lower(floats(8, 8))
         scheduled.assert_not_called()
 

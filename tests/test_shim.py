@@ -134,7 +134,7 @@ class SwitchTest(absltest.TestCase):
 class CoverageTest(absltest.TestCase):
     def test_every_primitive_has_a_rule_or_a_reason(self):
         code = (
-            "import jax.scipy.signal, jax.image, sharding_rules.shim.private as p; "
+            "import jax.scipy.signal, jax.image, sharding_rules.private as p; "
             "print(*(x.name for x in p.jax_primitives()))"
         )
         names = set(python("-c", code).stdout.split())
@@ -143,8 +143,10 @@ class CoverageTest(absltest.TestCase):
 
     def test_imports_run_one_way(self):
         order = [
-            *("errors", "shim.private", "planning", "scheduling", "settings", "kernels"),
-            *("registry", "rules", "diagnostics", "compiler", "shim", "reports"),
+            *("errors", "private", "keys", "ir", "avals", "cost.machine", "settings", "cost"),
+            *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
+            *("frontend", "backend", "pipeline", "reports", "shim", "reports.explain"),
+            *("reports.suggest", "reports.catalogue"),
         ]
 
         def rank(module):
@@ -155,10 +157,10 @@ class CoverageTest(absltest.TestCase):
             module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
             for name in imports(path):
                 if name.startswith("jax._src"):
-                    self.assertEqual(module, "sharding_rules.shim.private")
+                    self.assertEqual(module, "sharding_rules.private")
                 elif name.startswith("sharding_rules."):
                     self.assertLessEqual(rank(name), rank(module), f"{module} imports {name}")
-                    is_plain = module.split(".")[1] in ("planning", "scheduling")
+                    is_plain = module.split(".")[1] in ("ir", "solve")
                     self.assertFalse(is_plain and "private" in name, module)
 
 

@@ -3,65 +3,68 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from jax.sharding import PartitionSpec
 
 from sharding_rules import settings
+from sharding_rules.avals import short, to_partition_spec
+from sharding_rules.cost.machine import Machine
 from sharding_rules.diagnostics.source import SourceLine, blame, call_stack
 from sharding_rules.errors import GatherWarning, MemoryWarning, MissingRuleWarning, format_bytes
-from sharding_rules.planning.costing import Costing
-from sharding_rules.planning.layout import Axes, Spec, is_prefix, joined, to_partition_spec
-from sharding_rules.planning.machine import Machine
-from sharding_rules.planning.placements import Placement
-from sharding_rules.planning.plan import Plan
-from sharding_rules.shim.private import core
+from sharding_rules.inference import reasons
+from sharding_rules.inference.traffic import TypedStrategies
+from sharding_rules.ir.mesh import Axes, Spec, is_prefix, joined
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.private import core
 
 ShardingTypeError = core.ShardingTypeError
 
 _warned: set[tuple[type, SourceLine]] = set()
 
 
-def forbid_moves(name: str, plan: Plan, operands: Sequence[core.ShapedArray]) -> None:
+def forbid_moves(name: str, plan: Strategy, operands: Sequence[core.ShapedArray]) -> None:
     """In strict mode, raises if an op's plan reshards an operand."""
     if settings.current().mode != "strict" or not plan.moved_operands:
         return
     plan = _keeping_batch(plan)
     for index in plan.moved_operands:
         shown = short(operands[index])
-        need = plan.need(index, shown)
-        need = f"needs {need}" if need else f"must reshard, as {plan.cause(index, shown)}"
-        share = sum(step.share for step in plan.operand_routes[index])
-        fix = reshard_call(operand_name(index, len(operands)), plan.operands[index])
+        need = reasons.need(plan, index, shown)
+        need = f"needs {need}" if need else f"must reshard, as {reasons.cause(plan, index, shown)}"
+        share = sum(step.share for step in plan.operand_steps[index])
+        fix = reshard_call(operand_name(index, len(operands)), plan.inner_operands[index].spec)
         raise _forbidden(
             f"{name} at {blame(call_stack())} {need}",
-            share * plan.problem.operands[index].layout.nbytes,
+            share * plan.op.operands[index].nbytes,
             fix,
         )
 
 
-def _keeping_batch(plan: Plan) -> Plan:
+def _keeping_batch(plan: Strategy) -> Strategy:
     """The plan to advise: if it can be, one that leaves the first dim of the data sharded.
 
     To gather a small batch may be cheapest for one op, but the user's reshard would outlast it.
     """
-    problem = plan.problem
-    leader = problem.rule.leader or 0
-    spec = problem.operands[leader].layout.spec
-    if not spec or is_prefix(spec[0], plan.operands[leader][0]):
+    variant = plan.op
+    leader = variant.rule.leader or 0
+    spec = variant.operands[leader].sharding.spec
+    if not spec or is_prefix(spec[0], plan.inner_operands[leader].spec[0]):
         return plan
-    if problem.constraints.allows(offer := problem.offers[leader]):
-        other = Costing(problem).plan(problem.constraints.merged(offer, problem.offers), math.inf)
+    if variant.constraints.allows(preference := variant.preferences[leader]):
+        other = TypedStrategies(variant).under(
+            variant.constraints.merged(preference, variant.preferences), math.inf
+        )
         if other and other.moved_operands and leader not in other.moved_operands:
             return other
     return plan
 
 
-def forbid_reshard(reason: str, plan: Plan, aval: core.ShapedArray) -> None:
+def forbid_reshard(reason: str, plan: Strategy, aval: core.ShapedArray) -> None:
     """Raises if a reshard that a hook is about to add in strict mode would move anything."""
-    if plan.bytes:
+    if round(plan.traffic):
         need = f"{reason} So {short(aval)} must be resharded at {blame(call_stack())}"
-        raise _forbidden(need, plan.bytes, reshard_call("x", plan.results[0]))
+        raise _forbidden(need, round(plan.traffic), reshard_call("x", plan.results[0].spec))
 
 
 def _forbidden(need: str, size: float, fix: str) -> Exception:
@@ -115,25 +118,20 @@ def report_missing_rule(primitive: core.Primitive) -> None:
     )
 
 
-def short(aval: Any) -> str:
-    """Such as "f32[8@x,16]"."""
-    return aval.str_short(short_dtypes=True)
-
-
-def with_placement(aval: core.ShapedArray, placement: Placement) -> str:
-    """A type with a placement's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
+def with_sharding(aval: core.ShapedArray, sharding: Sharding) -> str:
+    """A type with a sharding's axes: "f32[7~y,8@x]{sum:z}" is uneven on y and partial on z."""
 
     def names(axes: Axes) -> str:
         axes = joined(axes)
         return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
 
-    frames = placement.frames or (None,) * aval.ndim
+    tilings = sharding.tilings or (None,) * aval.ndim
     dims = (
-        f"{size}{'~' if frame else '@'}{names(axes)}" if axes else str(size)
-        for size, axes, frame in zip(aval.shape, placement.spec, frames, strict=True)
+        f"{size}{'~' if tiling else '@'}{names(axes)}" if axes else str(size)
+        for size, axes, tiling in zip(aval.shape, sharding.spec, tilings, strict=True)
     )
-    combine = "sum" if placement.combine == "owner" else placement.combine
-    partial = f"{{{combine}:{names(placement.partial)}}}" if placement.partial else ""
+    combine = "sum" if sharding.combine == "owner" else sharding.combine
+    partial = f"{{{combine}:{names(sharding.partial)}}}" if sharding.partial else ""
     return f"{short(aval).partition('[')[0]}[{','.join(dims)}]{partial}"
 
 

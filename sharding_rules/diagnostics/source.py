@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
-from sharding_rules.shim.private import source_info_util, traceback_util
+from sharding_rules.private import source_info_util, traceback_util
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY = re.compile(

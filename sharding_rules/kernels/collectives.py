@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from sharding_rules.ir.mesh import Axes, Grid, Spec, placed
+from sharding_rules.ir.rule import Combine
 from sharding_rules.kernels import bits, platform, positions
-from sharding_rules.planning.factors import Combine
-from sharding_rules.planning.layout import Axes, Grid, Spec, placed
 
 
 def permute(x: Array, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:

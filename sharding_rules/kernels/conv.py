@@ -6,10 +6,10 @@ from functools import partial
 import jax
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor
+from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import blocks, halo
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor
-from sharding_rules.planning.spans import Geometry
 
 
 def convolve(
@@ -34,10 +34,10 @@ def convolve(
         # of groups, and aborts. An extra output, cut off again, tells them apart.
         if ends[i] == (0, 0) and dilation == kernel.shape[kernel_dims[i]] == stride + 1:
             ends[i] = (0, stride)
-    frame = shards.frame(groups)
+    tiling = shards.tiling(groups)
     counts = {
-        name: frame.length
-        if frame and params[name] > 1
+        name: tiling.length
+        if tiling and params[name] > 1
         else params[name] // shards.count(groups) or 1
         for name in ("feature_group_count", "batch_group_count")
     }

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sharding_rules.ir import spans
+from sharding_rules.ir.mesh import Axes
+from sharding_rules.ir.spans import Span
 from sharding_rules.kernels import bits, blocks, collectives, platform, positions
-from sharding_rules.planning import spans
-from sharding_rules.planning.layout import Axes
-from sharding_rules.planning.spans import Span
 
 
 def fetch(axes: Axes, block: Array, dim: int, span: Span, fill: Array) -> Array:
@@ -33,7 +33,7 @@ def fetch(axes: Axes, block: Array, dim: int, span: Span, fill: Array) -> Array:
             receivers = [j for j in range(count) if span.wrap or 0 <= j + offset < count]
             pairs = [((j + offset) % count, j) for j in receivers]
             part = collectives.permute(part, axes, pairs)
-            if not span.wrap and not span.held:  # in a frame, such rows are garbage anyway
+            if not span.wrap and not span.held:  # in a tiling, such rows are padding anyway
                 sender = positions.index(axes) + offset
                 part = blocks.select((sender >= 0) & (sender < count), part, fill)
         parts.append(part)
@@ -69,7 +69,7 @@ def _shifted(block: Array, low: int, parts: Sequence[Array], own: int, fill: Arr
 
 def paint(axes: Axes, canvas: Array, block: Array, dim: int, span: Span) -> Array:
     """`canvas` with this device's rows of `span` written on it, where the dim has them."""
-    farthest = (frame.farthest(span.shards) for frame in (span.frame, span.source))
+    farthest = (tiling.farthest(span.shards) for tiling in (span.tiling, span.source))
     dtype = blocks.index_type(span.size, *farthest, *block.shape)
     me, (start, step, _) = positions.index(axes).astype(dtype), span.source
     canvas = blocks.overlay(canvas, block, {dim: me * (step - span.step) + (start - span.start)})

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor
 from sharding_rules.kernels import collectives, platform
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor
 
 
 def transform(shards: Shards, block: Array) -> Array:

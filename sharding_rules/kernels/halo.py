@@ -6,13 +6,13 @@ from functools import partial
 import jax
 from jax import Array
 
+from sharding_rules.ir import spans
+from sharding_rules.ir.rule import Factor, Kernel, Kind
+from sharding_rules.ir.spans import Geometry, Span, Tiling, Window
 from sharding_rules.kernels import blocks, exchanges
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning import spans
-from sharding_rules.planning.factors import Factor, Kernel, Kind
-from sharding_rules.planning.spans import Frame, Geometry, Span, Window
 
-Reach = Callable[[int, Frame], Sequence[Frame] | None]
+Reach = Callable[[int, Tiling], Sequence[Tiling] | None]
 
 
 def factor(
@@ -23,7 +23,7 @@ def factor(
 ) -> Factor:
     """A factor whose shards need a halo of each operand so many times.
 
-    Unless `reach` says otherwise, operands beyond those have the frame of the windows.
+    Unless `reach` says otherwise, operands beyond those have the tiling of the windows.
     """
 
     def rows(count: int) -> list[float] | None:
@@ -34,11 +34,11 @@ def factor(
         window = geometry.window(count)
         return window.span if window else None
 
-    def frames(count: int, frame: Frame) -> list[Frame] | None:
-        window = geometry.window(count, frame)
-        return None if window is None else [*[window.span.frame] * len(trips), frame]
+    def tilings(count: int, tiling: Tiling) -> list[Tiling] | None:
+        window = geometry.window(count, tiling)
+        return None if window is None else [*[window.span.tiling] * len(trips), tiling]
 
-    return Factor(kind, kernel=Kernel("halo", rows, region=region, reach=reach or frames))
+    return Factor(kind, kernel=Kernel("halo", rows, region=region, reach=reach or tilings))
 
 
 def windows(
@@ -46,7 +46,7 @@ def windows(
 ) -> dict[int, Window]:
     """The window of each dim that the plan shards."""
     found = {
-        dim: geometries[dim].window(shards.count(f), shards.frame(f))
+        dim: geometries[dim].window(shards.count(f), shards.tiling(f))
         for dim, f in shards.crossed(dims)
         if dim in geometries
     }
@@ -83,7 +83,7 @@ def fold(
 
 def fetch(shards: Shards, factor: Factor, block: Array, dim: int, span: Span, fill: Array) -> Array:
     """This device's rows of `span`, with `fill` beyond the ends of the dim."""
-    if not shards.frame(factor):
+    if not shards.tiling(factor):
         return exchanges.fetch(shards.axes(factor), block, dim, span, fill)
-    rows = shards.rows(factor, span.frame)  # they have arrived already, with garbage for the fill
+    rows = shards.rows(factor, span.tiling)  # they have arrived already, with padding for the fill
     return blocks.within(block, dim, rows, span.size, fill)

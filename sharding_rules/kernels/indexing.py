@@ -1,8 +1,7 @@
 """Gather and scatter on sharded dims: each device serves the indices that it owns."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor
 from sharding_rules.kernels import blocks
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor
 
 Mode = lax.GatherScatterMode
 
@@ -101,7 +100,6 @@ def scatter(
     dims: Sequence[Factor],
     numbers: Numbers,
     mode: Mode,
-    join: Callable[[Array, Array], Array],
     shards: Shards,
     block: Array,
     indices: Array,
@@ -109,11 +107,6 @@ def scatter(
 ) -> Array:
     if not updates.size:
         return block
-    combiner = shards.params["update_jaxpr"]
-    if combiner and combiner.invars[0].aval.dtype != block.dtype:  # its partial sums are wider
-        scalar = jax.ShapeDtypeStruct((), block.dtype)
-        wider = {"update_jaxpr": jax.make_jaxpr(join)(scalar, scalar).jaxpr}
-        shards = dataclasses.replace(shards, params={**shards.params, **wider})
     block = _fit_for_auto_axes(block, numbers)
     if _is_local(dims, numbers, shards, indices):
         return shards.bind(block, indices, updates)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor
 from sharding_rules.kernels import bits, collectives, platform
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.kernels.windows import identity, skip_padding
-from sharding_rules.planning.factors import Factor
 
 
 def cumulative(

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules.planning.layout import Axes, Part, has_parts, joined
+from sharding_rules.ir.mesh import Axes, SubAxis, has_subaxes, joined
 
 _given: contextvars.ContextVar[Mapping[str, Array]] = contextvars.ContextVar("given_positions")
 """The device's position along each manual axis, where it comes as an operand."""
@@ -55,22 +55,22 @@ def on_devices(
 def index(axes: Axes) -> Array:
     """As `lax.axis_index`."""
     given = _given.get({})
-    if not given and not has_parts(axes):
+    if not given and not has_subaxes(axes):
         return lax.axis_index(joined(axes))
     total: Any = 0
-    for part in map(_as_part, axes):
+    for part in map(_as_subaxis, axes):
         place = given[part.axis] if given else lax.axis_index(part.axis)
         total = total * part.size + place // part.stride % part.size
     return total
 
 
 def count(axes: Axes) -> int:
-    return math.prod(_as_part(axis).size for axis in axes)
+    return math.prod(_as_subaxis(axis).size for axis in axes)
 
 
 def over(collective: Callable[..., Array], axes: Axes) -> Callable[..., Array]:
     """One of `jax.lax`'s collectives, along `axes`."""
-    if not has_parts(axes):
+    if not has_subaxes(axes):
         return partial(collective, axis_name=joined(axes))
     names, members = groups(axes)
     return partial(collective, axis_name=names, axis_index_groups=members)
@@ -82,7 +82,7 @@ def groups(axes: Axes) -> tuple[Axes, list[list[int]]]:
     Devices are numbered along those mesh axes, and a group lists them by their `index`. For the
     major part of an axis of 4, the groups are [0, 2] and [1, 3].
     """
-    sizes, parts = jax.sharding.get_abstract_mesh().shape, list(map(_as_part, axes))
+    sizes, parts = jax.sharding.get_abstract_mesh().shape, list(map(_as_subaxis, axes))
     names = tuple(name for name in sizes if any(part.axis == name for part in parts))
     places = np.indices([sizes[name] for name in names]).reshape(len(names), -1)
     indices = np.zeros(places.shape[1], int)
@@ -93,5 +93,5 @@ def groups(axes: Axes) -> tuple[Axes, list[list[int]]]:
     return names, np.lexsort((indices, *places)).reshape(-1, count(axes)).tolist()
 
 
-def _as_part(axis: str) -> Part:
-    return axis if isinstance(axis, Part) else Part(axis, 1, lax.axis_size(axis), 1)
+def _as_subaxis(axis: str) -> SubAxis:
+    return axis if isinstance(axis, SubAxis) else SubAxis(axis, 1, lax.axis_size(axis), 1)

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor, Rule
 from sharding_rules.kernels import blocks
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Rule
 
 
 def dot(

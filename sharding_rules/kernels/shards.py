@@ -8,11 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules.ir.mesh import Axes, Grid, Shape, joined
+from sharding_rules.ir.rule import Factor, RuleError
+from sharding_rules.ir.spans import Span, Tiling
+from sharding_rules.ir.variant import Assignment
 from sharding_rules.kernels import blocks, collectives, exchanges, positions
-from sharding_rules.planning.factors import Factor, RuleError
-from sharding_rules.planning.layout import Axes, Grid, Shape, joined
-from sharding_rules.planning.problem import Assignment
-from sharding_rules.planning.spans import Frame, Span
+
+Bind = Callable[..., Any]
+"""A primitive's `bind`, which gives an array or a list of them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,17 +29,17 @@ class Shards:
         op: The stock primitive's `bind`.
         params: Its parameters.
         index_type: The integer dtype that holds any offset into the op's arrays.
-        frames: For each factor that is not evenly divided, its frame and its size. An operand
+        tilings: For each factor that is not evenly divided, its tiling and its size. An operand
             then arrives with any halo that it needs.
     """
 
     grid: Grid
     assignment: Assignment
     shapes: Sequence[Shape]
-    op: Callable[..., Any]
+    op: Bind
     params: Mapping[str, Any]
     index_type: Any
-    frames: Mapping[Factor, tuple[Frame, int]]
+    tilings: Mapping[Factor, tuple[Tiling, int]]
 
     def bind(self, *args: Array, **changes: Any) -> Any:
         """Applies the stock primitive to blocks. Keywords replace its parameters."""
@@ -89,26 +92,26 @@ class Shards:
         pairs = [(shard, (shard + 1) % count) for shard in range(count)]
         return collectives.permute(block, self.axes(factor), pairs)
 
-    def frame(self, factor: Factor) -> Frame | None:
-        return self.frames[factor][0] if factor in self.frames else None
+    def tiling(self, factor: Factor) -> Tiling | None:
+        return self.tilings[factor][0] if factor in self.tilings else None
 
     def size(self, factor: Factor, length: int) -> int:
         """The size of a whole dim that holds `factor`, of which a block has `length` rows."""
-        return self.frames[factor][1] if factor in self.frames else length * self.count(factor)
+        return self.tilings[factor][1] if factor in self.tilings else length * self.count(factor)
 
-    def rows(self, factor: Factor, frame: Frame) -> Array:
-        """The place in the whole dim of each of this device's rows, in `frame`."""
-        return self.arange(frame.length) + (frame.start + self.index(factor) * frame.step)
+    def rows(self, factor: Factor, tiling: Tiling) -> Array:
+        """The place in the whole dim of each of this device's rows, in `tiling`."""
+        return self.arange(tiling.length) + (tiling.start + self.index(factor) * tiling.step)
 
     def owned(self, factor: Factor, block: Array, dim: int, fill: Array) -> Array:
-        """`block` with `fill` for garbage, and for the rows that another shard also holds."""
-        if factor not in self.frames:
+        """`block` with `fill` for padding, and for the rows that another shard also holds."""
+        if factor not in self.tilings:
             return block
-        frame, size = self.frames[factor]
-        rows, is_last = self.rows(factor, frame), self.index(factor) == self.count(factor) - 1
-        if frame.length > frame.step:
-            rows = jnp.where((self.arange(frame.length) < frame.step) | is_last, rows, -1)
-        return blocks.within(block, dim, rows.repeat(block.shape[dim] // frame.length), size, fill)
+        tiling, size = self.tilings[factor]
+        rows, is_last = self.rows(factor, tiling), self.index(factor) == self.count(factor) - 1
+        if tiling.length > tiling.step:
+            rows = jnp.where((self.arange(tiling.length) < tiling.step) | is_last, rows, -1)
+        return blocks.within(block, dim, rows.repeat(block.shape[dim] // tiling.length), size, fill)
 
     def arange(self, length: int) -> Array:
         return lax.iota(self.index_type, length)

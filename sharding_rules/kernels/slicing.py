@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor, Kernel, Kind
+from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import blocks, halo
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Kernel, Kind
-from sharding_rules.planning.spans import Geometry
 
 
 def read_factor() -> Factor:
@@ -44,7 +44,7 @@ def static_slice(
     if positions:
         block = blocks.read(block, positions, blocks.zero(block))
     for dim, window in halo.windows(shards, dims, geometries).items():
-        if not shards.frame(dims[dim]):  # in a frame, the rows have arrived and need no fill
+        if not shards.tiling(dims[dim]):  # in a tiling, the rows have arrived and need no fill
             block = halo.fetch(shards, dims[dim], block, dim, window.span, blocks.zero(block))
         block = lax.slice_in_dim(block, 0, None, ranges[dim].step, dim)
     return block

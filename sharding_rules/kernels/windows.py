@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sharding_rules.ir.rule import Factor, Kind
+from sharding_rules.ir.spans import Geometry, Span, Tiling, Window
 from sharding_rules.kernels import bits, blocks, halo, platform
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Factor, Kind
-from sharding_rules.planning.spans import Frame, Geometry, Span, Window
 
 Reducer = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -48,11 +48,11 @@ class Pooling:
             block.shape[dim] if self.dims[dim].kind is Kind.REDUCTION else size
             for dim, size in enumerate(shards.params["window_dimensions"])
         )
-        # In a frame the halo has arrived. With no padding, only garbage windows reach garbage.
+        # In a tiling the halo has arrived. With no padding, only padding windows reach padding.
         unready = {
             dim: window
             for dim, window in found.items()
-            if not shards.frame(self.dims[dim]) or max(shards.params["padding"][dim]) > 0
+            if not shards.tiling(self.dims[dim]) or max(shards.params["padding"][dim]) > 0
         }
         block = halo.extend(shards, self.dims, unready, block, identity(kind, block))
         return shards.bind(block, padding=_padding(shards, found), window_dimensions=sizes)
@@ -115,21 +115,21 @@ class Pooling:
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
         fill, dtype = identity(kind, block), block.dtype
-        framed = [dim for dim, factor in shards.crossed(self.dims) if shards.frame(factor)]
-        even = {dim: geometry for dim, geometry in self.geometries.items() if dim not in framed}
+        tiled = [dim for dim, factor in shards.crossed(self.dims) if shards.tiling(factor)]
+        even = {dim: geometry for dim, geometry in self.geometries.items() if dim not in tiled}
         found = halo.windows(shards, self.dims, even)
         # The windows and the rows that this device has along each sharded dim.
-        frames = {
-            dim: (Frame.compact(even[dim].outputs, window.span.shards), window.span.frame)
+        tilings = {
+            dim: (Tiling.compact(even[dim].outputs, window.span.shards), window.span.tiling)
             for dim, window in found.items()
         }
         ends, crops = list(_padding(shards, found)), [(0, 0, 0)] * block.ndim
-        for dim in framed:
+        for dim in tiled:
             factor, geometry = self.dims[dim], self.geometries[dim]
-            count, own = shards.count(factor), shards.frames[factor][0]
-            reached = scattering_frames(geometry, count, own)
+            count, own = shards.count(factor), shards.tilings[factor][0]
+            reached = scattering_tilings(geometry, count, own)
             assert reached
-            windows, rows = frames[dim] = reached
+            windows, rows = tilings[dim] = reached
             span = Span(geometry.outputs, count, *windows)
             source = halo.fetch(shards, factor, source, dim, span, blocks.zero(source))
             block = halo.fetch(shards, factor, block, dim, Span(geometry.size, count, *rows), fill)
@@ -140,10 +140,10 @@ class Pooling:
             source, block = bits.widened(source), bits.widened(block)
         scatter = partial(shards.bind, padding=tuple(ends))
         if platform.is_tpu() and bits.is_float(block):
-            scattered = self._scatter_within(shards, frames, scatter, source, block)
+            scattered = self._scatter_within(shards, tilings, scatter, source, block)
         else:
             scattered = scatter(source, block)
-        scattered = lax.pad(scattered, blocks.zero(scattered), crops) if framed else scattered
+        scattered = lax.pad(scattered, blocks.zero(scattered), crops) if tiled else scattered
         if not found:
             return scattered
         scattered = scattered.astype(jnp.int32) if dtype == np.bool_ else scattered  # to transpose
@@ -153,7 +153,7 @@ class Pooling:
     def _scatter_within(
         self,
         shards: Shards,
-        frames: Mapping[int, tuple[Frame, Frame]],
+        tilings: Mapping[int, tuple[Tiling, Tiling]],
         scatter: Callable[[Array, Array], Array],
         source: Array,
         block: Array,
@@ -163,7 +163,7 @@ class Pooling:
         The padding repeats the row at the dim's end, which then gets whatever lands in it.
         """
         edges = []
-        for dim, (windows, rows) in frames.items():
+        for dim, (windows, rows) in tilings.items():
             factor, geometry = self.dims[dim], self.geometries[dim]
             if max(shards.params["padding"][dim]) > 0:
                 edges.append((dim, shards.rows(factor, rows), geometry.size))
@@ -182,15 +182,17 @@ class Pooling:
         return jax.linear_transpose(repeated, block)(scatter(source, repeated(block)))[0]
 
 
-def scattering_frames(geometry: Geometry, shards: int, own: Frame) -> tuple[Frame, Frame] | None:
-    """For a pooling's gradient in the frame `own`: the windows that reach it, and their rows."""
+def scattering_tilings(
+    geometry: Geometry, shards: int, own: Tiling
+) -> tuple[Tiling, Tiling] | None:
+    """For a pooling's gradient in the tiling `own`: the windows that reach it, and their rows."""
     low, stride, extent = geometry.low, geometry.stride, geometry.extent
     first = -((extent - 1 - own.start - low) // stride)
     last = (own.start + own.length - 1 + low) // stride
     if own.step % stride or last < first:
         return None
-    rows = Frame(first * stride - low, own.step, (last - first) * stride + extent)
-    return Frame(first, own.step // stride, last - first + 1), rows
+    rows = Tiling(first * stride - low, own.step, (last - first) * stride + extent)
+    return Tiling(first, own.step // stride, last - first + 1), rows
 
 
 def _padding(shards: Shards, found: Mapping[int, Window]) -> tuple[tuple[int, int], ...]:

@@ -4,13 +4,15 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sharding_rules.compiler import loosening
-from sharding_rules.compiler.programs import Program
-from sharding_rules.compiler.structure import Reading
-from sharding_rules.diagnostics import folding, policy, source
-from sharding_rules.planning.layout import joined, to_partition_spec
-from sharding_rules.reports.estimates import Cause
-from sharding_rules.scheduling import alternatives
+from sharding_rules import avals
+from sharding_rules.avals import to_partition_spec
+from sharding_rules.diagnostics import folding, source
+from sharding_rules.frontend import free_shardings
+from sharding_rules.frontend.structure import Reading
+from sharding_rules.ir.mesh import joined
+from sharding_rules.pipeline import Program
+from sharding_rules.reports.estimate import Cause
+from sharding_rules.solve import alternatives
 
 MOST_CAUSES = 3
 
@@ -32,34 +34,37 @@ def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     if not program.was_solved or not reading.top.outputs or reading.graph.grid.devices == 1:
         return []
     inputs = dict(enumerate(reading.top.inputs))
-    loose = {i: v for i, v in inputs.items() if loosening.may_loosen(reading, v)}
-    pins = loosening.pin_ops(reading)
+    loose = {i: v for i, v in inputs.items() if free_shardings.may_be_freed(reading, v)}
+    pins = free_shardings.pin_ops(reading)
     statements = _arguments(reading, {names[i]: v for i, v in loose.items()}) + _pins(reading, pins)
     if not statements:
         return []
     # A result that has an argument's type is taken for its next value, as new weights are.
     sink = reading.graph.ops[reading.top.outputs[0][0]].options.operands
-    layouts = {
+    tensors = {
         i: reading.graph.ops[reading.graph.values[v].producer].options.results[0]
         for i, v in loose.items()
     }
-    graph = loosening.loosened(reading, loose, loosening.paired(layouts, sink), pinned=pins)
+    graph = free_shardings.freed(reading, loose, free_shardings.paired(tensors, sink), pinned=pins)
     groups = [statement.ops for statement in statements]
     held, others = alternatives.each_alone(program.schedule, graph, groups, MOST_CAUSES)
+    # The search may have found a schedule that differs from the program's, with all of them held.
+    stated = [schedule.totals(as_reported=True) for schedule in (program.schedule, held)]
+    seconds, size = min(each.time.total for each in stated), min(each.bytes for each in stated)
     found = []
     for index, other in others:
-        name, type_, ops = statements[index]
+        (name, type_, ops), totals = statements[index], other.totals(as_reported=True)
         specs = (other.chosen[op].results[0] for op in ops if other.chosen[op] != held.chosen[op])
-        commonest = collections.Counter(placement.spec for placement in specs).most_common(1)
-        if commonest and held.seconds - other.seconds > LEAST_SAVING * held.seconds:
+        commonest = collections.Counter(sharding.spec for sharding in specs).most_common(1)
+        if commonest and seconds - totals.time.total > LEAST_SAVING * seconds:
             spec = to_partition_spec(tuple(map(joined, commonest[0][0])))
-            saved = held.seconds - other.seconds, round(held.bytes - other.bytes)
+            saved = seconds - totals.time.total, round(size - totals.bytes)
             found.append(Cause(name, type_, spec, *saved, other.memory.peak - held.memory.peak))
     return sorted(found, key=lambda cause: -cause.seconds)
 
 
 def _arguments(reading: Reading, values: dict[str, int]) -> list[_Statement]:
-    types = {name: policy.short(reading.types[value]) for name, value in values.items()}
+    types = {name: avals.short(reading.types[value]) for name, value in values.items()}
     return [
         _Statement(
             f"the argument {folding.common_name(names)}",
@@ -75,6 +80,6 @@ def _pins(reading: Reading, ops: Sequence[int]) -> list[_Statement]:
         eqn = reading.origins[number].eqn
         assert eqn
         line = source.blame(source.frames(eqn.source_info.traceback))
-        return f"the pin at {line}", policy.short(eqn.outvars[0].aval)
+        return f"the pin at {line}", avals.short(eqn.outvars[0].aval)
 
     return [_Statement(*described(same[0]), same) for same in folding.grouped(ops, described)]

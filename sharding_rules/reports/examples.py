@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sharding_rules import registry
-from sharding_rules.compiler import avals
-from sharding_rules.compiler.roll import roll_p
-from sharding_rules.diagnostics.policy import short
+from sharding_rules import avals, private, registry
+from sharding_rules.avals import short
+from sharding_rules.private import core
 from sharding_rules.registry import RuleFn
-from sharding_rules.shim import private
-from sharding_rules.shim.private import core
+from sharding_rules.tracing.roll import roll_p
 
 
 class Example(NamedTuple):
@@ -43,7 +41,7 @@ def _collect(jaxpr: Any, found: dict[RuleFn, Example]) -> None:
             _collect(next(core.jaxprs_in_params(eqn.params)), found)
         if fn := registry.rule_of(eqn.primitive):
             operands, results = avals.of_equation(eqn)
-            rule = registry.apply(fn, eqn.primitive.name, operands, results, eqn.params)
+            rule = next(registry.variants(fn, eqn.primitive.name, operands, results, eqn.params))
             types = " -> ".join(", ".join(map(short, side)) for side in (operands, results))
             example = Example(f"{eqn.primitive.name} {types}", str(rule))
             found.setdefault(registry.definition(fn), example)

@@ -8,14 +8,13 @@ from typing import Any
 
 import jax
 
-from sharding_rules import settings
-from sharding_rules.compiler import ledger, programs
-from sharding_rules.compiler.programs import Program
-from sharding_rules.reports import calls, causes, estimating, sites
+from sharding_rules import pipeline, private, settings
+from sharding_rules.pipeline import Program
+from sharding_rules.reports import calls, causes, estimate, largest, tabulate
 from sharding_rules.reports import compiled as compiled_programs
 from sharding_rules.reports.report import Report
 from sharding_rules.reports.rows import Row
-from sharding_rules.shim import private, switch
+from sharding_rules.shim import switch
 
 
 def explain(
@@ -80,7 +79,7 @@ def scheduled(traced: Any) -> Program:
     """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
     live, params = private.discharged(traced.lojax.jaxpr), traced.lojax._params
     devices = private.get_concrete_mesh()
-    return programs.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
+    return pipeline.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
 
 
 def of_program(
@@ -88,9 +87,9 @@ def of_program(
 ) -> Report:
     """`names` has the name of each argument, and `unused` the rows of ops that were dropped."""
     if names is None or not len(set(names)) == len(names) == len(program.reading.top.inputs):
-        names = ledger.argument_names(program)
-    rows = sorted([*sites.rows(program), *unused], key=lambda row: -row.bytes)
-    return Report(rows, None, estimating.estimate(program, names), causes.causes(program, names))
+        names = largest.argument_names(program)
+    rows = sorted([*tabulate.rows(program), *unused], key=lambda row: -row.bytes)
+    return Report(rows, None, estimate.estimate(program, names), causes.causes(program, names))
 
 
 def report_on(traced: Any, program: Program, names: list[str] | None) -> Report:
@@ -108,5 +107,5 @@ def report_on(traced: Any, program: Program, names: list[str] | None) -> Report:
 
 
 def _refusals(jaxpr: Any) -> dict[Any, Row]:
-    rows = sites.rows(programs.scheduled(jaxpr, is_free=False))
+    rows = tabulate.rows(pipeline.scheduled(jaxpr, is_free=False))
     return {(r.op, r.source, r.backward, *r.operands): r for r in rows if r.refused_by_stock}

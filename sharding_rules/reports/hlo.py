@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from sharding_rules.diagnostics.source import SourceLine
-from sharding_rules.planning import routes
-from sharding_rules.planning.layout import Grid
+from sharding_rules.ir import resharding
+from sharding_rules.ir.mesh import Grid
 
 _HEADER = re.compile(r"(?:ENTRY )?(%[\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%[\w.-]+) = (.+?) ([a-z][\w-]*)\((.*)")
@@ -16,7 +16,7 @@ _NAME = re.compile(r"%[\w.-]+")
 _ARRAY = re.compile(r"\b([a-z]+)(\d*)\w*\[([\d,]*)\](\{[^}]*\})?")
 _CALLEES = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(%[\w.-]+|\{[^}]*\})")
 
-_AT_MOST = {"ragged-all-to-all": routes.ALL_TO_ALL, "collective-broadcast": routes.PERMUTE}
+_AT_MOST = {"ragged-all-to-all": resharding.ALL_TO_ALL, "collective-broadcast": resharding.PERMUTE}
 """Collectives whose traffic depends on the data or the device. Their whole result is counted."""
 
 
@@ -134,22 +134,22 @@ class Module:
         """Each collective, its kind, and the bytes that a device receives over all its runs."""
         for op in self.ops.values():
             kind = op.opcode.removesuffix("-start")
-            if kind not in routes.COLLECTIVES and kind not in _AT_MOST:
+            if kind not in resharding.COLLECTIVES and kind not in _AT_MOST:
                 continue
             # But for an all-reduce's, a start gives its operands, its results and some flags.
-            is_paired = kind not in (op.opcode, routes.ALL_REDUCE)
+            is_paired = kind not in (op.opcode, resharding.ALL_REDUCE)
             size: float = op.runs * size_of(_elements(op.result)[1] if is_paired else op.result)
             if kind in _AT_MOST:
                 yield op, _AT_MOST[kind], size
                 continue
             count = self._group_size(op)
             # The TPU compiler writes a reduce-scatter as an all-reduce and a slice in one fusion.
-            if kind == routes.ALL_REDUCE and op.computation.startswith("%all-reduce-scatter"):
-                kind, size = routes.REDUCE_SCATTER, size / count
+            if kind == resharding.ALL_REDUCE and op.computation.startswith("%all-reduce-scatter"):
+                kind, size = resharding.REDUCE_SCATTER, size / count
             yield (
                 op,
                 kind,
-                size * routes.step(Grid({"group": count}), kind, ("group",), (), ()).share,
+                size * resharding.step(Grid({"group": count}), kind, ("group",), (), ()).share,
             )
 
     def users(self, op: Op) -> list[Op]:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
+from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import policy
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.errors import format_bytes, format_seconds
-from sharding_rules.planning.layout import Spec, joined
+from sharding_rules.ir.mesh import Spec, joined
 from sharding_rules.reports import text
-from sharding_rules.reports.estimates import Estimate, Time
+from sharding_rules.reports.estimate import Estimate
 from sharding_rules.reports.rows import Compiled, Move, Row, Summary
 
 _STYLE = """

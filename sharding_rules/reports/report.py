@@ -4,7 +4,7 @@ import shutil
 from typing import Any
 
 from sharding_rules.reports import page, text
-from sharding_rules.reports.estimates import Estimate
+from sharding_rules.reports.estimate import Estimate
 from sharding_rules.reports.rows import Summary
 
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sharding_rules.diagnostics import folding
 from sharding_rules.diagnostics.source import SourceLine
-from sharding_rules.planning.layout import Shape, Spec
-from sharding_rules.planning.plan import Transfer
-from sharding_rules.reports.estimates import Cause, Estimate
+from sharding_rules.ir.mesh import Shape, Spec
+from sharding_rules.ir.strategy import Transfer
+from sharding_rules.reports.estimate import Cause, Estimate
 
 
 class Move(NamedTuple):

@@ -1,162 +1,139 @@
-"""From the sites of a scheduled program to the rows of its report."""
+"""Lists what a scheduled program costs, op by op, for reports and warnings."""
 
+import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from sharding_rules import registry
-from sharding_rules.compiler import avals, inference, ledger
-from sharding_rules.compiler.ledger import Site
-from sharding_rules.compiler.moves import Why
-from sharding_rules.compiler.programs import Program
-from sharding_rules.diagnostics import policy, source
-from sharding_rules.diagnostics.policy import short
-from sharding_rules.planning import routes
-from sharding_rules.planning.layout import mesh_axis
-from sharding_rules.planning.plan import Plan
-from sharding_rules.reports.rows import Move, Row, signature
-from sharding_rules.shim.private import core
-
-
-def rows(program: Program) -> Iterator[Row]:
-    """A row for each op that communicates, or that stock JAX would refuse."""
-    callers = source.call_stack()
-    for site in ledger.sites(program):
-        refused = _is_refused(site)
-        if site.transfers or refused:
-            yield _row(site, refused, callers)
+from sharding_rules import avals, registry
+from sharding_rules.cost.model import Time
+from sharding_rules.cost.schedule import Reshard
+from sharding_rules.diagnostics import source
+from sharding_rules.diagnostics.source import SourceLine
+from sharding_rules.frontend.structure import Origin
+from sharding_rules.ir import resharding
+from sharding_rules.ir.mesh import Grid
+from sharding_rules.ir.strategy import Strategy, Transfer
+from sharding_rules.pipeline import Program
+from sharding_rules.private import core
+from sharding_rules.tracing import pins
+from sharding_rules.tracing.reshards import Why
 
 
-def _is_refused(site: Site) -> bool:
-    if (eqn := site.origin.eqn) is None or site.origin.is_port or site.candidate.plan is None:
-        return False
-    if site.why:
-        return site.why is not Why.PIN
-    with eqn.ctx.manager:
-        return inference.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
+class Site(NamedTuple):
+    """One op of a program, with all that is resharded for its sake.
+
+    Attributes:
+        number: Its number in the program's graph.
+        origin: Its equation, and all those round it.
+        runs: How often it runs, if a loop of unknown length counts once.
+        operand_reshards: The reshards that it is the first to need.
+        result_reshards: The reductions of its partial results.
+        transfers: The collectives of one run, less what an earlier op has fetched.
+        flops: The arithmetic of one run.
+        arithmetic: The seconds of one run, apart from its collectives.
+    """
+
+    program: Program
+    number: int
+    origin: Origin
+    runs: int
+    operand_reshards: list[Reshard]
+    result_reshards: list[Reshard]
+    transfers: list[Transfer]
+    flops: float
+    arithmetic: float
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.program.schedule.chosen[self.number]
+
+    @property
+    def equations(self) -> list[core.JaxprEqn]:
+        """Its own and those round it, innermost first. A result has those of its producer."""
+        own = self.origin.eqn
+        if own is None and self.operand_reshards:
+            reading = self.program.reading
+            own = reading.origins[reading.graph.values[self.operand_reshards[0].value].producer].eqn
+        return [eqn for eqn in (own, *self.origin.outer[::-1]) if eqn]
+
+    @property
+    def names(self) -> str:
+        """Its named scopes and transforms, outermost first."""
+        return "/".join(str(eqn.source_info.name_stack) for eqn in self.equations[::-1])
+
+    @property
+    def why(self) -> Why | None:
+        """The reason for an op that a hook added."""
+        is_own = self.origin.eqn is not None and not self.origin.is_boundary
+        why = Why.within(self.names) if is_own else None
+        return None if why is Why.PIN and not pins.is_pin(self.equations[0]) else why
+
+    @property
+    def bytes(self) -> float:
+        """What a device receives over all its runs."""
+        return self.runs * sum(transfer.bytes for transfer in self.transfers)
+
+    def time(self, top: Program) -> Time:
+        """Returns the time of all its runs in `top`, which is its program or one round that."""
+        waiting = top.schedule.model.communication(self.transfers)
+        return Time(self.runs * self.arithmetic, self.runs * waiting)
+
+    def line(self, callers: Sequence[SourceLine]) -> SourceLine:
+        """Returns the user's line. `callers` is the stack of what lowers or explains it."""
+        stack = (f for eqn in self.equations for f in source.frames(eqn.source_info.traceback))
+        return source.blame([*stack, *callers])
 
 
-def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
-    eqn, types = site.origin.eqn, site.program.reading.types
-    if eqn is None or site.origin.is_port:
-        operands = results = [types[move.value] for move in site.operand_moves + site.result_moves]
-    else:
-        operands, results = avals.of_equation(eqn)
-    return Row(
-        op=eqn.primitive.name if eqn else "result",
-        source=site.line(callers),
-        backward="transpose(" in site.names,
-        count=site.origin.runs,
-        operands=list(map(short, operands)),
-        results=list(map(short, results)),
-        method=_method(site),
-        reason=_reason(site, operands, results),
-        refused_by_stock=refused,
-        stock_fix=_stock_fix(eqn) if eqn and refused else None,
-        transfers=[
-            t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in site.transfers
-        ],
-        moves=list(_moves(site)),
-        recomputed="rematted_computation" in site.names,
-    )
+def of(program: Program, outer: tuple[core.JaxprEqn, ...] = (), runs: int = 1) -> Iterator[Site]:
+    """Gives every op of a program and of the bodies that it leaves closed, in order.
+
+    A closed body is within the equations `outer`, and runs `runs` times.
+    """
+    graph, schedule = program.reading.graph, program.schedule
+    before, after = (collections.defaultdict[int, list[Reshard]](list) for _ in range(2))
+    for edge in schedule.reshards:
+        value = graph.values[edge.value]
+        is_own = graph.ops[value.producer].region is value.region
+        is_reduction = is_own and any(s.kind in resharding.REDUCTIONS for s in edge.cost.steps)
+        (after[value.producer] if is_reduction else before[edge.op]).append(edge)
+    for number, origin in enumerate(program.reading.origins):
+        origin = origin._replace(outer=outer + origin.outer) if outer else origin
+        count, by_count = graph.ops[number].region.count, dict[int, list[Reshard]]()
+        # A boundary's reshards are on both sides of it, and so differ in their counts.
+        for edge in before.get(number, ()):
+            by_count.setdefault(graph.values[edge.value].region.count, []).append(edge)
+        own = [*schedule.own_transfers[number], *_written(origin)]
+        work = schedule.flops(number), schedule.time(number).arithmetic
+        parts = [(count, by_count.pop(count, []), after.get(number, []), own, *work)]
+        parts += [(other, edges, [], [], 0, 0) for other, edges in by_count.items()]
+        for times, first, last, own, flops, seconds in parts:
+            moved = [[t for edge in side for t in edge.cost.transfers] for side in (first, last)]
+            seconds += sum(edge.cost.time.arithmetic for edge in first + last)
+            transfers = [*moved[0], *own, *moved[1]]
+            yield Site(
+                program, number, origin, runs * times, first, last, transfers, flops, seconds
+            )
+        for body in program.inner.get(number, ()):
+            assert origin.eqn
+            yield from of(body, (*origin.outer, origin.eqn), runs * count * _length(origin.eqn))
 
 
-def _method(site: Site) -> str:
-    """The kernels and collectives, such as "halo + all-reduce"."""
-    plan = site.candidate.plan
-    own = plan.method if plan else " + ".join(t.collective for t in site.transfers)
-    before, after = (
-        ["halo" if step.rows else step.kind for move in side for step in move.route if step.share]
-        for side in (site.operand_moves, site.result_moves)
-    )
-    if not (before or after):
-        return own
-    is_idle = plan is None or not (plan.kernels or plan.transfers)
-    return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
+def _length(eqn: core.JaxprEqn) -> int:
+    length = eqn.params["length"] if registry.facts_of(eqn.primitive).control == "scan" else 1
+    return length if isinstance(length, int) else 1
 
 
-def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
-    eqn, candidate, plan = site.origin.eqn, site.candidate, site.candidate.plan
-    if eqn is None:
-        return "A result must have the sharding in its type, or in jit's out_shardings."
-    if site.origin.is_port:
-        return f"The value passes through the {eqn.primitive.name} in another placement."
-    if plan is None:
-        is_written = registry.facts_of(eqn.primitive).collective
-        return (
-            "It is written in a shard_map."
-            if is_written
-            else "The op takes its operands as stated."
-        )
-    only_moves = registry.facts_of(eqn.primitive).only_moves
-    if candidate.choice and not only_moves:
-        before, after = (
-            list(map(policy.with_placement, *side))
-            for side in ((operands, candidate.operands), (results, candidate.results))
-        )
-        return f"For the sake of the ops around it, it runs as {signature(before, after)}."
-    if site.why:
-        return site.why.value
-    if only_moves:
-        return "The program asks for it."
-    if site.operand_moves and not plan.transfers:
-        return "The op takes its operands as their types say."
-    fetched = len(site.program.schedule.own_transfers[site.number]) < len(plan.transfers)
-    return plan.reason + " An earlier op has fetched some of it." * fetched
-
-
-def _moves(site: Site) -> Iterator[Move]:
-    """The arrays whose sharding changes round an op."""
-    graph, plan = site.program.reading.graph, site.candidate.plan
-    taken = [
-        (f"operand {m.operand}", graph.values[m.value].shape, m.route) for m in site.operand_moves
-    ]
-    if plan:
-        taken += _own_routes(plan)
-    for move in site.result_moves:
-        value = graph.values[move.value]
-        taken.append((f"result {value.index}", value.shape, move.route))
-    sizes = (plan.problem.grid if plan else graph.grid).sizes
-    for name, shape, route in taken:
-        if route and route[0].before != route[-1].after:
-            yield Move(name, shape, route[0].before, route[-1].after, sizes)
-
-
-def _own_routes(plan: Plan) -> Iterator[tuple[str, tuple[int, ...], routes.Route]]:
-    for role, tensors, taken in (
-        ("operand", plan.problem.operands, plan.operand_routes),
-        ("result", plan.problem.results, plan.result_routes),
-    ):
-        for index, (tensor, route) in enumerate(zip(tensors, taken, strict=True)):
-            yield f"{role} {index}", tensor.layout.shape, route
-
-
-def _stock_fix(eqn: core.JaxprEqn) -> str | None:
-    """The `reshard` or `out_sharding=` that gives stock JAX the op's own plan."""
-    with eqn.ctx.manager:
-        return _typed_fix(eqn)
-
-
-def _typed_fix(eqn: core.JaxprEqn) -> str | None:
+def _written(origin: Origin) -> list[Transfer]:
+    """The transfer of a collective that is written out in a `shard_map`."""
+    if (eqn := origin.eqn) is None or (kind := registry.facts_of(eqn.primitive).collective) is None:
+        return []
     operands, results = avals.of_equation(eqn)
-    if (plan := inference.planned(eqn.primitive, operands, results, eqn.params)) is None:
-        return None
-    if registry.facts_of(eqn.primitive).only_moves:
-        return policy.reshard_call("x", plan.results[0])
-    if any(name in eqn.params for name in avals.OUT_SHARDING_PARAMS):
-        return f"out_sharding={policy.spec_text(plan.results[0])}"
-    mesh = inference.mesh_of(operands, eqn.params)
-    assert mesh is not None
-    moved = [
-        avals.with_spec(x, mesh, spec) for x, spec in zip(operands, plan.operands, strict=True)
-    ]
-    if inference.is_refused(eqn.primitive, moved, eqn.params):
-        return None
-    calls = [
-        policy.reshard_call(policy.operand_name(index, len(operands)), spec)
-        for index, spec in enumerate(plan.operands)
-        if spec != avals.spec_of(operands[index])
-    ]
-    computed = [avals.spec_of(r) for r in inference.typed(eqn.primitive, moved, eqn.params).results]
-    if computed != plan.results:
-        calls.append(policy.reshard_call("result", plan.results[0]))
-    return "; ".join(calls) or None
+    names, grid = (
+        eqn.params.get("axes") or eqn.params.get("axis_name"),
+        Grid(operands[0].sharding.mesh.shape),
+    )
+    names = names if isinstance(names, tuple) else (names,)
+    axes = grid.splitting(tuple(name for name in names if name in grid.sizes))
+    share = resharding.step(grid, kind, axes, (), ()).share
+    size = share * sum(avals.tensor_of(result).nbytes for result in results)
+    return [Transfer(kind, axes, size)] if axes else []

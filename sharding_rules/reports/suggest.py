@@ -1,7 +1,5 @@
 """Chooses the shardings of a function's arguments."""
 
-import dataclasses
-import functools
 import math
 import numbers
 import warnings
@@ -11,16 +9,18 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from sharding_rules.compiler import ledger, loosening, machines, reading
-from sharding_rules.compiler.programs import Program
+from sharding_rules import private
+from sharding_rules.avals import to_partition_spec
+from sharding_rules.cost import devices
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, format_bytes
-from sharding_rules.planning.layout import to_partition_spec
-from sharding_rules.planning.machine import Clock
-from sharding_rules.reports import calls, explain
+from sharding_rules.frontend import free_shardings, reader
+from sharding_rules.ir.graph import Graph
+from sharding_rules.pipeline import Program
+from sharding_rules.private import Aval
+from sharding_rules.reports import calls, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
-from sharding_rules.scheduling import alternatives
-from sharding_rules.shim import private
+from sharding_rules.solve import alternatives, search
 
 USABLE_MEMORY = 0.85
 """The part of a machine's memory that is spent by default. The rest covers the estimate's error."""
@@ -69,8 +69,9 @@ def suggest(
     with explain.resolving(), jax.set_mesh(None):
         if not owners and isinstance(fn, jax.stages.Wrapped):
             donated = _own_donation(call, meshes[0])
-        trials = [_best_on(each, call, donated, memory_limit) for each in meshes]
-        best = min(trials, key=lambda trial: trial.rank)
+        searches = [_Search(each, call, donated, memory_limit) for each in meshes]
+        searches.sort(key=lambda each: each.best.rank)
+        best = searches[0].refined()
         if best.excess:
             raise _does_not_fit(best, call)
         with calls.entering(best.mesh):
@@ -81,7 +82,7 @@ def suggest(
     ]
     compared = {
         trial.mesh.axis_sizes: (trial.program.schedule.seconds, trial.program.schedule.memory.peak)
-        for trial in sorted(trials, key=lambda trial: trial.rank)
+        for trial in (each.best for each in searches)
     }
     specs = call.like_args([leaf.spec for leaf in leaves])
     return Suggestion(best.mesh, call.like_args(best.shardings), specs, report, leaves, compared)
@@ -92,7 +93,7 @@ class _Trial(NamedTuple):
 
     mesh: Mesh | AbstractMesh
     shardings: Shardings
-    traced: Any
+    traced: jax.stages.Traced
     program: Program
     limit: float
 
@@ -106,94 +107,106 @@ class _Trial(NamedTuple):
 
 
 def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
-    peak, largest = (
+    peak, values = (
         least.program.schedule.memory.peak,
-        ledger.largest_values(least.program, call.names),
+        largest.largest_values(least.program, call.names),
     )
     kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
     return DoesNotFitError(
         f"No shardings were found that fit in {format_bytes(least.limit)} on each device. The "
         f"least is {format_bytes(peak)}, with these the largest values:\n"
-        + "".join(f"  {policy.held(*entry)}\n" for entry in largest)
+        + "".join(f"  {policy.held(*entry)}\n" for entry in values)
         + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
         + (f" Leaves that are on a mesh, such as {kept[0]}, keep their shardings." if kept else "")
     )
 
 
-def _best_on(
-    mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
-) -> _Trial:
-    """Tries the solver's shardings at several prices on memory.
+class _Search:
+    """Tries the solver's shardings of a call's arrays on one mesh, at several prices on memory.
 
     Each is judged by the schedule that the program will get when it is lowered with them.
+
+    Attributes:
+        best: The best so far. At first it is that of the least price, from the usual up, that fits.
     """
-    with calls.entering(mesh):
-        clock = machines.clock_for(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
-        limit = limit or USABLE_MEMORY * clock.machine.memory
-        start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
-        jaxpr = private.discharged(jax.jit(call.on_arrays()).trace(*start).lojax.jaxpr)
-        results: list[Any] = [atom.aval for atom in private.opened(jaxpr).outvars]
-        pairs = loosening.paired(
-            {index: (start[index].shape, start[index].dtype) for index in donated},
+
+    def __init__(
+        self, mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
+    ) -> None:
+        self._mesh, self._call, self._donated = mesh, call, donated
+        model = devices.cost_model(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
+        self._limit = limit or USABLE_MEMORY * model.machine.memory
+        with calls.entering(mesh):
+            self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
+            self._schedule_at = alternatives.trade_off(self._freed(), model)
+        self._trials: dict[Shardings, _Trial] = {}
+        for factor in (1, *DEARER):
+            if not self._at(factor)[0].excess:
+                break
+
+    @property
+    def best(self) -> _Trial:
+        return min(self._trials.values(), key=lambda trial: trial.rank)
+
+    def refined(self) -> _Trial:
+        """Returns the best trial, after those at the other prices that may help.
+
+        The solver shards a result as it likes, but in a trial that follows from the arguments.
+        Where the trial is slower for it, dearer memory leads to arguments that are sharded too.
+        """
+        usual, hoped = self._at(1)
+        for factor in () if usual.excess else CHEAPER:
+            if not self._at(factor)[0].excess:
+                break
+        for factor in DEARER:
+            if self.best.program.schedule.seconds > (1 + search.MARGIN) * hoped:
+                self._at(factor)
+        return self.best
+
+    def _freed(self) -> Graph:
+        """The program's graph, in which the arrays that are not on a mesh may have any sharding."""
+        start, arrays = self._start, self._call.arrays
+        jaxpr = private.discharged(jax.jit(self._call.on_arrays()).trace(*start).lojax.jaxpr)
+        body = private.opened(jaxpr)
+        results: list[Aval] = [atom.aval for atom in body.outvars]
+        self._pairs = free_shardings.paired(
+            {index: (start[index].shape, start[index].dtype) for index in self._donated},
             [(result.shape, result.dtype) for result in results],
         )
-        problem = _Problem(call, mesh, jaxpr, donated, pairs)
-        shardings_at = problem.solved(start, clock)
-        trial_of = functools.cache(lambda shardings: problem.tried(shardings, limit))
-        trials = [trial_of(shardings_at(1))]
-        for factor in DEARER if trials[0].excess else CHEAPER:
-            trials.append(trial_of(shardings_at(factor)))
-            if not trials[-1].excess:
-                break
-        return min(trials, key=lambda trial: trial.rank)
-
-
-@dataclasses.dataclass
-class _Problem:
-    """A call on one mesh. `pairs` has the result that each donated leaf becomes, if any."""
-
-    call: calls.Call
-    mesh: Mesh | AbstractMesh
-    jaxpr: Any
-    donated: list[int]
-    pairs: dict[int, int]
-
-    def solved(self, start: Sequence[Any], clock: Clock) -> Callable[[float], Shardings]:
-        """The solver's shardings, as a function of a factor on the price of memory."""
-        mesh = self.mesh.abstract_mesh
-        body = private.opened(self.jaxpr)
-        results = [atom.aval for atom in body.outvars]
-        for index, result in self.pairs.items():
+        for index, result in self._pairs.items():
             results[result] = body.invars[index].aval
-        is_donated = [index in self.donated for index in range(len(start))]
-        read = reading.read(self.jaxpr, mesh, results, is_donated, is_uneven=True, spell_out=True)
-        free = {
+        is_donated = [index in self._donated for index in range(len(start))]
+        read = reader.read(jaxpr, self._mesh.abstract_mesh, results, is_donated, True, True)
+        self._results = len(results)
+        self._free = {
             index: value
             for index, value in enumerate(read.top.inputs)
-            if not calls.mesh_of(self.call.arrays[index]) and loosening.may_loosen(read, value)
+            if not calls.mesh_of(arrays[index]) and free_shardings.may_be_freed(read, value)
         }
-        others = sorted(set(range(len(results))) - set(self.pairs.values()))
-        graph = loosening.loosened(read, free, self.pairs, others)
-        schedule_at = alternatives.trade_off(graph, clock)
+        others = sorted(set(range(len(results))) - set(self._pairs.values()))
+        return free_shardings.freed(read, self._free, self._pairs, others)
 
-        def shardings_at(factor: float) -> Shardings:
-            placement = schedule_at(factor).placement
-            return tuple(
-                NamedSharding(self.mesh, to_partition_spec(placement(free[index]).spec))
-                if index in free
-                else x.sharding
-                for index, x in enumerate(start)
-            )
+    def _at(self, factor: float) -> tuple[_Trial, float]:
+        """The trial at a factor on the price of memory, and the seconds that the solver expects."""
+        schedule = self._schedule_at(factor)
+        shardings = tuple(
+            NamedSharding(self._mesh, to_partition_spec(schedule.sharding(self._free[index]).spec))
+            if index in self._free
+            else x.sharding
+            for index, x in enumerate(self._start)
+        )
+        if shardings not in self._trials:
+            self._trials[shardings] = self._tried(shardings)
+        return self._trials[shardings], schedule.seconds
 
-        return shardings_at
-
-    def tried(self, shardings: Shardings, limit: float) -> _Trial:
-        kept: list[Any] = [None] * len(private.opened(self.jaxpr).outvars)
-        for index, result in self.pairs.items():
+    def _tried(self, shardings: Shardings) -> _Trial:
+        kept: list[NamedSharding | None] = [None] * self._results
+        for index, result in self._pairs.items():
             kept[result] = shardings[index]
-        jitted = jax.jit(self.call.on_arrays(), out_shardings=kept, donate_argnums=self.donated)
-        traced = jitted.trace(*_typed(self.call, shardings))
-        return _Trial(self.mesh, shardings, traced, explain.scheduled(traced), limit)
+        jitted = jax.jit(self._call.on_arrays(), out_shardings=kept, donate_argnums=self._donated)
+        with calls.entering(self._mesh):
+            traced = jitted.trace(*_typed(self._call, shardings))
+            return _Trial(self._mesh, shardings, traced, explain.scheduled(traced), self._limit)
 
 
 def _typed(call: calls.Call, shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from sharding_rules.diagnostics import folding, policy
 from sharding_rules.errors import format_bytes, format_seconds
-from sharding_rules.planning.layout import Shape
+from sharding_rules.ir.mesh import Shape
 from sharding_rules.reports import text
 from sharding_rules.reports.report import Report
 from sharding_rules.shim import switch

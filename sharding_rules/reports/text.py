@@ -6,7 +6,7 @@ from typing import Any
 
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import format_bytes, format_flops, format_seconds
-from sharding_rules.reports.estimates import Cause, Estimate
+from sharding_rules.reports.estimate import Cause, Estimate
 from sharding_rules.reports.rows import Compiled, Row, Summary
 
 _SIZE = len("1023.9 KiB")

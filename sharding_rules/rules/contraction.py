@@ -2,23 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from jax import lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import (
-    Factor,
-    Kernel,
-    Kind,
-    Rule,
-    parallel_dims,
-    whole,
-    whole_dims,
-)
 from sharding_rules.registry import Results, built_in, register
 
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
@@ -28,14 +21,22 @@ def _contracting(dims: tuple[int, ...]) -> dict[str, Any]:
     return {"dimension_numbers": ((dims, dims), ((), ()))}
 
 
-@register(built_in("dot_general", accumulates=True, on_all_dims=_contracting))
+def _flops(lhs: ShapedArray, *others: ShapedArray, results: Results, **params: Any) -> float:
+    ragged = params.get("ragged_dot_dimension_numbers")
+    (contracted, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+    return 2 * results[0].size * math.prod(lhs.shape[dim] for dim in contracted)
+
+
+_DOT = {"flops": _flops, "contracts": True, "sums_in_f32": True}
+
+
+@register(built_in("dot_general", on_all_dims=_contracting, **_DOT))
 def dot_general(
-    lhs: ShapedArray, rhs: ShapedArray, *, results: Results, dimension_numbers: Numbers, **_: Any
+    lhs: ShapedArray, rhs: ShapedArray, *, dimension_numbers: Numbers, **_: Any
 ) -> Rule:
     """Batch and free dims are parallel; contracted dims are a reduction."""
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs), dimension_numbers)
-    flops = 2 * results[0].size * math.prod(lhs.shape[d] for d in dimension_numbers[0][0])
-    return Rule([left, right], [result], leader=0, flops=flops, native=True, linear=[(0,), (1,)])
+    return Rule([left, right], [result], leader=0, native=True, linear=[(0,), (1,)])
 
 
 @register(built_in("dot_general_ext"))
@@ -52,19 +53,23 @@ def extended_dot(
     return Rule([left, right, *others], [result], combine="compiler", leader=0)
 
 
-def ragged_dot_general(
+@register(built_in("ragged_dot_general", **_DOT))
+def ragged_dot_general(*operands: ShapedArray, **params: Any) -> Iterator[Rule]:
+    """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
+    return (_ragged_dot(splits_groups, *operands, **params) for splits_groups in (False, True))
+
+
+def _ragged_dot(
     splits_groups: bool,
     lhs: ShapedArray,
     rhs: ShapedArray,
     group_sizes: ShapedArray,
     *,
-    results: Results,
-    ragged_dot_dimension_numbers: Any,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     **_: Any,
 ) -> Rule:
-    """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
-    (contracted, _), (batch, _) = numbers
+    contracted, batch = numbers[0][0], numbers[1][0]
     (ragged,) = ragged_dot_dimension_numbers.lhs_ragged_dimensions
     held = ragged_dot_dimension_numbers.rhs_group_dimensions
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs, whole=held), numbers)
@@ -86,15 +91,8 @@ def ragged_dot_general(
         [rows if f is old else f for f in dims] for dims in (left, right, result)
     )
     prefix = [left[d] for d in order[: group_sizes.ndim - 1]]
-    flops = 2 * results[0].size * math.prod(lhs.shape[d] for d in contracted)
-    rule = Rule([left, right, [*prefix, whole()]], [result], Shards.bind, leader=0, flops=flops)
+    rule = Rule([left, right, [*prefix, whole()]], [result], Shards.bind, leader=0)
     return dataclasses.replace(rule, local=partial(ragged_kernel.dot, rule, rows, groups))
-
-
-register(
-    built_in("ragged_dot_general", accumulates=True, other_way=partial(ragged_dot_general, True)),
-    partial(ragged_dot_general, False),
-)
 
 
 def _relate(

@@ -1,26 +1,37 @@
 """Convolutions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from jax import lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Dim, Factor, Kind, Rule, whole
+from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import halo
 from sharding_rules.kernels.conv import convolve
-from sharding_rules.planning.factors import Dim, Factor, Kind, Rule, whole
-from sharding_rules.planning.spans import Geometry
-from sharding_rules.registry import Results, ShardCount, built_in, register
+from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
-@register(built_in("conv_general_dilated", accumulates=True))
-def conv(
+def _flops(lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Any) -> float:
+    features = rhs.shape[params["dimension_numbers"].rhs_spec[0]]
+    return 2 * results[0].size * rhs.size / (features or 1)
+
+
+@register(built_in("conv_general_dilated", flops=_flops, contracts=True, sums_in_f32=True))
+def conv(lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Any) -> Iterator[Rule]:
+    """Batch, groups and output features are parallel, input features a reduction, space a halo."""
+    return (_conv(lhs, rhs, results[0], count, **params) for count in shard_counts(lhs, rhs))
+
+
+def _conv(
     lhs: ShapedArray,
     rhs: ShapedArray,
-    *,
-    results: Results,
+    result: ShapedArray,
     shard_count: ShardCount,
+    *,
     window_strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int],
@@ -28,10 +39,8 @@ def conv(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    **_: Any,
+    **_: object,
 ) -> Rule:
-    """Batch, groups and output features are parallel, input features a reduction, space a halo."""
-    (result,) = results
     lhs_order, rhs_order, out_order = dimension_numbers
     groups = Factor(size=feature_group_count * batch_group_count)
     features = rhs.shape[rhs_order[0]] // (feature_group_count * batch_group_count)
@@ -62,7 +71,6 @@ def conv(
         results=[_arranged([batch, out_features, *space], out_order)],
         local=partial(convolve, space, geometries, groups),
         leader=0,
-        flops=2 * result.size * rhs.size / (rhs.shape[rhs_order[0]] or 1),
         native=groups.size == 1,  # XLA gathers the batch of a grouped conv
     )
 

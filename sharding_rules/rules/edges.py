@@ -1,20 +1,21 @@
 """Ops that shift rows along a dim, so that shards trade their edges."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
+from sharding_rules.ir import spans
+from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole
+from sharding_rules.ir.spans import Geometry, Span, Tiling
 from sharding_rules.kernels import blocks, collectives, exchanges, halo
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning import spans
-from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
-from sharding_rules.planning.spans import Frame, Geometry, Span
-from sharding_rules.registry import Results, ShardCount, built_in, register
-from sharding_rules.rules import parts
+from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import decompositions
+from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
 def _exchanged(rows: Callable[[int], Sequence[float]], reach: halo.Reach | None = None) -> Factor:
@@ -51,8 +52,12 @@ def pad(
 
 
 @register(built_in("concatenate", folded=lambda values, _: np.concatenate(values)))
-def concatenate(*operands: ShapedArray, dimension: int, shard_count: ShardCount, **_: Any) -> Rule:
+def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Iterator[Rule]:
     """The joined dim exchanges edges; the others are parallel."""
+    return (_concatenate(operands, dimension, count) for count in shard_counts(*operands))
+
+
+def _concatenate(operands: Sequence[ShapedArray], dimension: int, shard_count: ShardCount) -> Rule:
     sizes = [x.shape[dimension] for x in operands]
     offsets = list(itertools.accumulate(sizes, initial=0))
     split = [shard_count(x, dimension) > 1 for x in operands]
@@ -64,23 +69,23 @@ def concatenate(*operands: ShapedArray, dimension: int, shard_count: ShardCount,
 
     joined = _exchanged(
         lambda count: [s and spans.rows(span(i, count)) for i, s in enumerate(split)],
-        lambda _, frame: [frame._replace(start=frame.start - offset) for offset in offsets[:-1]],
+        lambda _, tiling: [tiling._replace(start=tiling.start - offset) for offset in offsets[:-1]],
     )
 
     def local(shards: Shards, *pieces: Array) -> Array:
         if not (axes := shards.axes(joined)):
             return shards.bind(*pieces)
         canvas, count = blocks.zeros(shards.shapes[0], pieces[0]), shards.count(joined)
-        frame = shards.frame(joined) or Frame.compact(offsets[-1], count)
+        tiling = shards.tiling(joined) or Tiling.compact(offsets[-1], count)
         for index, part in enumerate(pieces):
             if not sizes[index]:
                 continue
             if not split[index]:
-                start = offsets[index] - frame.start - shards.index(joined) * frame.step
+                start = offsets[index] - tiling.start - shards.index(joined) * tiling.step
                 canvas = blocks.overlay(canvas, part, {dimension: start})
-            elif shards.frame(joined):  # it has arrived in the result's frame
+            elif shards.tiling(joined):  # it has arrived in the result's tiling
                 is_its = blocks.along(
-                    shards.rows(joined, frame) >= offsets[index], dimension, part.ndim
+                    shards.rows(joined, tiling) >= offsets[index], dimension, part.ndim
                 )
                 canvas = blocks.select(is_its, part, canvas)
             else:
@@ -99,7 +104,7 @@ def concatenate(*operands: ShapedArray, dimension: int, shard_count: ShardCount,
     )
 
 
-@register(built_in("split", spelled_out=parts.split))
+@register(built_in("split", decomposed=decompositions.split))
 def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) -> Rule:
     """The split dim exchanges edges; the others are parallel."""
 

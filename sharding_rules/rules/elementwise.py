@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from sharding_rules.planning.factors import Rule, parallel_dims, whole, whole_dims
+from sharding_rules.ir.rule import Rule, parallel_dims, whole, whole_dims
 from sharding_rules.registry import Results, built_in, register
 
 _POINTWISE = """
@@ -25,6 +25,10 @@ _POINTWISE = """
 @register(built_in(_POINTWISE))
 def pointwise(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
     """Every dim is parallel. Scalars and dims of size 1 are broadcast."""
+    return _pointwise(operands, results)
+
+
+def _pointwise(operands: Sequence[ShapedArray], results: Results) -> Rule:
     shape, dims = results[0].shape, parallel_dims(results[0])
     return Rule(
         operands=[
@@ -45,7 +49,7 @@ def linear(
     sets: Sequence[Sequence[int]], *operands: ShapedArray, results: Results, **_: Any
 ) -> Rule:
     """Every dim is parallel, and partial sums of floats can pass through."""
-    rule = pointwise(*operands, results=results)
+    rule = _pointwise(operands, results)
     values = [*(operands[index] for group in sets for index in group), *results]
     is_linear = all(jnp.issubdtype(x.dtype, jnp.inexact) for x in values)
     return dataclasses.replace(rule, linear=sets) if is_linear else rule
@@ -68,7 +72,7 @@ def select_n(which: ShapedArray, *cases: ShapedArray, results: Results, **_: Any
 @register(built_in("igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta"))
 def iterated(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
     """Every dim is parallel, and each device iterates until its own elements converge."""
-    return dataclasses.replace(pointwise(*operands, results=results), native=False)
+    return dataclasses.replace(_pointwise(operands, results), native=False)
 
 
 @register(built_in("reshard", only_moves=True, folded=_small_index))

@@ -1,6 +1,6 @@
 """JAX's primitives that have no rule, and why they need none."""
 
-from sharding_rules.planning import routes
+from sharding_rules.ir import resharding
 from sharding_rules.registry import NoRule, built_in, register
 
 _CALL = NoRule("It calls a program, whose own ops are planned.")
@@ -23,10 +23,14 @@ _UNCHANGED = NoRule("It returns its operands with their types unchanged.")
 register(built_in("name stage stop_gradient", is_identity=True), _UNCHANGED)
 register(built_in("uneven_pin", is_identity=True, pins=True), _UNCHANGED)
 _MARKERS = """
-    create_linear dce_sink layout_constraint optimization_barrier pin relayout tie unpin
-    with_memory_space_constraint xla_metadata_value zeros_like
+    create_linear dce_sink layout_constraint pin relayout tie unpin with_memory_space_constraint
+    zeros_like
 """
 register(built_in(_MARKERS), _UNCHANGED)
+register(
+    built_in("optimization_barrier xla_metadata_value", passes_each=True),
+    NoRule("It returns each operand by itself, sharded however the schedule has it."),
+)
 
 _STATED = NoRule("Its caller states the sharding, and it has no sharded operand to relate.")
 register(built_in("device_put", places=True), _STATED)
@@ -40,11 +44,11 @@ _TOKENS = """
 register(built_in(_TOKENS), NoRule("It works on no array."))
 
 _MANUAL = NoRule("It belongs to shard_map, where the program does its own communication.")
-register(built_in("pmax pmin psum psum_invariant", collective=routes.ALL_REDUCE), _MANUAL)
-register(built_in("all_gather all_gather_invariant", collective=routes.ALL_GATHER), _MANUAL)
-register(built_in("all_to_all", collective=routes.ALL_TO_ALL), _MANUAL)
-register(built_in("ppermute", collective=routes.PERMUTE), _MANUAL)
-register(built_in("reduce_scatter", collective=routes.REDUCE_SCATTER), _MANUAL)
+register(built_in("pmax pmin psum psum_invariant", collective=resharding.ALL_REDUCE), _MANUAL)
+register(built_in("all_gather all_gather_invariant", collective=resharding.ALL_GATHER), _MANUAL)
+register(built_in("all_to_all", collective=resharding.ALL_TO_ALL), _MANUAL)
+register(built_in("ppermute", collective=resharding.PERMUTE), _MANUAL)
+register(built_in("reduce_scatter", collective=resharding.REDUCE_SCATTER), _MANUAL)
 register(built_in("shard_map", control="closed"), _MANUAL)
 _OTHER_MANUAL = """
     all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, whole
 from sharding_rules.kernels import blocks, indexing, slicing
 from sharding_rules.kernels.indexing import Numbers
-from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import parts
+from sharding_rules.rules import decompositions
 
 
-@register(built_in("gather", spelled_out=parts.gather))
+@register(built_in("gather", decomposed=decompositions.gather))
 def gather(
     operand: ShapedArray,
     indices: ShapedArray,
@@ -42,13 +42,12 @@ def gather(
         local=partial(indexing.gather, dims, numbers, mode),
         combine="owner",
         leader=1,
-        heirs={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
+        successors={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
     )
 
 
 def scatter(
     combine: Combine | None,
-    join: Callable[..., Any],
     operand: ShapedArray,
     indices: ShapedArray,
     updates: ShapedArray,
@@ -64,26 +63,26 @@ def scatter(
         combine = None
     numbers, kind = _numbers(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
-    heirs = {whole(): factor for factor in slices if factor.kernel}
-    stand_ins = {factor: stand_in for stand_in, factor in heirs.items()}
+    successors = {whole(): factor for factor in slices if factor.kernel}
+    stand_ins = {factor: stand_in for stand_in, factor in successors.items()}
     return Rule(
         operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
         results=[dims],
-        local=partial(indexing.scatter, dims, numbers, mode, join),
+        local=partial(indexing.scatter, dims, numbers, mode),
         combine=combine or "sum",
         leader=0,
-        heirs=heirs,
+        successors=successors,
         linear=[(0, 2)] if combine == "sum" else [],
     )
 
 
 def _register_scatter(name: str, combine: Combine | None, join: Callable[..., Any]) -> None:
-    adds, spelled_out = combine == "sum", partial(parts.scatter, join)
-    primitive = built_in(name, adds=adds, accumulates=adds, spelled_out=spelled_out)
-    register(primitive, partial(scatter, combine, join))
+    adds, decomposed = combine == "sum", partial(decompositions.scatter, join)
+    primitive = built_in(name, adds=adds, sums_in_f32=adds, decomposed=decomposed)
+    register(primitive, partial(scatter, combine))
 
 
-_register_scatter("scatter", None, parts.replace)
+_register_scatter("scatter", None, decompositions.replace)
 _register_scatter("scatter-mul", None, lax.mul)
 _register_scatter("scatter-add", "sum", lax.add)
 _register_scatter("scatter-sub", "sum", lax.sub)

@@ -7,19 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
+from sharding_rules.ir import resharding
+from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels.fft import slabs, transform
-from sharding_rules.planning import routes
-from sharding_rules.planning.factors import (
-    Factor,
-    Kernel,
-    Kind,
-    Rule,
-    parallel_dims,
-    whole,
-    whole_dims,
-)
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import parts
+from sharding_rules.rules import decompositions
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: Any) -> Rule:
@@ -56,7 +48,7 @@ def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@register(built_in("fft", spelled_out=parts.fft))
+@register(built_in("fft", decomposed=decompositions.fft))
 def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
     """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)
@@ -70,5 +62,5 @@ def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], *
         moved = 2 * (1 - 1 / count) * fft_lengths[0] / count * (1 + -width % count / (width or 1))
         return [moved] if spectrum is operand else [0, moved]
 
-    dims[first] = Factor(Kind.KERNEL, kernel=Kernel("transpose", rows, routes.ALL_TO_ALL))
+    dims[first] = Factor(Kind.KERNEL, kernel=Kernel("transpose", rows, resharding.ALL_TO_ALL))
     return Rule([dims], [dims], partial(slabs, dims[first], first))

@@ -1,17 +1,17 @@
 """Ops that depend on the order of a dim."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir import resharding
+from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole
 from sharding_rules.kernels import bits, order
 from sharding_rules.kernels.windows import identity
-from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Factor, Kernel, Kind, Rule, parallel_dims, whole
 from sharding_rules.registry import built_in, register
 
 
@@ -26,7 +26,7 @@ def cumulative(
 ) -> Rule:
     """Along the accumulated dim, each shard needs the totals of those before it."""
     dims, width = parallel_dims(operand), bits.widening(operand)
-    kernel = Kernel("prefix", lambda n: [(n - 1) * width], routes.ALL_GATHER, takes_tail=True)
+    kernel = Kernel("prefix", lambda n: [(n - 1) * width], resharding.ALL_GATHER, takes_tail=True)
     dims[axis] = Factor(Kind.KERNEL, kernel=kernel)
     return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join, neutral))
 
@@ -57,20 +57,17 @@ def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
 
     dims = parallel_dims(operand)
     result = [*dims[:axis], whole(), *dims[axis + 1 :]]
-    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel("merge", candidates, routes.ALL_GATHER))
+    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel("merge", candidates, resharding.ALL_GATHER))
     local = partial(order.top_k, dims[axis], axis, k)
-    return Rule([dims], [result] * 2, local, heirs={dims[axis]: result[axis]})
+    return Rule([dims], [result] * 2, local, successors={dims[axis]: result[axis]})
 
 
-def pooled_approx_top_k(operand: ShapedArray, **params: Any) -> Rule:
-    """As `top_k`, where the op gives exactly k values."""
-    if not params["aggregate_to_topk"]:
-        return approx_top_k(operand, **params)
-    return top_k(operand, k=params["k"], axis=params["reduction_dimension"] % operand.ndim)
-
-
-@register(built_in("approx_top_k", other_way=pooled_approx_top_k))
-def approx_top_k(operand: ShapedArray, *, reduction_dimension: int, **_: Any) -> Rule:
+@register(built_in("approx_top_k"))
+def approx_top_k(
+    operand: ShapedArray, *, k: int, reduction_dimension: int, aggregate_to_topk: bool, **_: Any
+) -> Iterator[Rule]:
     """Rows are independent. Each has its whole searched dim, unless a schedule pools the best."""
     dims = parallel_dims(operand, whole={reduction_dimension})
-    return Rule([dims], [dims] * 2)
+    yield Rule([dims], [dims] * 2)
+    if aggregate_to_topk:  # it then gives exactly k values
+        yield cast(Rule, top_k(operand, k=k, axis=reduction_dimension % operand.ndim))

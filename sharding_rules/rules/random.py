@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.core import ShapedArray
 
-from sharding_rules.planning.factors import Rule, parallel_dims, whole
+from sharding_rules.ir.rule import Rule, parallel_dims, whole
 from sharding_rules.registry import Results, built_in, register
 
 

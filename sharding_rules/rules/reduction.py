@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from sharding_rules import registry
+from sharding_rules import avals
+from sharding_rules.ir import resharding
+from sharding_rules.ir.rule import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.kernels import bits, order
-from sharding_rules.planning import routes
-from sharding_rules.planning.factors import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -27,7 +27,7 @@ def _reducing(dims: tuple[int, ...]) -> dict[str, Any]:
     return {"axes": dims}
 
 
-register(built_in("reduce_sum", accumulates=True, on_all_dims=_reducing), partial(reduce, "sum"))
+register(built_in("reduce_sum", sums_in_f32=True, on_all_dims=_reducing), partial(reduce, "sum"))
 register(built_in("reduce_max", on_all_dims=_reducing), partial(reduce, "max"))
 register(built_in("reduce_min", on_all_dims=_reducing), partial(reduce, "min"))
 
@@ -53,7 +53,7 @@ def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: An
     """Along the searched dim, the shards pool their best value and its index."""
     (axis,), (dims, kept) = axes, _reduced(operand, axes)
     width = 1 + 4 / operand.dtype.itemsize
-    kernel = Kernel("merge", lambda n: [(n - 1) * width], routes.ALL_GATHER, takes_tail=True)
+    kernel = Kernel("merge", lambda n: [(n - 1) * width], resharding.ALL_GATHER, takes_tail=True)
     dims[axis] = Factor(Kind.KERNEL, kernel=kernel)
     return Rule([dims], [kept], partial(order.arg_extreme, kind, dims[axis], axis), native=True)
 
@@ -77,10 +77,10 @@ def _merged(
     shape = operands[0].shape
 
     def merged(dim: int) -> Factor:
-        others = (shape[d] // registry.shard_count(operands[0], d) for d in axes if d != dim)
+        others = (shape[d] // avals.shard_count(operands[0], d) for d in axes if d != dim)
         width = bits.widening(operands[0]) if merge is order.merged_reduction else 1
         share = width / (math.prod(others) or 1)
-        kernel = Kernel("merge", lambda n: [(n - 1) * share] * count, routes.ALL_GATHER)
+        kernel = Kernel("merge", lambda n: [(n - 1) * share] * count, resharding.ALL_GATHER)
         return Factor(Kind.KERNEL, kernel=kernel)
 
     dims, kept = _reduced(operands[0], axes)

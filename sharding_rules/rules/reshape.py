@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Dim, Factor, Rule, parallel_dims, whole
+from sharding_rules.ir.spans import Tiling
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.planning.factors import Dim, Factor, Rule, parallel_dims, whole
-from sharding_rules.planning.spans import Frame
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -91,11 +91,11 @@ def iota(*, results: Results, dimension: int, **_: Any) -> Rule:
         counted, (shape,) = dims[dimension], shards.shapes
         if not shards.axes(counted):
             return shards.bind(shape=shape)
-        frame = shards.frame(counted) or Frame.compact(
+        tiling = shards.tiling(counted) or Tiling.compact(
             result.shape[dimension], shards.count(counted)
         )
         return lax.broadcast_in_dim(
-            shards.rows(counted, frame).astype(result.dtype), shape, (dimension,)
+            shards.rows(counted, tiling).astype(result.dtype), shape, (dimension,)
         )
 
     return Rule([], [dims], local, native=True)

@@ -1,17 +1,18 @@
 """Reads and writes of one window."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Factor, Rule, whole
+from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import halo, slicing
-from sharding_rules.planning.factors import Factor, Rule, whole
-from sharding_rules.planning.spans import Geometry
-from sharding_rules.registry import ShardCount, built_in, register
-from sharding_rules.rules import parts
+from sharding_rules.registry import built_in, register
+from sharding_rules.rules import decompositions
+from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
 @register(built_in("slice"))
@@ -21,11 +22,14 @@ def static_slice(
     start_indices: Sequence[int],
     limit_indices: Sequence[int],
     strides: Sequence[int] | None,
-    shard_count: ShardCount,
     **_: Any,
-) -> Rule:
+) -> Iterator[Rule]:
     """A sliced dim exchanges edges if its axes divide the slice; otherwise its owners read it."""
     ranges = list(map(range, start_indices, limit_indices, strides or [1] * operand.ndim))
+    return (_static_slice(operand, ranges, count) for count in shard_counts(operand))
+
+
+def _static_slice(operand: ShapedArray, ranges: Sequence[range], shard_count: ShardCount) -> Rule:
     kept = [len(rows) / (size or 1) for rows, size in zip(ranges, operand.shape, strict=True)]
     dims, geometries = [], {}
     for dim, (size, rows) in enumerate(zip(operand.shape, ranges, strict=True)):
@@ -58,7 +62,7 @@ def dynamic_slice(
     )
 
 
-@register(built_in("dynamic_update_slice", spelled_out=parts.dynamic_update_slice))
+@register(built_in("dynamic_update_slice", decomposed=decompositions.dynamic_update_slice))
 def dynamic_update_slice(
     operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: Any
 ) -> Rule:
@@ -74,5 +78,5 @@ def dynamic_update_slice(
         local=partial(slicing.dynamic_update_slice, dims),
         leader=0,
         linear=[(0, 1)],
-        heirs={a: b for a, b in zip(patch, dims, strict=True) if a is not b},
+        successors={a: b for a, b in zip(patch, dims, strict=True) if a is not b},
     )

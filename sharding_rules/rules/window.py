@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 
+from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, whole
+from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import bits, halo
-from sharding_rules.kernels.windows import Pooling, scattering_frames
-from sharding_rules.planning.factors import Combine, Factor, Kind, Rule, whole
-from sharding_rules.planning.spans import Geometry
+from sharding_rules.kernels.windows import Pooling, scattering_tilings
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -23,7 +23,7 @@ def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: A
     return Rule([pooling.dims], [result], partial(pooling.reduce, kind), kind, native=True)
 
 
-register(built_in("reduce_window_sum", accumulates=True), partial(monoid, "sum"))
+register(built_in("reduce_window_sum", sums_in_f32=True), partial(monoid, "sum"))
 register(built_in("reduce_window_max"), partial(monoid, "max"))
 register(built_in("reduce_window_min"), partial(monoid, "min"))
 
@@ -92,6 +92,6 @@ def _pooling(
         else:
             extent = (width - 1) * spacing + 1
             geometries[dim] = Geometry(size, pooled.shape[dim], low, dilation, stride, extent)
-            reach = partial(scattering_frames, geometries[dim]) if scatters else None
+            reach = partial(scattering_tilings, geometries[dim]) if scatters else None
             dims.append(halo.factor(geometries[dim], trips, reach=reach))
     return Pooling(dims, geometries)

@@ -6,8 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from sharding_rules import settings
-from sharding_rules.shim import private
+from sharding_rules import private, settings
 
 Fn = Callable[..., Any]
 Undo = Callable[[], None]

@@ -10,10 +10,10 @@ import jax
 import jax.version
 
 from sharding_rules import settings
-from sharding_rules.compiler import pins, roll
 from sharding_rules.diagnostics import source
 from sharding_rules.errors import UnsupportedJaxError, UntestedJaxWarning
 from sharding_rules.shim import patching, table
+from sharding_rules.tracing import pins, roll
 
 _patches = contextlib.ExitStack()
 _holders = 0

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sharding_rules.compiler.moves import Why
 from sharding_rules.shim import patching
 from sharding_rules.shim.hooks import (
     autodiff,
@@ -19,6 +18,7 @@ from sharding_rules.shim.hooks import (
     structs,
 )
 from sharding_rules.shim.hooks.rows import Matching, Whole, Within
+from sharding_rules.tracing.reshards import Why
 
 Version = tuple[int, ...]
 

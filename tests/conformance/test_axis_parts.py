@@ -11,8 +11,8 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
 
 import sharding_rules
+from sharding_rules.ir.mesh import Grid
 from sharding_rules.kernels import positions
-from sharding_rules.planning.layout import Grid
 from sharding_rules.testing import ConformanceTest
 from tests.fuzz import schedules
 from tests.helpers import abstract, collectives, floats, make_mesh

@@ -12,8 +12,8 @@ from jax.experimental import xla_metadata
 from jax.experimental.layout import Layout
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from sharding_rules import private
 from sharding_rules.kernels import platform
-from sharding_rules.shim import private
 from sharding_rules.testing import ConformanceTest, assert_same_values
 from tests.fuzz import schedules
 from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints, make_mesh

@@ -10,13 +10,12 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import sharding_rules
-from sharding_rules.compiler import steps
-from sharding_rules.kernels import placed
-from sharding_rules.planning import spans
-from sharding_rules.planning.layout import Grid
-from sharding_rules.planning.placements import Placement
-from sharding_rules.scheduling import changes, search
-from sharding_rules.scheduling.schedule import Schedule
+from sharding_rules import avals
+from sharding_rules.backend import padding, steps
+from sharding_rules.cost.schedule import Schedule
+from sharding_rules.ir import spans, strategy
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.solve import changes, search
 from sharding_rules.testing import ConformanceTest, assert_same_values, poisoned_padding
 from tests.helpers import XY, collectives, floats, ints
 
@@ -127,10 +126,10 @@ class UnevenTest(ConformanceTest):
     def test_a_few_rows_move_to_an_offset_beyond_int32(self):
         """As they do to be joined to the end of a huge array."""
         near, far = (
-            Placement((("y",),), frames=frames)
-            for frames in ((), (spans.Frame(-3 * 2**30, 2**30, 2**30),))
+            Sharding((("y",),), tilings=tilings)
+            for tilings in ((), (spans.Tiling(-3 * 2**30, 2**30, 2**30),))
         )
-        task = steps.Transport(Grid.of(self.mesh), (4,), near, far)
+        task = steps.Run(strategy.reshard(avals.grid_of(self.mesh), (4,), near, far))
         steps.define()
         with jax.set_mesh(self.mesh):
             mesh = self.mesh.abstract_mesh
@@ -141,7 +140,7 @@ class UnevenTest(ConformanceTest):
             text = jax.jit(move).lower(jax.device_put(floats(4), P("y"))).as_text()
         self.assertIn("<3221225472> : tensor<i64>", text)
 
-    def test_the_garbage_of_one_group_reaches_no_other(self):
+    def test_the_padding_of_one_group_reaches_no_other(self):
         """On a CPU, XLA mixes the groups of this conv in float64."""
 
         def fn(x, w):
@@ -150,12 +149,14 @@ class UnevenTest(ConformanceTest):
 
         def by_groups(graph, typed, frugal):
             chosen = [
-                changes.put(o, o.start, changes.Target(o.sizes.index(7), None), ("y",))
+                changes.Changes(typed.model, o, o.start).put(
+                    changes.Target(o.sizes.index(7), None), ("y",)
+                )
                 if 7 in o.sizes
                 else o.start
                 for o in (op.options for op in graph.ops)
             ]
-            return Schedule(graph, typed.lifetimes, typed.clock, chosen)
+            return Schedule(graph, typed.lifetimes, typed.model, chosen)
 
         self.enter_context(jax.enable_x64(True))
         args = floats(24, 1, 7).astype(np.float64), floats(21, 1, 1).astype(np.float64)
@@ -166,7 +167,7 @@ class UnevenTest(ConformanceTest):
     def test_the_poison_is_there(self):
         """A reduction that forgets its mask gives NaN, so the tests above can fail."""
         fn, shape, spec = CASES["shifted"]
-        with mock.patch.object(placed, "_without_garbage", lambda plan, shards, index, x: x):
+        with mock.patch.object(padding, "masked", lambda strategy, shards, index, x: x):
             with jax.set_mesh(self.mesh):
                 actual = jax.jit(lambda x: fn(x))(jax.device_put(floats(*shape), spec))
         self.assertTrue(np.isnan(actual).all())

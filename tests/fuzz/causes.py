@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 import sharding_rules
+from sharding_rules.avals import to_partition_spec, to_spec
+from sharding_rules.ir.mesh import without
 from sharding_rules.kernels.bits import has_two_bits
-from sharding_rules.planning.layout import to_partition_spec, to_spec, without
 from sharding_rules.testing import assert_same_values
 from tests.fuzz.programs import compile_on, is_narrow, place
 

@@ -5,11 +5,13 @@ from unittest import mock
 
 import numpy as np
 
-from sharding_rules.scheduling import changes, parts, search
-from sharding_rules.scheduling.costs import Costs
-from sharding_rules.scheduling.memory import Lifetimes
-from sharding_rules.scheduling.schedule import Schedule
-from sharding_rules.scheduling.solver import Solver
+from sharding_rules.cost.memory import Lifetimes
+from sharding_rules.cost.schedule import Schedule
+from sharding_rules.solve import search, subaxes
+from sharding_rules.solve.changes import Changes
+from sharding_rules.solve.objective import Objective
+from sharding_rules.solve.problem import Problem
+from sharding_rules.solve.solver import Solver
 
 
 def random_schedule(graph, baseline, frugal, seed):
@@ -17,9 +19,9 @@ def random_schedule(graph, baseline, frugal, seed):
 
     In half of the schedules, every sum along some axes then waits for as long as it may.
     """
-    graph = graph if frugal else parts.with_parts(graph)
+    graph = graph if frugal else subaxes.with_subaxes(graph)
     rng, lifetimes, sets = np.random.default_rng(seed), Lifetimes(graph), search.axis_sets(graph)
-    costs = Costs(graph, lifetimes, baseline.clock)
+    costs = Objective(Problem(graph), lifetimes, model := baseline.model)
     solver = Solver(costs, sets, frugal)
     state = start = costs.state([op.options.start for op in graph.ops])
 
@@ -35,9 +37,11 @@ def random_schedule(graph, baseline, frugal, seed):
             state = allowed(np.where(taken, proposed, state), state, start)
     for axes in sets if not frugal and rng.random() < 0.5 else ():
         pairs = zip(graph.ops, costs.chosen(state), strict=True)
-        waiting = [changes.deferred(op.options, c, axes) if c.choice else c for op, c in pairs]
+        waiting = [
+            Changes(model, op.options, c).deferred(axes) if c.choice else c for op, c in pairs
+        ]
         state = allowed(costs.state(waiting), state, start)
-    return Schedule(graph, lifetimes, baseline.clock, costs.chosen(state))
+    return Schedule(graph, lifetimes, model, costs.chosen(state))
 
 
 @contextlib.contextmanager
@@ -45,6 +49,6 @@ def at_random(seed):
     """Every program that is lowered meanwhile gets a random schedule, even one of a single op."""
     with (
         mock.patch.object(search, "best", lambda *args: random_schedule(*args, seed)),
-        mock.patch("sharding_rules.compiler.programs._is_worth_solving", lambda *_: True),
+        mock.patch("sharding_rules.pipeline._is_worth_solving", lambda *_: True),
     ):
         yield

@@ -7,19 +7,18 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding_rules import settings
-from sharding_rules.compiler import avals, moves, retyping
-from sharding_rules.compiler.moves import Why
-from sharding_rules.shim import private
+from sharding_rules import avals, private, settings
+from sharding_rules.private import ad, ad_util, core, linear_util
 from sharding_rules.shim.hooks import rows, transforms
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import ad, ad_util, core, linear_util
+from sharding_rules.tracing import reshards, retyping
+from sharding_rules.tracing.reshards import Why
 
 
 def _match(x: Any, like: Any, why: Why) -> Any:
     if type(x) in (ad_util.Zero, ad_util.SymbolicZero) and avals.differ_in_sharding(x.aval, like):
         return type(x)(x.aval.update(sharding=like.sharding))
-    return moves.match(x, like, why)
+    return reshards.match(x, like, why)
 
 
 def _types(tree: Any) -> list[Any]:
@@ -60,7 +59,9 @@ def linearized(stock: Fn, jaxpr: Any, in_avals: Any, *args: Any) -> Any:
     The tangents come last, after a number of arguments that varies by version.
     """
     cut = len(args) - len(in_avals.unflatten())
-    return stock(jaxpr, in_avals, *args[:cut], *moves.match_tree(args[cut:], in_avals, Why.TANGENT))
+    return stock(
+        jaxpr, in_avals, *args[:cut], *reshards.match_tree(args[cut:], in_avals, Why.TANGENT)
+    )
 
 
 def check_seeds(stock: Fn, seeds: list[Any], primals: Sequence[Any]) -> None:
@@ -86,14 +87,14 @@ def linear_transpose(stock: Fn, fun: Fn, *primals: Any, **kwargs: Any) -> Any:
     if not any(results):
         return transposed
     return jax.tree_util.Partial(
-        lambda inner, seeds: inner(moves.match_tree(seeds, results, Why.COTANGENT)), transposed
+        lambda inner, seeds: inner(reshards.match_tree(seeds, results, Why.COTANGENT)), transposed
     )
 
 
 def _as_primal_function_typed(out: Any, primal_type: Fn) -> Any:
     with contextlib.suppress(linear_util.StoreException):  # it has not been traced
         if known := primal_type():
-            return moves.match_tree(out, known[1], Why.RESULT)
+            return reshards.match_tree(out, known[1], Why.RESULT)
     return out
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import registry
-from sharding_rules.compiler import avals, inference, moves
-from sharding_rules.compiler.moves import Why
-from sharding_rules.planning.layout import Axes, with_dim, without
-from sharding_rules.shim import private
+from sharding_rules import avals, private, registry
+from sharding_rules.inference import op_types
+from sharding_rules.ir.mesh import Axes, with_dim, without
+from sharding_rules.private import core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import reshards
+from sharding_rules.tracing.reshards import Why
 
 
 def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
@@ -34,10 +34,10 @@ def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
     leader, leading_dim = max(sharded, key=lambda pair: pair[0].size)
     axes = avals.spec_of(leader)[leading_dim]
     for index, dim in enumerate(dims):
-        x = moves.onto_mesh(args[index], leader.sharding.mesh) if isinstance(dim, int) else None
+        x = reshards.onto_mesh(args[index], leader.sharding.mesh) if isinstance(dim, int) else None
         if aval := avals.type_of(x):
             spec = with_dim(without(avals.spec_of(aval), axes), dim % aval.ndim, axes)
-            args[index] = moves.to(x, spec, Why.VMAP)
+            args[index] = reshards.to(x, spec, Why.VMAP)
     return stock(args, dims)
 
 
@@ -47,20 +47,22 @@ def check_unmapped(stock: Fn, axes: Axes | None, args: list[Any], dims: Sequence
     """
     for index, dim in enumerate(dims if axes else ()):
         if dim is None:
-            args[index] = moves.drop_axes(args[index], axes or (), Why.VMAP)
+            args[index] = reshards.drop_axes(args[index], axes or (), Why.VMAP)
     stock(axes, args, dims)
 
 
 def broadcast(stock: Fn, x: Any, sz: Any, axis: int, mesh_axis: Any) -> Any:
     """Hooks `batching.broadcast`. An unmapped value gives up the axes of its new mapped dim."""
     if mesh_axis:
-        x = moves.drop_axes(x, (mesh_axis,) if isinstance(mesh_axis, str) else mesh_axis, Why.VMAP)
+        x = reshards.drop_axes(
+            x, (mesh_axis,) if isinstance(mesh_axis, str) else mesh_axis, Why.VMAP
+        )
     return stock(x, sz, axis, mesh_axis)
 
 
 def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedArray) -> Any:
     """Hooks `_unmap_shaped_array`. Takes vmap's axes off the other dims, so none appears twice."""
-    if axes and dim is not None and (mesh := inference.mesh_of([aval], {})):
+    if axes and dim is not None and (mesh := op_types.mesh_of([aval], {})):
         aval = avals.with_spec(
             aval, mesh, without(avals.spec_of(aval), (axes,) if isinstance(axes, str) else axes)
         )

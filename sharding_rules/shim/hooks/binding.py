@@ -8,24 +8,15 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from sharding_rules import registry, settings
-from sharding_rules.compiler import (
-    avals,
-    inference,
-    libraries,
-    moves,
-    partial_sums,
-    pins,
-    review,
-    roll,
-)
-from sharding_rules.compiler.moves import Why
+from sharding_rules import avals, private, registry, settings
 from sharding_rules.diagnostics import policy
-from sharding_rules.shim import private
+from sharding_rules.inference import libraries, op_types
+from sharding_rules.private import ad, batching, core, pe
 from sharding_rules.shim.hooks import control_flow, transforms
 from sharding_rules.shim.hooks.batching import REDUCERS, reduce_mapped_dims
 from sharding_rules.shim.hooks.transforms import Bind
-from sharding_rules.shim.private import ad, batching, core, pe
+from sharding_rules.tracing import pins, reshards, roll, strict, unreduced
+from sharding_rules.tracing.reshards import Why
 
 _ever_refused: set[str] = set()
 """The names of the primitives that we have typed. Only their ops need a second look."""
@@ -58,7 +49,7 @@ def _evaluate(
         try:
             results, effects = stock(*operands, **params)
         except Exception:  # a typing rule may refuse with any class of error
-            if inference.needs_no_rule(primitive) or not inference.mesh_of(operands, params):
+            if op_types.needs_no_rule(primitive) or not op_types.mesh_of(operands, params):
                 raise
         else:
             if registry.lookup(primitive):
@@ -66,9 +57,9 @@ def _evaluate(
             listed = results if primitive.multiple_results else [results]
             results = libraries.retyped(primitive, operands, listed, params)
             return (results if primitive.multiple_results else results[0]), effects
-    elif not inference.mesh_of(operands, params):
+    elif not op_types.mesh_of(operands, params):
         return stock(*operands, **params)
-    results, effects, _ = inference.typed(primitive, operands, params)
+    results, effects, _ = op_types.typed(primitive, operands, params)
     _ever_refused.add(primitive.name)
     return (results if primitive.multiple_results else results[0]), effects
 
@@ -79,7 +70,7 @@ def _as_jaxs_ops(primitive: Any, args: Sequence[Any], params: dict[str, Any]) ->
     """
     if type(primitive) is not registry.OwnPrimitive or type(core.trace_ctx.trace) in _TRACES:
         return None
-    return moves.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
+    return reshards.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
 
 
 _TRACES = (
@@ -116,10 +107,10 @@ def around(stock: Bind) -> Bind:
         params: dict[str, Any],
         /,
     ) -> Any:
-        if private.STACKS_PARTIAL_SUMS and partial_sums.is_involved(types, params):
+        if private.STACKS_PARTIAL_SUMS and unreduced.is_involved(types, params):
             with core.set_current_trace(trace):
-                if settings.is_active() and inference.is_refused(primitive, types, params):
-                    return partial_sums.bind(primitive, args, params)
+                if settings.is_active() and op_types.is_refused(primitive, types, params):
+                    return unreduced.bind(primitive, args, params)
         if primitive.name in _REBINDERS and settings.is_active():
             with core.set_current_trace(trace):
                 if (results := _REBINDERS[primitive.name](primitive, args, params)) is not None:
@@ -136,12 +127,12 @@ def around(stock: Bind) -> Bind:
                 raise
             results = handler(primitive, trace, args, types, params := repaired)
         if handler is stock:
-            if primitive.name in _ever_refused and inference.is_refused(primitive, types, params):
+            if primitive.name in _ever_refused and op_types.is_refused(primitive, types, params):
                 first = results[0] if primitive.multiple_results else results
                 private.check_on_entry(first, primitive, _require_plugin)
                 if not registry.lookup(primitive):
                     policy.report_missing_rule(primitive)
-            review.op(primitive, types, params)
+            strict.check(primitive, types, params)
         if avals.requested(params) and pins.is_stated_by_user(sys._getframe(1)):
             # An op with a tagged operand runs as it is typed anyway, and so does its transpose.
             if not any(avals.is_tagged(getattr(aval, "sharding", None)) for aval in types):
@@ -197,9 +188,9 @@ def _with_unit_dims_whole(
         if registry.facts_of(primitive).only_moves:
             shape = types[0].shape
         else:
-            shape = inference.unsharded_types(
-                primitive, types, params, sharding.mesh.abstract_mesh
-            )[0][0].shape
+            shape = op_types.unsharded_types(primitive, types, params, sharding.mesh.abstract_mesh)[
+                0
+            ][0].shape
     except private.REFUSALS:  # the caller raises the first error
         return None
     repaired = avals.fit_unit_dims(sharding, shape)

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding_rules import settings
-from sharding_rules.compiler import avals, pins
-from sharding_rules.compiler.moves import Why
-from sharding_rules.planning.layout import to_partition_spec, to_spec, without
+from sharding_rules import avals, settings
+from sharding_rules.avals import to_partition_spec, to_spec
+from sharding_rules.ir.mesh import without
+from sharding_rules.private import api_util, core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import api_util, core
+from sharding_rules.tracing import pins
+from sharding_rules.tracing.reshards import Why
 
 
 def constrain(stock: Fn, x: Any, shardings: Any) -> Any:

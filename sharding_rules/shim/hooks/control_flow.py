@@ -8,10 +8,10 @@ import contextvars
 from collections.abc import Sequence
 from typing import Any
 
-from sharding_rules import registry
-from sharding_rules.compiler import avals, retyping
+from sharding_rules import avals, registry
+from sharding_rules.private import core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import retyping
 
 _waived: contextvars.ContextVar[str | None] = contextvars.ContextVar("waived", default=None)
 """The function, such as "switch", whose check was waived and whose op has yet to be bound."""

@@ -4,32 +4,34 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from sharding_rules.compiler import arrivals, avals, inference, lowering, programs, review
-from sharding_rules.planning.factors import RuleError
-from sharding_rules.shim import private
+from sharding_rules import avals, pipeline, private
+from sharding_rules.backend import auto_arguments, lowering
+from sharding_rules.inference import op_types
+from sharding_rules.ir.rule import RuleError
+from sharding_rules.private import core
+from sharding_rules.reports import program_warnings
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
 
 
 def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
     """Hooks `lower_jaxpr_to_module`, to first schedule a program that has Explicit axes."""
     results = options.get("result_shardings") or ()
-    if programs.mesh_of(jaxpr, results) is None:
+    if pipeline.mesh_of(jaxpr, results) is None:
         return stock(name, jaxpr, **options)
     given, constants = options.get("arg_shardings") or (), options["num_const_args"]
     meshes = [getattr(s, "mesh", None) for s in (*given, *results)]
     devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
     donated = options["donated_args"][constants:]
     try:
-        program = programs.scheduled(jaxpr, results, donated, devices)
-        emitted = arrivals.prepared(program.emitted(), given[constants:], options["platforms"])
-    except (Warning, RuleError, programs.ScheduleError):
+        program = pipeline.scheduled(jaxpr, results, donated, devices)
+        emitted = auto_arguments.prepared(program.emitted, given[constants:], options["platforms"])
+    except (Warning, RuleError, pipeline.ScheduleError):
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own plan
-        programs.report_failure("reading or writing it", error)
+        pipeline.report_failure("reading or writing it", error)
         return stock(name, jaxpr, **options)
-    programs.announce(name, program)
-    review.program(program)
+    pipeline.announce(name, program)
+    program_warnings.program(program)
     return stock(name, emitted, **options)
 
 
@@ -49,7 +51,7 @@ def lower_op(
 
     An op that XLA would refuse, get wrong or gather for is lowered as its plan's `shard_map`.
     """
-    if (results := lowering.lower(primitive, ctx, args, params)) is not None:
+    if (results := lowering.lower_typed(primitive, ctx, args, params)) is not None:
         return tuple(results)
     return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
 
@@ -61,6 +63,6 @@ def partition(
 
     An op that stock would refuse passes through it, to be lowered by its plan.
     """
-    if not inference.is_refused(primitive, avals.of_equation(eqn)[0], eqn.params):
+    if not op_types.is_refused(primitive, avals.of_equation(eqn)[0], eqn.params):
         return stock(cache, primitive, mesh, eqn, args)
     return primitive.bind(*args, **primitive.get_bind_params(eqn.params))

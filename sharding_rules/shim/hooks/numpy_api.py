@@ -11,17 +11,17 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, moves
-from sharding_rules.compiler.moves import Why
-from sharding_rules.compiler.roll import roll_p
+from sharding_rules import avals, private, settings
+from sharding_rules.avals import to_spec
 from sharding_rules.diagnostics import policy
-from sharding_rules.planning.layout import to_spec
+from sharding_rules.inference import op_types
+from sharding_rules.private import core
 from sharding_rules.rules.elementwise import pointwise
-from sharding_rules.shim import private
 from sharding_rules.shim.hooks import rows
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import reshards
+from sharding_rules.tracing.reshards import Why
+from sharding_rules.tracing.roll import roll_p
 
 _is_a_guess = contextvars.ContextVar("is_a_guess", default=False)
 
@@ -39,9 +39,9 @@ def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
 def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedSharding:
     """The sharding that the sum of such arrays would have."""
     result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
-    plan = inference.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
+    plan = op_types.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
     policy.forbid_moves("broadcast", plan, types)
-    return NamedSharding(mesh, plan.result_specs[0])
+    return NamedSharding(mesh, avals.to_partition_spec(plan.results[0].spec))
 
 
 def broadcast_to(stock: Fn, arr: Any, shape: Sequence[int], sharding: Any = None) -> Any:
@@ -123,7 +123,7 @@ def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         with settings.mode("off"), contextlib.suppress(*private.REFUSALS):  # stock's type stands
             (aval,) = jax.make_jaxpr(lambda x: stock(x, shift, None))(a).out_avals
-        return moves.match(roll(stock, a.ravel(), shift, 0).reshape(a.shape), aval, Why.RESULT)
+        return reshards.match(roll(stock, a.ravel(), shift, 0).reshape(a.shape), aval, Why.RESULT)
     dims = [
         np.lib.array_utils.normalize_axis_index(operator.index(d), aval.ndim)
         for d in np.ravel(axis)
@@ -133,7 +133,7 @@ def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
     if not aval.size:
         return a
     if any(isinstance(x, core.Tracer) for x in jax.tree.leaves(shift)) or np.ndim(shift) > 1:
-        return moves.match(stock(moves.clear_dims(a, dims), shift, axis), aval, Why.WHOLE)
+        return reshards.match(stock(reshards.clear_dims(a, dims), shift, axis), aval, Why.WHOLE)
     for dim, step in zip(*np.broadcast_arrays(dims, shift), strict=True):
         a = roll_p.bind(a, shift=int(step), axis=int(dim))
     return a
@@ -149,7 +149,7 @@ def repeat(stock: Fn, a: Any, repeats: Any, axis: Any = None, **kwargs: Any) -> 
     kwargs.pop("out_sharding", None)
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     result, spec = private.repeat(repeats, a, axis=axis, **kwargs), avals.spec_of(core.typeof(a))
-    return moves.to(result, spec, Why.RESULT) if aval.ndim and not spec[axis] else result
+    return reshards.to(result, spec, Why.RESULT) if aval.ndim and not spec[axis] else result
 
 
 def cumulative(
@@ -169,9 +169,9 @@ def attention(stock: Fn, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any
     result, aval = stock(query, key, *args, **kwargs), avals.type_of(query)
     if aval is None or min(aval.ndim, np.ndim(key)) < 2:
         return result
-    if np.shape(key)[-2] % registry.shard_count(aval, -2) == 0:
+    if np.shape(key)[-2] % avals.shard_count(aval, -2) == 0:
         return result
-    return jax.tree.map(lambda x: moves.match(x, aval, Why.RESULT), result)
+    return jax.tree.map(lambda x: reshards.match(x, aval, Why.RESULT), result)
 
 
 def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
@@ -188,7 +188,7 @@ def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
     ):
         spec = list(to_spec(sharding.spec.partitions, x.ndim + 1))
         del spec[axis]
-        x = moves.to(
-            moves.onto_mesh(x, sharding.mesh) if any(spec) else x, tuple(spec), Why.BROADCAST
+        x = reshards.to(
+            reshards.onto_mesh(x, sharding.mesh) if any(spec) else x, tuple(spec), Why.BROADCAST
         )
     return stock(x, *args, **kwargs)

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax
 
-from sharding_rules.compiler import avals, moves
-from sharding_rules.compiler.moves import Why
-from sharding_rules.shim import private
+from sharding_rules import avals, private
+from sharding_rules.private import core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import reshards
+from sharding_rules.tracing.reshards import Why
 
 
 def view_type(stock: Fn, transform: Any, aval: Any) -> Any:
@@ -60,5 +60,5 @@ def write(stock: Fn, array: Any, value: Any, indices: Any, tree: Any) -> Any:
     if (aval := avals.type_of(array)) is None:
         return results
     if isinstance(results, tuple):
-        return results[0], moves.match(results[1], aval, Why.REF)
-    return moves.match(results, aval, Why.REF)
+        return results[0], reshards.match(results[1], aval, Why.REF)
+    return reshards.match(results, aval, Why.REF)

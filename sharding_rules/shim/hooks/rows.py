@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import jax
 
-from sharding_rules.compiler import avals, moves
-from sharding_rules.compiler.moves import Why
+from sharding_rules import avals
+from sharding_rules.private import core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import reshards
+from sharding_rules.tracing.reshards import Why
 
 Call = Mapping[str, Any]
 """A call's arguments by name, defaults included."""
@@ -60,7 +61,7 @@ class Whole:
         given = dict(call.arguments)
         for name, dims in self._dims.items():
             if any(map(avals.type_of, jax.tree.leaves(given[name]))):
-                clear = functools.partial(moves.clear_dims, dims=dims(given), why=self._why)
+                clear = functools.partial(reshards.clear_dims, dims=dims(given), why=self._why)
                 call.arguments[name] = jax.tree.map(clear, given[name])
         return self._finished(stock(*call.args, **call.kwargs), given)
 
@@ -69,9 +70,9 @@ class Whole:
         if not self._then or given.get("out_sharding") or not (aval := avals.type_of(given[name])):
             return result
         if self._then == "restore":
-            return moves.match(result, aval, self._why)
+            return reshards.match(result, aval, self._why)
         axes = [axis for dim in dims(given) for axis in avals.spec_of(aval)[dim]]
-        return moves.drop_axes(result, axes, Why.RESULT)
+        return reshards.drop_axes(result, axes, Why.RESULT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,9 @@ class Matching:
     def __call__(self, stock: Fn, /, *args: Any, **kwargs: Any) -> Any:
         call = bound(stock, args, kwargs)
         types = map(avals.type_of, jax.tree.leaves(call.arguments[self.like]))
-        call.arguments[self.moved] = moves.match_tree(call.arguments[self.moved], types, self.why)
+        call.arguments[self.moved] = reshards.match_tree(
+            call.arguments[self.moved], types, self.why
+        )
         return stock(*call.args, **call.kwargs)
 
 

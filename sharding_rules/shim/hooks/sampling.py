@@ -5,10 +5,10 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
-from sharding_rules.compiler import avals
+from sharding_rules import avals
+from sharding_rules.private import core
 from sharding_rules.shim.hooks import numpy_api
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
 
 
 def sampler_sharding(stock: Fn, out_sharding: Any, name: str, shape: Sequence[int] | None) -> Any:

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from sharding_rules import settings
-from sharding_rules.compiler import avals, moves
-from sharding_rules.compiler.moves import Why
-from sharding_rules.planning.layout import Spec, to_spec, without
+from sharding_rules import avals, settings
+from sharding_rules.avals import to_spec
+from sharding_rules.ir.mesh import Spec, without
+from sharding_rules.private import core
 from sharding_rules.shim.patching import Fn
-from sharding_rules.shim.private import core
+from sharding_rules.tracing import reshards
+from sharding_rules.tracing.reshards import Why
 
 _manual_axes: contextvars.ContextVar[Set[str]] = contextvars.ContextVar("manual_axes")
 
@@ -42,7 +43,7 @@ def move_arguments(stock: Fn, f: Fn, mesh: Any, *args: Any) -> None:
             spec = _argument_spec(aval, wanted, manual, mesh)
             if spec != avals.respecified(aval, avals.spec_of(aval)):
                 x = x if is_placed else jax.reshard(x, NamedSharding(mesh, jax.P()))
-                arguments[index] = moves.move(x, spec, Why.SHARD_MAP)
+                arguments[index] = reshards.move(x, spec, Why.SHARD_MAP)
 
 
 def _argument_spec(aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh: Any) -> jax.P:

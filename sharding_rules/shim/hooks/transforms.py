@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from sharding_rules import registry, settings
-from sharding_rules.compiler import avals, inference, moves, review
-from sharding_rules.compiler.moves import Why
-from sharding_rules.shim import private
-from sharding_rules.shim.private import batching, core
+from sharding_rules import avals, private, registry, settings
+from sharding_rules.inference import op_types
+from sharding_rules.private import batching, core
+from sharding_rules.tracing import reshards, strict
+from sharding_rules.tracing.reshards import Why
 
 Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Any]], Any]
 
@@ -20,12 +20,12 @@ will_move_tangents = contextvars.ContextVar("will_move_tangents", default=False)
 
 def _expected(
     primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
-) -> inference.Typed | None:
+) -> op_types.Typed | None:
     """The op's types without the transform; None if the transform's rule has the last word."""
-    if not registry.rule_of(primitive) or not inference.mesh_of(types, params):
+    if not registry.rule_of(primitive) or not op_types.mesh_of(types, params):
         return None
     try:
-        return inference.typed(primitive, types, params)
+        return op_types.typed(primitive, types, params)
     except private.REFUSALS + private.COLLECTIVE_ERRORS:  # the transform's rule raises it again
         return None
 
@@ -75,14 +75,14 @@ def batched(
     with core.set_current_trace(trace):
         if hidden:
             if not registry.facts_of(primitive).only_moves:
-                args = [moves.drop_axes(x, hidden, Why.VMAP) for x in args]
+                args = [reshards.drop_axes(x, hidden, Why.VMAP) for x in args]
             types, params = [core.typeof(x) for x in args], avals.not_requesting(params, hidden)
         if (expected := _expected(primitive, types, params)) is None:
             return stock(primitive, trace, args, types, params)
         if expected.chosen:
-            review.op(primitive, types, params)
-            specs = zip(args, expected.chosen.operands, strict=True)
-            args = [moves.to(x, spec, Why.OPERAND) for x, spec in specs]
+            strict.check(primitive, types, params)
+            specs = zip(args, expected.chosen.inner_operands, strict=True)
+            args = [reshards.to(x, inner.spec, Why.OPERAND) for x, inner in specs]
             types = [core.typeof(x) for x in args]
     try:
         results = stock(primitive, trace, args, types, params)
@@ -125,7 +125,7 @@ def _retyped(
     primitive: core.Primitive,
     trace: Any,
     results: Any,
-    expected: inference.Typed,
+    expected: op_types.Typed,
     is_off: Callable[..., bool],
 ) -> Any:
     """The results, each resharded to its expected type if it `is_off`."""
@@ -135,7 +135,7 @@ def _retyped(
     for index, like in enumerate(expected.results):
         if is_off(given[index], like):
             with core.set_current_trace(trace):
-                given[index] = moves.move(given[index], like.sharding.spec, Why.RESULT)
+                given[index] = reshards.move(given[index], like.sharding.spec, Why.RESULT)
     return given if primitive.multiple_results else given[0]
 
 

@@ -1,0 +1,1 @@
+"""From a schedule to a jaxpr, and from each of its strategies to a `shard_map`."""

@@ -1,0 +1,172 @@
+"""Writes a schedule as a jaxpr with the program's own inputs and outputs.
+
+Every value in it is an evenly sharded array that stores the blocks of its sharding. An op that
+runs as it was typed keeps its equation.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+
+from sharding_rules import avals, keys, private
+from sharding_rules.backend import steps
+from sharding_rules.cost.schedule import Schedule
+from sharding_rules.frontend import op_options
+from sharding_rules.frontend.structure import Body, Constant, Control, Reading, Slot
+from sharding_rules.ir import strategy as strategies
+from sharding_rules.ir.options import Role
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.private import Aval, ClosedJaxpr, Params, core, source_info_util
+
+Source = source_info_util.SourceInfo | None
+
+
+def emit(reading: Reading, schedule: Schedule, params: Mapping[int, Params]) -> ClosedJaxpr:
+    """Returns the scheduled program. `params` has new parameters for the calls left closed."""
+    steps.define()
+    return _Emitter(reading, schedule, params).program()
+
+
+class _Emitter:
+    def __init__(self, reading: Reading, schedule: Schedule, params: Mapping[int, Params]) -> None:
+        self._reading, self._schedule, self._params = reading, schedule, params
+        self._graph, self._mesh = reading.graph, reading.mesh
+        self._atoms: dict[int, core.Atom] = dict(reading.constants)  # type: ignore[arg-type]
+        self._copies: dict[tuple[int, Sharding], core.Var] = {}
+        self._hoisted = private.hoisted(reading.top.jaxpr)
+        self._eqns: list[core.JaxprEqn] = []
+        self._stored = functools.cache(self._stored_type)
+        self._body = functools.cache(self._new_body)  # the calls of a shared body get one jaxpr
+        with jax.sharding.use_abstract_mesh(self._mesh), private.annotated((None, None)):
+            self._context = core.current_jaxpr_eqn_context()
+
+    def program(self) -> ClosedJaxpr:
+        """JAX has already listed the constants that it will pass, so their order must hold."""
+        jaxpr = self._body(self._reading.top)
+        if list(private.hoisted(jaxpr)) != list(self._hoisted):
+            for value, aval in self._hoisted.values():
+                self._step(Constant(value), [], [core.Var(aval)], None)
+            body = private.opened(jaxpr)
+            jaxpr = private.closed_like(jaxpr, body.replace(eqns=[*self._eqns, *body.eqns]))
+        if list(private.hoisted(jaxpr)) != list(self._hoisted):
+            raise RuntimeError("The scheduled program does not have the program's constants.")
+        return jaxpr
+
+    def _new_body(self, body: Body) -> ClosedJaxpr:
+        outer, self._eqns = self._eqns, []
+        inputs = list(map(self._define, body.inputs))
+        for step in body.steps:
+            self._control(step) if isinstance(step, Control) else self._op(step)
+        original = private.opened(body.jaxpr)
+        outputs = [
+            self._operand(slot, atom.aval, is_exact=body is not self._reading.top)
+            for slot, atom in zip(body.outputs, original.outvars, strict=True)
+        ]
+        jaxpr = original.replace(
+            invars=inputs, outvars=outputs, eqns=self._eqns, debug_info=original.debug_info
+        )
+        self._eqns = outer
+        return private.closed_like(body.jaxpr, jaxpr)
+
+    def _control(self, control: Control) -> None:
+        eqn = control.eqn
+        operands = [
+            self._operand(slot, atom.aval, is_exact=True)
+            for slot, atom in zip(control.operands, eqn.invars, strict=True)
+        ]
+        bodies = {
+            name: tuple(map(self._body, held)) if isinstance(held, tuple) else self._body(held)
+            for name, held in control.bodies.items()
+        }
+        results = list(map(self._define, control.results))
+        self._eqns.append(eqn.replace(operands, results, params={**eqn.params, **bodies}))
+
+    def _op(self, number: int) -> None:
+        op, strategy = self._graph.ops[number], self._schedule.chosen[number]
+        if (eqn := self._reading.origins[number].eqn) is None:
+            constant = self._reading.constants[op.results[0]]
+            assert isinstance(constant, Constant)
+            self._step(constant, [], [self._define(op.results[0])], None)
+            return
+        operands = [self._operand((number, i), atom.aval) for i, atom in enumerate(eqn.invars)]
+        if op.options.role is Role.BOUNDARY and strategy.choice:  # a reshard that is not a pin
+            self._atoms[op.results[0]] = operands[0]
+            return
+        results, typed = list(map(self._define, op.results)), op.options.typed
+        is_as_typed = (strategy.operands, strategy.results) == (typed.operands, typed.results)
+        if strategy is typed or (
+            is_as_typed and not any((*typed.operand_steps, *typed.result_steps))
+        ):
+            params = dict(self._params.get(number, eqn.params))
+            self._eqns.append(eqn.replace(operands, results, params=params))
+        else:
+            task = steps.Run(strategy, eqn.primitive, keys.Params(eqn.params))
+            self._step(task, operands, results, eqn.source_info, eqn.ctx)
+
+    def _define(self, value: int) -> core.Var:
+        aval = self._stored(self._reading.types[value], self._schedule.sharding(value))
+        self._atoms[value] = var = core.Var(aval)
+        return var
+
+    def _stored_type(self, aval: Aval, sharding: Sharding) -> Aval:
+        """The type of the array that stores a value of type `aval` in a sharding."""
+        tensor, grid = op_options.tensor_on(self._mesh, aval), self._graph.grid
+        if sharding == Sharding.of(grid, tensor.sharding.spec):
+            return aval
+        shape, spec = sharding.stored(grid, tensor.shape)
+        return aval.update(shape=shape, sharding=jax.NamedSharding(self._mesh, avals.tagged(spec)))
+
+    def _operand(self, slot: Slot, aval: Aval, is_exact: bool = False) -> core.Atom:
+        """An op's operand of type `aval`, resharded as the op needs it.
+
+        Types that differ only in their mesh or in axes of size 1 are sharded alike. An operand
+        that `is_exact` is given the very type all the same.
+        """
+        number, index = slot
+        use = self._graph.ops[number].operands[index]
+        target = self._schedule.chosen[number].operands[index]
+        atom = self._atoms[use.value] if use else self._reading.literals[slot]
+        source = self._schedule.sharding(use.value) if use else Sharding(())
+        if source != target:
+            key = use.value if use else -1, target
+            if use is None or key not in self._copies:
+                self._copies[key] = core.Var(self._stored(aval, target))
+                task = steps.Run(strategies.reshard(self._graph.grid, aval.shape, source, target))
+                origin = self._source_of(number, use and use.value, source)
+                self._step(task, [atom], [self._copies[key]], origin)
+            atom = self._copies[key]
+        if is_exact and atom.aval != (wanted := self._stored(aval, target)):
+            self._step(None, [atom], [atom := core.Var(wanted)], None)
+        return atom
+
+    def _source_of(self, consumer: int, value: int | None, sharding: Sharding) -> Source:
+        """A reshard takes its consumer's line; a reduction or a result takes its producer's."""
+        origins = self._reading.origins
+        eqns = [origins[consumer].eqn]
+        if value is not None:
+            producer = origins[self._graph.values[value].producer].eqn
+            eqns.insert(0 if sharding.partial else 1, producer)
+        return next((eqn.source_info for eqn in eqns if eqn), None)
+
+    def _step(
+        self,
+        task: steps.Task,
+        operands: Sequence[core.Atom],
+        results: list[core.Var],
+        source: Source,
+        context: core.JaxprEqnContext | None = None,
+    ) -> None:
+        hoisted = isinstance(task, Constant) and self._hoisted.get(id(task.value))
+        params = {
+            "task": task,
+            "mesh": self._mesh,
+            "types": tuple(var.aval for var in results),
+            "holder": private.holder(*hoisted) if hoisted else None,
+        }
+        effects, context = core.no_effects, context or self._context
+        self._eqns.append(
+            core.new_jaxpr_eqn(
+                list(operands), results, steps.step_p, params, effects, source, context
+            )
+        )

@@ -1,1 +1,0 @@
-"""Jaxprs in and out: typing an op, and lowering it as its plan says."""

@@ -1,0 +1,104 @@
+"""Which values take memory on a device, and for how long."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sharding_rules.cost.model import FUSED_SHARE, GENERATED_SHARE
+from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.options import Role
+from sharding_rules.ir.sharding import Sharding
+
+
+class Lifetimes:
+    """What XLA is expected to fuse and to keep in memory, whatever the shardings.
+
+    Attributes:
+        shares: For each op, the parts of its arithmetic and of its bytes that it is charged for.
+        held: The values that take memory of their own.
+        ends: For each value, the last time that it is needed.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        consumers: list[list[int]] = [[] for _ in graph.values]
+        for number, op in enumerate(graph.ops):
+            for use in filter(None, op.operands):
+                consumers[use.value].append(number)
+        is_fused = [False] * len(graph.ops)
+        self.ends = ends = [value.lasts for value in graph.values]
+        for number, op in reversed(list(enumerate(graph.ops))):
+            is_light = op.options.role is Role.LIGHT and len(op.results) == 1
+            is_fused[number] = is_light and _fuses(graph, number, consumers[op.results[0]])
+            # A fused op reads its operands when its consumers run.
+            done = ends[op.results[0]] if is_fused[number] else 0
+            for use in filter(None, op.operands):
+                ends[use.value] = max(ends[use.value], use.last, done)
+        # A generated op is fused and made of scalars alone, as a fill or a mask is.
+        is_generated: list[bool] = []
+        for op, fused in zip(graph.ops, is_fused, strict=True):
+            arrays = (graph.values[use.value] for use in op.operands if use)
+            is_generated.append(
+                fused and all(not x.shape or is_generated[x.producer] for x in arrays)
+            )
+        self.shares = [
+            (GENERATED_SHARE, GENERATED_SHARE) if generated else (1, FUSED_SHARE if fused else 1)
+            for fused, generated in zip(is_fused, is_generated, strict=True)
+        ]
+        values = enumerate(graph.values)
+        self.held = [
+            n for n, value in values if value.holds_memory and not is_fused[value.producer]
+        ]
+
+
+def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:
+    """XLA fuses a light op into its one consumer, or into all if its operands are smaller."""
+    options = graph.ops[number].options
+    if not all(graph.ops[c].options.role in (Role.LIGHT, Role.REDUCING) for c in consumers):
+        return False
+    is_single = len(set(consumers)) == 1
+    return is_single or sum(x.nbytes for x in options.operands) <= options.results[0].nbytes
+
+
+class Buffer(NamedTuple):
+    """A value, or a resharded copy of one, with its bytes on a device and when it takes them."""
+
+    value: int
+    sharding: Sharding
+    bytes: float
+    first: int
+    last: int
+    is_copy: bool = False
+
+
+class Usage:
+    """One device's memory over a run of the program.
+
+    Attributes:
+        timeline: The bytes in use at each op. A repeat of a shared call has its region's most.
+        peak: The largest of those.
+        peak_times: When that is: one time, and for a repeat of a call also the time within it.
+    """
+
+    def __init__(self, graph: Graph, buffers: list[Buffer]) -> None:
+        self._buffers, length = buffers, len(graph.ops) + 2
+        sizes, firsts, lasts = np.reshape([buffer[2:5] for buffer in buffers], (-1, 3)).T
+        changes = np.bincount(firsts.astype(int), sizes, length)
+        changes -= np.bincount(lasts.astype(int) + 1, sizes, length)
+        self.timeline = timeline = np.cumsum(changes, dtype=float)[:-1]
+        for time, region in graph.repeats.items():
+            timeline[time] += timeline[region.start : region.end].max() - timeline[region.start - 1]
+        self.peak, self._starts = math.ceil(timeline.max()), [0]
+        self.peak_times = [int(timeline.argmax())]
+        while inner := graph.repeats.get(self.peak_times[-1]):
+            self._starts.append(inner.start)
+            self.peak_times.append(inner.start + int(timeline[inner.start : inner.end].argmax()))
+
+    def at_peak(self) -> list[Buffer]:
+        """Returns the buffers that are in use at the peak."""
+        return [
+            buffer
+            for start, time in zip(self._starts, self.peak_times, strict=True)
+            for buffer in self._buffers
+            if start <= buffer.first <= time <= buffer.last
+        ]

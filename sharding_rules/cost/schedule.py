@@ -1,0 +1,155 @@
+"""A strategy for every op, and what follows from that: the reshards, the time and the memory."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from sharding_rules.cost.memory import Buffer, Lifetimes, Usage
+from sharding_rules.cost.model import CostModel, ReshardCost, Time, block_bytes
+from sharding_rules.ir.graph import Graph, Region
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.strategy import Strategy, Transfer
+
+
+class Reshard(NamedTuple):
+    """An edge on which a value goes from its producer's sharding to one that some ops need.
+
+    Attributes:
+        op: The first op that needs it, as its operand `operand`.
+        first: When it is made.
+        last: When it is last used.
+    """
+
+    value: int
+    source: Sharding
+    target: Sharding
+    cost: ReshardCost
+    op: int
+    operand: int
+    first: int
+    last: int
+
+
+class Totals(NamedTuple):
+    """The time of one run of a program, and the bytes that a device receives in it."""
+
+    time: Time
+    bytes: float
+
+
+class Schedule:
+    """How a program runs. Its figures are for one device and one run of the program."""
+
+    def __init__(
+        self, graph: Graph, lifetimes: Lifetimes, model: CostModel, chosen: Sequence[Strategy]
+    ) -> None:
+        self.graph, self.lifetimes, self.model, self.chosen = graph, lifetimes, model, chosen
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether each op runs by itself, between the shardings in its types."""
+        return all(strategy.choice is None for strategy in self.chosen)
+
+    def sharding(self, value: int) -> Sharding:
+        """Returns the sharding that a value's producer gives it."""
+        held = self.graph.values[value]
+        return self.chosen[held.producer].results[held.index]
+
+    @functools.cached_property
+    def reshards(self) -> list[Reshard]:
+        """They are in program order. One serves all the ops that need a value in one sharding."""
+        graph, found = self.graph, dict[Hashable, Reshard]()
+        for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
+            for index, use in enumerate(op.operands):
+                if not use or (source := self.sharding(use.value)) == strategy.operands[index]:
+                    continue
+                value, target = graph.values[use.value], strategy.operands[index]
+                key = (use.value, target) if use.is_shared else (number, index)
+                if earlier := found.get(key):
+                    first, last = min(earlier.first, use.first), max(earlier.last, use.last)
+                    found[key] = earlier._replace(first=first, last=last)
+                else:
+                    cost = self.model.reshard(
+                        graph.grid, value.shape, value.itemsize, source, target
+                    )
+                    found[key] = Reshard(use.value, source, target, cost, number, index, *use[1:3])
+        return list(found.values())
+
+    @functools.cached_property
+    def own_transfers(self) -> list[list[Transfer]]:
+        """Each op's collectives, less what an earlier op has fetched: XLA does that only once."""
+        found, fetched = [], set()
+        for op, strategy in zip(self.graph.ops, self.chosen, strict=True):
+            found.append(own := list[Transfer]())
+            for transfer in strategy.transfers:
+                use = None if transfer.operand is None else op.operands[transfer.operand]
+                key = use and (use.value, transfer._replace(operand=0))
+                if key is None or key not in fetched:
+                    own.append(transfer)
+                    fetched.add(key)
+        return found
+
+    def flops(self, number: int) -> float:
+        """Returns the arithmetic of one run of an op."""
+        cost = self.model.op(self.graph.ops[number].options, self.chosen[number])
+        return cost.flops * self.lifetimes.shares[number][0]
+
+    def time(self, number: int) -> Time:
+        """Returns the time of one run of an op, without the reshards on its edges."""
+        strategy, own = self.chosen[number], self.own_transfers[number]
+        flops, touched, waiting = self.model.op(self.graph.ops[number].options, strategy)
+        if len(own) < len(strategy.transfers):
+            waiting = self.model.communication(own)
+        computed, written = self.lifetimes.shares[number]
+        return Time(self.model.arithmetic(flops * computed, touched * written), waiting)
+
+    @functools.cached_property
+    def _by_region(self) -> dict[Region, list[float]]:
+        """For one run of each region: seconds of arithmetic, of communication, and bytes."""
+        graph, found = self.graph, dict[Region, list[float]]()
+        ops = ((op.region, self.time(n), self.own_transfers[n]) for n, op in enumerate(graph.ops))
+        edges = (
+            (graph.values[r.value].region, r.cost.time, r.cost.transfers) for r in self.reshards
+        )
+        for region, time, transfers in (*ops, *edges):
+            sums = found.setdefault(region, [0, 0, 0])
+            sums[0] += time.arithmetic
+            if transfers:
+                sums[1] += time.communication
+                sums[2] += sum(transfer.bytes for transfer in transfers)
+        return found
+
+    def totals(self, as_reported: bool = False) -> Totals:
+        """Returns the sums over the program. A report counts a loop of unknown length once."""
+        rows = self._by_region.items()
+        arithmetic, communication, size = (
+            sum(row[column] * (r.count if as_reported else r.runs) for r, row in rows)
+            for column in range(3)
+        )
+        return Totals(Time(arithmetic, communication), size)
+
+    @property
+    def seconds(self) -> float:
+        """The time of one run, as the solver counts it."""
+        return self.totals().time.total
+
+    @functools.cached_property
+    def memory(self) -> Usage:
+        """The bytes in use at each op."""
+        return Usage(self.graph, list(self._buffers()))
+
+    def _buffers(self) -> Iterator[Buffer]:
+        graph, grid, ends = self.graph, self.graph.grid, self.lifetimes.ends
+        size_of = functools.cache(functools.partial(block_bytes, grid))
+        for number in self.lifetimes.held:
+            value, sharding = graph.values[number], self.sharding(number)
+            size = size_of(value.shape, value.itemsize, sharding)
+            yield Buffer(number, sharding, size, value.born, ends[number])
+        for edge in self.reshards:
+            yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, edge.last, True)
+        for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
+            for index in strategy.moved_operands if strategy.transfers else ():
+                if use := op.operands[index]:  # a typed op holds what it has resharded
+                    tensor, spec = strategy.op.operands[index], strategy.inner_operands[index].spec
+                    size = tensor.nbytes / strategy.op.grid.shards(spec)
+                    yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, True)

@@ -1,0 +1,199 @@
+"""From an equation to the `Options` that the solver has for it."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from sharding_rules import avals, keys, private, registry
+from sharding_rules.inference import op_types
+from sharding_rules.ir.mesh import Grid, Spec
+from sharding_rules.ir.options import Limits, Options, Role
+from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims, whole_dims
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.variant import Tensor, Work
+from sharding_rules.kernels import blocks
+from sharding_rules.private import Aval, core, util
+
+Avals = tuple[Aval, ...]
+
+_SUMMABLE = ("bfloat16", "float32", "float64", "complex64", "complex128")
+"""The dtypes whose range is wide enough for a sum to be left partial."""
+
+
+def is_placeable(aval: Aval, mesh: AbstractMesh) -> bool:
+    """Whether the schedule may shard a value of this type as it likes."""
+    if not _is_static_array(aval):
+        return False
+    if not aval.sharding.mesh.empty and avals.explicit_mesh([aval]) != mesh:
+        return False
+    is_plain = aval.memory_space is jax.memory.Space.Device and not private.has_layout(aval)
+    has_bytes = aval.size and hasattr(aval.dtype, "itemsize") and aval.dtype != jax.dtypes.float0
+    return bool(is_plain and has_bytes and not avals.is_tagged(aval.sharding))
+
+
+def is_unconstrained(context: core.JaxprEqnContext, mesh: AbstractMesh) -> bool:
+    """Whether nothing in an op's context ties it to its types, as `no_collectives` does."""
+    with context.manager:
+        present = jax.sharding.get_abstract_mesh()
+        on_mesh = present.empty or present == mesh
+        return on_mesh and not private.forbidden_axes() and private.annotations()[1] is None
+
+
+class Known(enum.IntEnum):
+    """What is known of an operand's value, as far as partial sums care."""
+
+    NOTHING = enum.auto()
+    ZERO = enum.auto()
+    """It is +0 throughout."""
+    SHRINKS = enum.auto()
+    """It is a literal, by which the op cannot scale anything up."""
+
+
+def known_of(literal: core.Literal, facts: registry.Facts) -> Known:
+    """Returns what a literal does to the operand that an op with these facts scales by it."""
+    if not jnp.issubdtype(getattr(literal.aval, "dtype", bool), jnp.inexact):
+        return Known.NOTHING
+    number = complex(literal.val)
+    if facts.divides:
+        number = 1 / number if number else math.inf
+    return Known.SHRINKS if abs(number.real) + abs(number.imag) <= 1 else Known.NOTHING
+
+
+def tensor_on(mesh: AbstractMesh, aval: Aval) -> Tensor:
+    """Returns a type as a tensor. What is not an array on `mesh` counts as replicated."""
+    if not _is_static_array(aval):
+        return Tensor((), 0, Sharding(()))
+    spec = avals.spec_of(aval) if aval.sharding.mesh == mesh else ((),) * aval.ndim
+    return Tensor(tuple(map(int, aval.shape)), getattr(aval.dtype, "itemsize", 0), Sharding(spec))
+
+
+def _is_static_array(aval: Aval) -> bool:
+    return type(aval) is core.ShapedArray and core.is_constant_shape(aval.shape)
+
+
+def _sides(
+    mesh: AbstractMesh, operands: Sequence[Aval], results: Sequence[Aval]
+) -> tuple[Grid, list[Tensor], list[Tensor]]:
+    before, after = ([tensor_on(mesh, aval) for aval in side] for side in (operands, results))
+    return avals.grid_of(mesh), before, after
+
+
+def fixed(mesh: AbstractMesh, operands: Avals, results: Avals) -> Options:
+    """Returns the options of a boundary whose values are sharded as their types say."""
+    return Options(*_sides(mesh, operands, results), Role.BOUNDARY)
+
+
+@util.cache(max_size=4096)
+def of_boundary(
+    mesh: AbstractMesh, operands: Avals, results: Avals, is_free: bool, defers: bool
+) -> Options:
+    """Returns the options of a region's boundary. A scan's stacked arrays have one more dim."""
+    if not is_free or not all(is_placeable(aval, mesh) for aval in operands + results):
+        return fixed(mesh, operands, results)
+    shared = [Factor() for _ in range(min(aval.ndim for aval in operands + results))]
+    before, after = (
+        [whole_dims(x.ndim - len(shared)) + shared for x in side] for side in (operands, results)
+    )
+    rule = Rule(before, after, linear=[tuple(range(len(operands)))])
+    limits = Limits(deferring=defers and operands[0].dtype.name in _SUMMABLE)
+    return Options(*_sides(mesh, operands, results), Role.BOUNDARY, None, [rule], limits)
+
+
+def of_uneven_pin(mesh: AbstractMesh, aval: core.ShapedArray, spec: Spec) -> Options:
+    """Returns the options of a value that must be on the axes of `spec`, in any tiling."""
+    dims = [parallel_dims(aval)]
+    rules, limits = [Rule(dims, dims)], Limits(pinned=spec)
+    return Options(*_sides(mesh, [aval], [aval]), Role.BOUNDARY, None, rules, limits)
+
+
+def of_statement(mesh: AbstractMesh, grid: Grid, aval: Aval, has_operand: bool) -> Options:
+    """Returns the options of an argument, a result or a pin that may have any type's sharding."""
+    dims, tensors = [parallel_dims(aval)], [tensor_on(mesh, aval)]
+    limits, rule = Limits(uneven=False, is_statement=True), Rule(dims * has_operand, dims)
+    return Options(grid, tensors * has_operand, tensors, Role.BOUNDARY, None, [rule], limits)
+
+
+def without_rule(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options:
+    """Returns the options of an op that has no rule, and so runs as it is typed."""
+    operands, results = avals.of_equation(eqn)
+    with eqn.ctx.manager:
+        typed = op_types.strategy_of(eqn.primitive, operands, results, eqn.params)
+    return Options(*_sides(mesh, operands, results), Role.HEAVY, typed)
+
+
+@util.cache(max_size=4096)
+def with_rule(
+    mesh: AbstractMesh,
+    primitive: core.Primitive,
+    operands: Avals,
+    results: Avals,
+    key: keys.Params,
+    known: tuple[Known, ...],
+    is_free: bool,
+    context: core.JaxprEqnContext,
+) -> Options:
+    """Returns the options of an op that has a rule, which are its own for each set of arguments.
+
+    `known` says what is known of each operand's value. The op runs as typed unless it `is_free`.
+    """
+    params, sides, entry = dict(key), _sides(mesh, operands, results), registry.lookup(primitive)
+    assert entry and entry.rule
+    typed = op_types.strategy_of(primitive, operands, results, params)
+    is_static = all(map(_is_static_array, operands + results))
+    work = op_types.work_of(primitive, operands, results, params) if is_static else Work()
+    if not all(is_placeable(aval, mesh) for aval in operands + results):
+        return Options(*sides, Role.HEAVY, typed, work=work)
+    distinct: dict[str, Rule] = {}  # variants that print alike relate the same dims the same way
+    for rule in registry.variants(entry.rule, entry.name, operands, results, params):
+        distinct.setdefault(str(rule), rule)
+    rules = list(distinct.values())
+    role = Role.BOUNDARY if entry.facts.only_moves else _role(rules[0], work)
+    is_drawn = entry.facts.by_position and private.config.threefry_partitionable.value
+    is_known = rules[0].combine != "compiler" or is_drawn
+    if not is_free or not is_known or params.get("reduction_order") is not None:
+        return Options(*sides, role, typed, work=work)
+    linear = _deferrable(rules[0], operands, results, known)
+    rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
+    # What a user's kernel makes of padding is unknown, and random bits go by their place.
+    # Padding is masked with zeros, which one dtype lacks.
+    has_zero = all(blocks.has_zero(x.dtype) for x in operands)
+    limits = Limits(
+        uneven=entry.origin == "built-in" and not is_drawn and has_zero,
+        deferring=bool(linear),
+        adds=entry.facts.adds,
+        starts_at_zero=entry.facts.adds and known[0] is Known.ZERO,
+    )
+    return Options(*sides, role, typed, rules, limits, work)
+
+
+def _role(rule: Rule, work: Work) -> Role:
+    if not rule.native or work.flops:
+        return Role.HEAVY
+    held = {factor for result in rule.results for dim in result for factor in factors_of(dim)}
+    reduces = any(f.kind is not Kind.WHOLE and f not in held for f in rule.factors)
+    return Role.REDUCING if reduces else Role.LIGHT
+
+
+def _deferrable(
+    rule: Rule, operands: Avals, results: Avals, known: Sequence[Known]
+) -> Sequence[int]:
+    """The operands through which partial sums can pass with the same result, up to rounding.
+
+    That rules out a narrower dtype, and a factor that may be above 1: a device's term can
+    overflow where the sum does not.
+    """
+    for group in rule.linear:
+        dtypes = [operands[index].dtype for index in group]
+        if not all(dtype.name in _SUMMABLE for dtype in [*dtypes, *(x.dtype for x in results)]):
+            continue
+        if jnp.finfo(results[0].dtype).bits < max(jnp.finfo(dtype).bits for dtype in dtypes):
+            continue
+        scales = (i for i, x in enumerate(operands) if jnp.issubdtype(x.dtype, jnp.inexact))
+        if all(index in group or known[index] is Known.SHRINKS for index in scales):
+            return group
+    return ()

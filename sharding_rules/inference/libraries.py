@@ -1,0 +1,50 @@
+"""Other libraries' primitives that are lowered as a JAX function.
+
+Such a primitive often types its results by shape and dtype alone, which reads as replicated and
+has every result gathered. The function that it is lowered as knows better.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from sharding_rules import avals, private, registry
+from sharding_rules.inference import op_types
+from sharding_rules.private import core
+
+
+def body(
+    primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]
+) -> Any | None:
+    """The closed jaxpr that another library's op on Explicit axes is lowered as, if any."""
+    if registry.lookup(primitive) or not avals.explicit_mesh(operands):
+        return None
+    if primitive in private.jax_primitives() or not (fn := private.lowered_function(primitive)):
+        return None
+    return jax.make_jaxpr(lambda *args: fn(*args, **params))(*operands)
+
+
+def retyped(
+    primitive: core.Primitive,
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    params: Mapping[str, Any],
+) -> Sequence[Any]:
+    """`results`, as the op's own rule typed them, with its body's shardings if they state none."""
+    if not op_types.mesh_of(operands, params) or not any(map(_is_sharded, operands)):
+        return results
+    if not all(type(r) is core.ShapedArray and not _is_sharded(r) for r in results):
+        return results
+    if not any(r.ndim for r in results) or (traced := body(primitive, operands, params)) is None:
+        return results
+    if [r.shape for r in results] != [r.shape for r in traced.out_avals]:
+        return results
+    return [
+        result.update(sharding=found.sharding) if _is_sharded(found) else result
+        for result, found in zip(results, traced.out_avals, strict=True)
+    ]
+
+
+def _is_sharded(aval: core.ShapedArray) -> bool:
+    return any(avals.spec_of(aval)) or avals.is_tagged(aval.sharding)

@@ -1,0 +1,244 @@
+"""The types and the plan of one op.
+
+Where stock JAX types an op, that type stands. Where it refuses for the sake of sharding, the
+planner chooses. Either way the op stays in the jaxpr as it was bound, and `lowering` carries
+out the plan that leads from its operands' types to its results'.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, AxisType
+
+from sharding_rules import avals, keys, private, registry
+from sharding_rules.inference import planner, reasons
+from sharding_rules.ir.rule import Rule, whole_dims
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.ir.variant import Variant, Work, linear_operands
+from sharding_rules.kernels import bits
+from sharding_rules.private import Aval, Params, core, util
+from sharding_rules.registry import RuleFn
+
+Avals = tuple[core.ShapedArray, ...]
+
+
+class Typed(NamedTuple):
+    """An op's result types. `chosen` is the plan behind them, or None if they are stock's."""
+
+    results: Avals
+    effects: Any
+    chosen: Strategy | None
+
+
+def mesh_of(types: Sequence[Any], params: Params) -> AbstractMesh | None:
+    """The mesh on which an op with these types is planned; None leaves it to stock."""
+    mesh, context = avals.explicit_mesh(types), jax.sharding.get_abstract_mesh()
+    if mesh is None and context.explicit_axes and types:
+        plain = all(type(t) is core.ShapedArray and t.sharding.mesh.empty for t in types)
+        mesh = context if plain and all(core.is_constant_shape(t.shape) for t in types) else None
+    if params.get("reduction_order") is not None or not (context.empty or context == mesh):
+        return None
+    return mesh
+
+
+def needs_no_rule(primitive: core.Primitive) -> bool:
+    entry = registry.lookup(primitive)
+    return entry is not None and entry.rule is None
+
+
+def typed(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> Typed:
+    """The types of an op that has a `mesh_of`. A mistake raises what stock JAX does."""
+    compute = _typed_once if registry.rule_of(primitive) else _typed
+    return compute(primitive, tuple(operands), keys.Params(params))
+
+
+def _typed(primitive: core.Primitive, operands: Avals, key: keys.Params) -> Typed:
+    params, rule = dict(key), registry.rule_of(primitive)
+    mesh, request = mesh_of(operands, params), params.get(avals.requested(params) or "")
+    assert mesh is not None
+    has_tags = any(map(avals.is_tagged, (request, *(x.sharding for x in operands))))
+    if request or not registry.overrides_stock(primitive):
+        try:
+            return Typed(*_stock_types(primitive, operands, params), None)
+        except Exception as error:  # JAX refuses with many classes of error
+            may_lift = not request or (has_tags and not registry.facts_of(primitive).only_moves)
+            if not may_lift or not _is_refusal(error, rule):
+                raise
+            try:
+                results, effects = unsharded_types(primitive, operands, params, mesh)
+            except Exception as mistake:
+                raise (mistake if isinstance(error, core.ShardingTypeError) else error) from None
+    else:
+        results, effects = unsharded_types(primitive, operands, params, mesh)
+    if not all(type(r) is core.ShapedArray and core.is_constant_shape(r.shape) for r in results):
+        return Typed(*_stock_types(primitive, operands, params), None)
+    if request:
+        results = tuple(result.update(sharding=request) for result in results)
+    elif has_tags:
+        results = _with_tags(primitive, operands, params, mesh)
+    chosen = _plan(primitive, operands, results, params, mesh, fixed=has_tags)
+    _honour_no_collectives(primitive, chosen)
+    if not has_tags:
+        specs = zip(results, chosen.results, strict=True)
+        results = tuple(avals.with_spec(result, mesh, given.spec) for result, given in specs)
+    return Typed(results, effects, chosen)
+
+
+_typed_once = util.cache(max_size=4096)(_typed)
+
+
+def _with_tags(
+    primitive: core.Primitive, operands: Avals, params: Params, mesh: AbstractMesh
+) -> Avals:
+    """The types that an op has without its operands' tags, and then the tags that carry over.
+
+    A result is `unreduced` as the operands in which the op is linear are. It is `reduced` as any
+    operand is, since its cotangent can then stay a partial sum.
+    """
+    plain = [avals.with_spec(x, mesh, avals.tagged(avals.spec_of(x))) for x in operands]
+    results = typed(primitive, plain, params).results
+    fn = registry.rule_of(primitive) or _replicated
+    rule = next(registry.variants(fn, primitive.name, operands, results, params))
+    tensors = list(map(avals.tensor_of, operands))
+    unreduced = {
+        axis for i in linear_operands(rule, tensors) for axis in tensors[i].sharding.partial
+    }
+    reduced = {axis for x in operands for axis in x.sharding.spec.reduced}
+    reduced -= {axis for tensor in tensors for axis in sum(tensor.sharding.spec, ())}
+
+    def tagged(result: core.ShapedArray) -> core.ShapedArray:
+        if not jnp.issubdtype(result.dtype, jnp.number):
+            return result
+        marked = reduced if jnp.issubdtype(result.dtype, jnp.inexact) else ()
+        return avals.with_spec(result, mesh, avals.tagged(avals.spec_of(result), marked, unreduced))
+
+    return tuple(map(tagged, results))
+
+
+def _is_refusal(error: Exception, rule: RuleFn | None) -> bool:
+    """Whether to see if the op works unsharded."""
+    if isinstance(error, private.COLLECTIVE_ERRORS):
+        return False
+    return rule is not None or isinstance(error, core.ShardingTypeError)
+
+
+def _stock_types(primitive: core.Primitive, operands: Avals, params: Params) -> tuple[Avals, Any]:
+    results, effects = private.stock_abstract_eval(primitive)(*operands, **params)
+    return tuple(results if primitive.multiple_results else [results]), effects
+
+
+def unsharded_types(
+    primitive: core.Primitive, operands: Sequence[Any], params: Params, mesh: AbstractMesh
+) -> tuple[Avals, Any]:
+    """The op's shapes, dtypes and effects: stock's answer if the Explicit axes were Auto."""
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+    if any(map(private.has_layout, operands)):
+        auto = mesh  # layouts in types go with Explicit axes alone
+    with jax.sharding.use_abstract_mesh(auto):
+        plain = tuple(avals.with_spec(x, auto, jax.P()) for x in operands)
+        return _stock_types(primitive, plain, avals.unrequested(params))
+
+
+def _replicated(*operands: core.ShapedArray, results: Avals, **_: Any) -> Rule:
+    """The rule for a primitive that has none: every device computes all of it."""
+    return Rule([whole_dims(x.ndim) for x in operands], [whole_dims(x.ndim) for x in results])
+
+
+def work_of(
+    primitive: core.Primitive, operands: Sequence[Aval], results: Sequence[Aval], params: Params
+) -> Work:
+    """Returns what an op computes. Its partial sums in f16 and f8 are held in f32."""
+    facts = registry.facts_of(primitive)
+    flops = facts.flops(*operands, results=results, **params) if facts.flops else 0
+    is_narrow = facts.sums_in_f32 and results[0].dtype != jnp.bfloat16
+    return Work(flops, facts.contracts and flops > 0, bits.widening(results[0]) if is_narrow else 1)
+
+
+def _plan(
+    primitive: core.Primitive,
+    operands: Avals,
+    results: Avals,
+    params: Params,
+    mesh: AbstractMesh,
+    fixed: bool,
+) -> Strategy:
+    fn, work = registry.rule_of(primitive), work_of(primitive, operands, results, params)
+    return plan_with(
+        fn or _replicated, primitive.name, operands, results, params, mesh, fixed, work
+    )
+
+
+def plan_with(
+    fn: RuleFn,
+    name: str,
+    operands: Sequence[Aval],
+    results: Sequence[Aval],
+    params: Params,
+    mesh: AbstractMesh,
+    fixed: bool = False,
+    work: Work = Work(),  # noqa: B008
+) -> Strategy:
+    """Returns an op's typed strategy under `fn`. The results' shardings count only if `fixed`."""
+    rule = next(registry.variants(fn, name, operands, results, params))
+    before, after = (list(map(avals.tensor_of, side)) for side in (operands, results))
+    grid, hidden = avals.grid_of(mesh), avals.hidden_axes()
+    return planner.plan(Variant(grid, rule, before, after, work, fixed, hidden))
+
+
+def strategy_of(
+    primitive: core.Primitive, operands: Sequence[Any], results: Sequence[Any], params: Params
+) -> Strategy | None:
+    """Returns the typed strategy of an op with these types; None if it is wholly up to stock."""
+    if registry.rule_of(primitive):
+        return _planned_once(primitive, tuple(operands), tuple(results), keys.Params(params))
+    if is_refused(primitive, operands, params):
+        return _planned(primitive, tuple(operands), tuple(results), keys.Params(params))
+    return None
+
+
+def _planned(
+    primitive: core.Primitive, operands: Avals, results: Avals, key: keys.Params
+) -> Strategy | None:
+    params = dict(key)
+    mesh = mesh_of(operands + results, params)
+    if mesh is None or any(x.dtype == jax.dtypes.float0 for x in operands + results):
+        return None
+    if not avals.requested(params) and is_refused(primitive, operands, params):
+        ours = typed(primitive, operands, params)
+        if ours.chosen and [r.sharding for r in ours.results] == [r.sharding for r in results]:
+            return ours.chosen
+    return _plan(primitive, operands, results, params, mesh, fixed=True)
+
+
+_planned_once = util.cache(max_size=4096)(_planned)
+
+
+def is_refused(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> bool:
+    """Whether stock JAX would refuse an op that we have typed."""
+    if needs_no_rule(primitive) or not mesh_of(operands, params):
+        return False
+    compute = _is_refused_once if registry.rule_of(primitive) else _is_refused
+    return compute(primitive, tuple(operands), keys.Params(params))
+
+
+def _is_refused(primitive: core.Primitive, operands: Avals, key: keys.Params) -> bool:
+    try:
+        private.stock_abstract_eval(primitive)(*operands, **dict(key))
+    except Exception as error:
+        return _is_refusal(error, registry.rule_of(primitive))
+    return False
+
+
+_is_refused_once = util.cache(max_size=4096)(_is_refused)
+
+
+def _honour_no_collectives(primitive: core.Primitive, plan: Strategy) -> None:
+    forbidden = private.forbidden_axes()
+    for transfer in plan.transfers if forbidden else ():
+        if axes := [axis for axis in transfer.axes if axis in forbidden]:
+            raise private.COLLECTIVE_ERRORS[0](
+                f"Collective across axis '{axes[0]}' is forbidden by `no_collectives`, but "
+                f"`{primitive.name}` needs one ({transfer.collective}). {reasons.reason(plan)}"
+            )

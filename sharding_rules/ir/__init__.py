@@ -1,0 +1,1 @@
+"""What the other parts share, with nothing of JAX: shardings, rules, strategies and graphs."""

@@ -1,0 +1,54 @@
+"""Takes one device's block along a route."""
+
+from typing import Any
+
+from jax import Array, lax
+
+from sharding_rules.ir import resharding
+from sharding_rules.ir.mesh import Grid, placed
+from sharding_rules.ir.rule import Combine
+from sharding_rules.kernels import blocks, collectives, exchanges, positions
+
+
+def follow(
+    x: Array, grid: Grid, route: resharding.Steps, combine: Combine = "sum", dtype: Any = None
+) -> Array:
+    """Takes one device's block along `route`. It becomes a `dtype` once it has been reduced."""
+    for step in route:
+        if dtype is not None and x.dtype != dtype and step.kind not in resharding.REDUCTIONS:
+            x = x.astype(dtype)
+        x = _take(x, grid, step, combine)
+    return x if dtype is None or x.dtype == dtype else x.astype(dtype)
+
+
+def _take(x: Array, grid: Grid, step: resharding.Step, combine: Combine) -> Array:
+    axes = step.axes
+    if step.rows:
+        return exchanges.fetch(axes, x, *step.rows, blocks.zero(x))
+    source, target = (dict(placed(spec)).get(axes[0], 0) for spec in (step.before, step.after))
+    match step.kind:
+        case resharding.SLICE:
+            size = x.shape[target] // grid.count(axes)
+            index = positions.index(axes).astype(blocks.index_type(*x.shape))
+            return lax.dynamic_slice_in_dim(x, index * size, size, target)
+        case resharding.KEEP_ONE:
+            return blocks.select(positions.index(axes) == 0, x, blocks.zero(x))
+        case resharding.EMBED:
+            shape = (*x.shape[:source], x.shape[source] * grid.count(axes), *x.shape[source + 1 :])
+            start = positions.index(axes).astype(blocks.index_type(*shape)) * x.shape[source]
+            return lax.dynamic_update_slice_in_dim(blocks.zeros(shape, x), x, start, source)
+        case resharding.ALL_GATHER:
+            return collectives.all_gather(x, axes, source)
+        case resharding.ALL_TO_ALL:
+            return collectives.all_to_all(x, axes, target, source)
+        case resharding.PERMUTE:
+            before, after = (
+                collectives.block_indices(grid, axes, spec) for spec in (step.before, step.after)
+            )
+            receiver = {index: n for n, index in enumerate(after)}
+            return collectives.permute(
+                x, axes, [(n, receiver[index]) for n, index in enumerate(before)]
+            )
+        case resharding.REDUCE_SCATTER:
+            return collectives.reduce_scatter(x, axes, target, combine)
+    return collectives.all_reduce(x, axes, combine)

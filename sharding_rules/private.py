@@ -1,0 +1,349 @@
+"""JAX's private names, and what differs between its versions. No other file imports `jax._src`."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax._src import (
+    ad_util,
+    api_util,
+    config,
+    core,
+    dispatch,
+    linear_util,
+    sharding_impls,
+    source_info_util,
+    traceback_util,
+    util,
+)
+from jax._src import layout as memory_layout
+from jax._src.interpreters import ad, batching, mlir, pxla
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.convolution import conv_general_dilated_p
+from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
+from jax._src.lax.windowed_reductions import reduce_window_sum_p
+from jax._src.mesh import get_concrete_mesh
+from jax._src.named_sharding import DuplicateSpecError
+from jax._src.numpy.lax_numpy import _repeat as repeat
+from jax._src.state.discharge import transform_array
+from jax._src.state.types import RefEffect
+
+__all__ = [
+    "ad", "ad_util", "api_util", "batching", "config", "conv_general_dilated_p", "core",
+    "dispatch", "get_concrete_mesh",
+    "linear_util", "mlir", "pe", "reduce_window_sum_p", "repeat", "select_and_scatter",
+    "sharding_impls",
+    "source_info_util", "traceback_util", "transform_array", "util",
+]  # fmt: skip
+
+ClosedJaxpr: TypeAlias = Any
+"""A jaxpr with its constants' values: a class of its own in jax 0.10, and a `Jaxpr` later."""
+
+Params: TypeAlias = Mapping[str, Any]
+"""The parameters of a primitive, as a jaxpr shows them."""
+
+Aval: TypeAlias = Any
+"""The type of a value: nearly always a `ShapedArray`, but it may be a ref's or a token's."""
+
+Value: TypeAlias = Any
+"""What JAX binds an op on: an array, a tracer, a NumPy array or a Python scalar."""
+
+Lowered: TypeAlias = Sequence[Any]
+"""The operands or the results of an op, as MLIR values."""
+
+REFUSALS: tuple[type[Exception], ...] = (
+    core.ShardingTypeError,
+    DuplicateSpecError,
+    TypeError,
+    ValueError,
+    NotImplementedError,
+    AssertionError,
+)
+"""What JAX's own functions raise for shardings that they do not expect."""
+
+COLLECTIVE_ERRORS: tuple[type[Exception], ...] = tuple(
+    filter(None, [getattr(core, "ForbiddenCollectiveError", None)])
+)
+"""What `no_collectives` raises. jax 0.10 has neither."""
+
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+PLUMBING = tuple(
+    f"_src{os.sep}{name}.py".replace("/", os.sep)
+    for name in """
+        api api_util core flattree interpreters/partial_eval linear_util numpy/ufunc_api pjit
+        profiler traceback_util tree tree_util util
+    """.split()
+)
+"""The files whose frames only pass a call on, between the user and a function of JAX's API."""
+
+
+def module(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+# Primitives.
+
+
+def jax_primitives() -> frozenset[core.Primitive]:
+    """Those of JAX's modules that are loaded. Another library's may have the same name."""
+    return _jax_primitives(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _jax_primitives(modules_loaded: int) -> frozenset[core.Primitive]:
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith("jax._src.") and m]
+    return frozenset(p for m in modules for p in vars(m).values() if type(p) in _primitive_types())
+
+
+@functools.cache
+def _primitive_types() -> frozenset[type]:
+    found: list[type] = [core.Primitive]
+    for kind in found:
+        found += kind.__subclasses__()
+    return frozenset(found)
+
+
+def stock_abstract_eval(primitive: core.Primitive) -> Callable[..., Any]:
+    """The primitive's own typing rule, whether or not ours stands in front of it."""
+    if rule := vars(primitive).get("abstract_eval"):
+        return rule
+    return type(primitive).abstract_eval.__get__(primitive)  # type: ignore[attr-defined]
+
+
+def required_parameters(primitive: core.Primitive) -> set[str]:
+    """The parameters without a default that the primitive's typing rules name."""
+    names: set[str] = set()
+    pending: list[Any] = [stock_abstract_eval(primitive)]
+    for fn in pending:
+        if isinstance(fn, functools.partial):
+            pending += [fn.func, *fn.args]
+        elif inspect.isfunction(fn):
+            listed = inspect.signature(fn).parameters.values()
+            names |= {p.name for p in listed if p.default is p.empty}
+            pending += [inspect.getclosurevars(fn).nonlocals.get("abstract_eval")]
+    return names
+
+
+def lowered_function(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The `f` of a primitive whose only lowering is `mlir.lower_fun(f)`."""
+    entry = mlir._lowerings.get(primitive)
+    if entry is None or any(primitive in t for t in mlir._platform_specific_lowerings.values()):
+        return None
+    if getattr(entry.rule, "__code__", None) is not mlir.lower_fun(id).__code__:
+        return None
+    return inspect.getclosurevars(entry.rule).nonlocals["fun"]
+
+
+# Types.
+
+
+STACKS_PARTIAL_SUMS = hasattr(module("array"), "UnreducedArray")
+"""Whether JAX rewrites an `unreduced` array as a stack of its terms before lowering (0.12.2)."""
+
+
+def is_sum(spec: jax.P) -> bool:
+    """Whether the reduction that `spec` leaves pending is a sum, as it always is in jax 0.10."""
+    kind = getattr(spec, "unreduced_kind", None)
+    return kind is None or kind.name == "sum"
+
+
+def has_layout(aval: core.ShapedArray) -> bool:
+    """Whether a type states its order in memory, as under jax 0.12's `explicit_layout`."""
+    return isinstance(getattr(aval, "layout", None), memory_layout.Layout)
+
+
+def plain_storage(aval: core.ShapedArray) -> core.ShapedArray:
+    """`aval` in device memory, with no stated layout."""
+    return core.ShapedArray(
+        aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding, manual_axis_type=aval.mat
+    )
+
+
+def state_layout(ctx: mlir.LoweringRuleContext, value: Any, aval: core.ShapedArray) -> Any:
+    """A lowered value with the layout that its type states, if it states one."""
+    if not has_layout(aval):
+        return value
+    return mlir.lower_with_layout_in_types(ctx, value, aval)  # type: ignore[attr-defined,unused-ignore]
+
+
+# The context of an op.
+
+
+def forbidden_axes() -> frozenset[Any]:
+    """The axes of the enclosing `no_collectives`."""
+    return config.no_collectives.value if hasattr(config, "no_collectives") else frozenset()
+
+
+@contextlib.contextmanager
+def _swapped(settings: Sequence[tuple[Any, Any]]) -> Iterator[None]:
+    before = [(setting, setting.swap_local(value)) for setting, value in settings]
+    try:
+        yield
+    finally:
+        for setting, value in before:
+            setting.set_local(value)
+
+
+def stock_modes_off() -> contextlib.AbstractContextManager[None]:
+    """Turns off the layouts in types and the partitioner that newer JAXes have."""
+    settings: list[tuple[Any, Any]] = []
+    if hasattr(memory_layout, "layout_tracing_mode"):
+        settings.append((memory_layout.layout_tracing_mode, memory_layout.LayoutMode.AUTO))
+    if hasattr(config, "jax_partitioning"):
+        settings.append((config.jax_partitioning, False))
+    return _swapped(settings)
+
+
+Annotations = tuple[Any, Any]
+"""The values of `set_xla_metadata` and of `compute_on`."""
+
+_ANNOTATIONS = config.xla_metadata_context_manager, config.compute_on_context_manager
+
+
+def annotations() -> Annotations:
+    return _ANNOTATIONS[0].value, _ANNOTATIONS[1].value
+
+
+def annotated(values: Annotations) -> contextlib.AbstractContextManager[None]:
+    return _swapped(list(zip(_ANNOTATIONS, values, strict=True)))
+
+
+def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    """What an op is being lowered for, such as ("cpu",). An export may name several."""
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedContext:
+    """An equation's context that calls `check` whenever JAX enters it, as it does to lower."""
+
+    context: core.JaxprEqnContext
+    check: Callable[[], None]
+
+    @property
+    def manager(self) -> Any:
+        self.check()
+        return self.context.manager
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "context"), name)
+
+
+def check_on_entry(tracer: Any, primitive: core.Primitive, check: Callable[[], None]) -> None:
+    """Gives a `CheckedContext` to the equation of `primitive` that has just made `tracer`."""
+    if isinstance(tracer, pe.DynamicJaxprTracer):
+        if (eqn := tracer.parent) and eqn.primitive is primitive:
+            eqn.ctx = CheckedContext(eqn.ctx, check)  # type: ignore[assignment]
+    elif isinstance(tracer, pe.JaxprTracer) and isinstance(tracer.recipe, pe.JaxprEqnRecipe):
+        recipe = tracer.recipe._replace(ctx=CheckedContext(tracer.recipe.ctx, check))  # type: ignore[arg-type]
+        for sibling in (ref() for ref in recipe.out_tracer_refs):
+            if sibling is not None:
+                sibling.recipe = recipe
+
+
+# Jaxprs.
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | getattr(core, "ClosedJaxpr", core.Jaxpr))
+
+
+def opened(jaxpr: Any) -> core.Jaxpr:
+    """`jaxpr` without its constants' values, which jax 0.10 keeps in a class around it."""
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def bodies(eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
+    """Returns the jaxprs among an op's parameters, with their constants where they have any."""
+    values = (v for each in eqn.params.values() for v in (each if type(each) is tuple else [each]))
+    return list(filter(is_jaxpr, values))
+
+
+def closed_like(original: Any, jaxpr: core.Jaxpr) -> Any:
+    """The inverse of `opened`."""
+    return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
+
+
+def hoisted(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
+    """By its id, each large constant of a program or its bodies, with its type.
+
+    JAX passes these to the compiled program as arguments, in this order.
+    """
+    return {id(value): (value, aval) for value, aval in core.jaxpr_const_args(opened(jaxpr))}
+
+
+def holder(value: Any, aval: Any) -> core.Jaxpr:
+    """A jaxpr that only gives a constant. As an op's parameter, it lets the op have it hoisted."""
+    var, info = core.Var(aval), core.DebugInfo("constant", "holder", (), ("",))
+    return core.Jaxpr([var], [], [var], [], debug_info=info, consts=[value])
+
+
+def discharged(jaxpr: Any) -> Any:
+    """A traced program as it reaches lowering: with arrays for its refs, and no unused op."""
+    if any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects):
+        has_own = any(isinstance(e, RefEffect) for e in jaxpr.effects)
+        jaxpr = pxla._discharge_refs(jaxpr)[0] if has_own else pxla._discharge_internal_refs(jaxpr)
+    body = opened(jaxpr)
+    return closed_like(jaxpr, pe.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)[0])
+
+
+def expanded(jaxpr: Any) -> Any:
+    """A jaxpr without hijax's ops. JAX leaves them in a body that it lowers by tracing it again."""
+    return pe.lower_jaxpr2(jaxpr) if opened(jaxpr).is_high else jaxpr
+
+
+def states_placement(params: dict[str, Any]) -> bool:
+    """Whether a call has shardings or layouts of its own, as a nested jit may."""
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    is_stated = any(not isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
+    return is_stated or any(layout is not None for layout in layouts)
+
+
+def is_barrier(eqn: core.JaxprEqn) -> bool:
+    """Whether an op is a remat whose recomputation XLA must not share with the forward pass."""
+    stops = eqn.params.get("prevent_cse")
+    return bool(eqn.params.get("differentiated")) and (
+        any(stops) if type(stops) is tuple else bool(stops)
+    )
+
+
+def linear_solver(params: dict[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The jaxpr that `custom_linear_solve` runs, and those of its operands that that takes."""
+    counts = params["const_lengths"]
+    start = counts.matvec + counts.vecmat
+    end = start + counts.solve
+    return params["jaxprs"].solve, [*operands[start:end], *operands[end + counts.transpose_solve :]]
+
+
+def call_source(eqn: core.JaxprEqn) -> source_info_util.SourceInfo:
+    """The source of a call, with the name that lowering gives to the ops inside it."""
+    source, name = eqn.source_info, eqn.params.get("name")
+    return source.replace(name_stack=source.name_stack.extend(f"jit({name})")) if name else source
+
+
+def nested_source(
+    call: source_info_util.SourceInfo, inner: source_info_util.SourceInfo
+) -> source_info_util.SourceInfo:
+    """The source of an op inside a call, as seen from outside it."""
+    stacks = [stack for stack in (inner.traceback, call.traceback) if stack is not None]
+    traceback = functools.reduce(operator.add, stacks) if stacks else None
+    return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = map(len, params["ft_in"].unpack())
+    return consts, carries

@@ -1,0 +1,117 @@
+"""What a report expects of a program's time and memory."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from sharding_rules.cost.machine import Machine
+from sharding_rules.cost.model import Time
+from sharding_rules.diagnostics import source
+from sharding_rules.diagnostics.source import SourceLine
+from sharding_rules.pipeline import Program
+from sharding_rules.reports import largest, sites
+
+_SPANS = 240
+"""How many points the chart of memory has."""
+
+
+class Held(NamedTuple):
+    """Some values of one type and origin that are in memory at a program's peak."""
+
+    description: str
+    copies: int
+    bytes: int
+
+
+class Cause(NamedTuple):
+    """An argument or a pin that would cost less with another sharding, if nothing else changed.
+
+    Attributes:
+        name: Which it is. A `*` stands for the numbers of repeated layers.
+        type: Its present type.
+        spec: The other sharding.
+        seconds: What that would save.
+        bytes: The same for what a device receives.
+        memory: By how many bytes the peak would rise.
+    """
+
+    name: str
+    type: str
+    spec: PartitionSpec
+    seconds: float
+    bytes: int
+    memory: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """One run of a program on one device.
+
+    Attributes:
+        by_line: Where the time goes, the dearest line first.
+        flops: Its arithmetic, with at least one operation for each element that an op computes.
+        repeated: The share of `flops` that it would be spared if no two devices did the same work.
+        memory: The bytes in use over the run, in program order: the most in each of some spans.
+        largest: The largest values at the peak.
+    """
+
+    machine: Machine
+    by_line: Mapping[SourceLine, Time]
+    flops: float
+    repeated: float
+    memory: Sequence[int]
+    largest: Sequence[Held]
+
+    @property
+    def time(self) -> Time:
+        return Time(*map(sum, zip(*self.by_line.values(), strict=True)))
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.memory)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.machine.memory
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "machine": self.machine.name,
+            "seconds": self.time.total,
+            "arithmetic_seconds": self.time.arithmetic,
+            "communication_seconds": self.time.communication,
+            "flops": self.flops,
+            "repeated_share": self.repeated,
+            "peak_bytes": self.peak_bytes,
+            "fits": self.fits,
+            "largest": [held._asdict() for held in self.largest],
+        }
+
+
+def estimate(program: Program, names: Sequence[str]) -> Estimate:
+    """Adds up a scheduled program's time, arithmetic and memory. `names` are its arguments'."""
+    callers = source.call_stack()
+    times = collections.defaultdict[SourceLine, np.ndarray](lambda: np.zeros(2))
+    flops = repeated = 0.0
+    for site in sites.of(program):
+        if any(time := site.time(program)):
+            times[site.line(callers)] += time
+        flops += site.flops * site.runs
+        if variant := site.strategy.variant:
+            repeated += site.flops * site.runs * (1 - site.strategy.shards / variant.grid.devices)
+    timeline = program.schedule.memory.timeline
+    spans = np.array_split(timeline, min(_SPANS, len(timeline)))
+    dearest = sorted(times, key=lambda line: -times[line].sum())
+    return Estimate(
+        machine=program.schedule.model.machine,
+        by_line={line: Time(*times[line].tolist()) for line in dearest},
+        flops=flops,
+        repeated=repeated / (flops or 1),
+        memory=[math.ceil(span.max()) for span in spans],
+        largest=[Held(*entry) for entry in largest.largest_values(program, names)],
+    )

@@ -1,0 +1,102 @@
+"""Warns of a program's gathers, traffic and memory, as it is lowered."""
+
+import math
+
+from sharding_rules import avals, settings
+from sharding_rules.diagnostics import folding, policy, source
+from sharding_rules.inference import reasons
+from sharding_rules.ir import resharding
+from sharding_rules.ir.options import Role
+from sharding_rules.pipeline import Program
+from sharding_rules.reports import largest, sites
+from sharding_rules.reports.sites import Site
+from sharding_rules.tracing.reshards import Why
+
+LEAST_SHARE = 0.05
+"""The part of a program's time that a line's gathers must take, to be worth a warning."""
+
+
+def program(scheduled: Program) -> None:
+    """Warns of traffic that nobody asked for, and of a peak that the machine cannot hold."""
+    schedule, limit = scheduled.schedule, settings.current().warn_bytes
+    if limit < math.inf and (schedule.totals().bytes > limit or scheduled.inner):
+        moving = [site for site in sites.of(scheduled) if site.transfers]
+        if not _warn_of_gathers(scheduled, moving, limit):
+            _warn_of_traffic(scheduled, moving, limit)
+    if schedule.memory.peak > schedule.model.machine.memory:
+        values = largest.largest_values(scheduled, largest.argument_names(scheduled))
+        policy.warn_of_memory(schedule.memory.peak, schedule.model.machine, values)
+
+
+def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bool:
+    """Warns of each line whose gathers add up to much, in bytes and in time. Says if any did."""
+    callers, has_warned = source.call_stack(), False
+    gathers = [
+        site._replace(transfers=own)
+        for site in moving
+        if (own := [t for t in site.transfers if t.collective == resharding.ALL_GATHER])
+        and not _is_meant(site)
+    ]
+    for same in folding.grouped(gathers, lambda site: site.line(callers)):
+        seconds = sum(site.time(scheduled).communication for site in same)
+        size = sum(site.bytes for site in same)
+        if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
+            site = max(same, key=lambda site: site.bytes)
+            eqn, plan = site.equations[0], site.strategy
+            types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
+            reason = (
+                site.why.value
+                if site.why
+                else reasons.reason(plan)
+                if plan.transfers and not plan.choice
+                else ""
+            )
+            subject, times = f"{eqn.primitive.name} of {types}", sum(s.runs for s in same)
+            policy.warn_of_gather(subject, size, times, reason, site.line(callers))
+            has_warned = True
+    return has_warned
+
+
+def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> None:
+    """Warns if moving intermediate values takes most of the time, whatever each move's size.
+
+    Values that have an argument's shape are left out: those are FSDP's weights and gradients.
+    """
+    graph, schedule = scheduled.reading.graph, scheduled.schedule
+    arguments = [graph.values[value] for value in scheduled.reading.top.inputs]
+    shapes = {tuple(sorted(x.shape[start:])) for x in arguments for start in (0, 1)}
+
+    def is_state(site: Site) -> bool:
+        moves = site.operand_reshards + site.result_reshards
+        moved = [site.program.reading.graph.values[move.value].shape for move in moves]
+        if (plan := site.strategy).variant and not moves:
+            moved = [plan.op.operands[i].shape for i in plan.moved_operands]
+            moved = moved or [tensor.shape for tensor in plan.op.results]
+        return all(tuple(sorted(shape)) in shapes for shape in moved)
+
+    others = [site for site in moving if not is_state(site)]
+    size = sum(site.bytes for site in others)
+    seconds = sum(site.time(scheduled).communication for site in others)
+    is_large = size > max(limit, sum(math.prod(x.shape) * x.itemsize for x in arguments))
+    if is_large and seconds > schedule.seconds / 2:
+        line = max(others, key=lambda site: site.bytes).line(source.call_stack())
+        policy.warn_of_traffic(size, seconds / max(schedule.seconds, seconds), line)
+
+
+def _is_meant(site: Site) -> bool:
+    """Whether the user asked for a site's gathers, or the solver chose them, as FSDP's weights."""
+    eqn, plan = site.origin.eqn, site.strategy
+    if (
+        eqn is None
+        or site.origin.is_boundary
+        or site.why in (Why.PIN, Why.CONSTRAINT, Why.COTANGENT)
+    ):
+        return True
+    if plan.variant is None:
+        return (
+            site.program.reading.graph.ops[site.number].options.role is Role.BOUNDARY
+            or not site.operand_reshards
+        )
+    if site.program.was_solved and plan.op.work.is_contraction:
+        return True
+    return not site.why and bool(avals.requested(eqn.params))

@@ -1,0 +1,170 @@
+"""From the sites of a scheduled program to the rows of its report."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sharding_rules import avals, registry
+from sharding_rules.avals import short
+from sharding_rules.diagnostics import policy, source
+from sharding_rules.inference import op_types, reasons
+from sharding_rules.ir.mesh import mesh_axis
+from sharding_rules.ir.resharding import Steps
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.pipeline import Program
+from sharding_rules.private import core
+from sharding_rules.reports import sites
+from sharding_rules.reports.rows import Move, Row, signature
+from sharding_rules.reports.sites import Site
+from sharding_rules.tracing.reshards import Why
+
+
+def rows(program: Program) -> Iterator[Row]:
+    """A row for each op that communicates, or that stock JAX would refuse."""
+    callers = source.call_stack()
+    for site in sites.of(program):
+        refused = _is_refused(site)
+        if site.transfers or refused:
+            yield _row(site, refused, callers)
+
+
+def _is_refused(site: Site) -> bool:
+    if (eqn := site.origin.eqn) is None or site.origin.is_boundary or not site.strategy.variant:
+        return False
+    if site.why:
+        return site.why is not Why.PIN
+    with eqn.ctx.manager:
+        return op_types.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
+
+
+def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
+    eqn, types = site.origin.eqn, site.program.reading.types
+    if eqn is None or site.origin.is_boundary:
+        operands = results = [
+            types[move.value] for move in site.operand_reshards + site.result_reshards
+        ]
+    else:
+        operands, results = avals.of_equation(eqn)
+    return Row(
+        op=eqn.primitive.name if eqn else "result",
+        source=site.line(callers),
+        backward="transpose(" in site.names,
+        count=site.runs,
+        operands=list(map(short, operands)),
+        results=list(map(short, results)),
+        method=_method(site),
+        reason=_reason(site, operands, results),
+        refused_by_stock=refused,
+        stock_fix=_stock_fix(eqn) if eqn and refused else None,
+        transfers=[
+            t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in site.transfers
+        ],
+        moves=list(_moves(site)),
+        recomputed="rematted_computation" in site.names,
+    )
+
+
+def _method(site: Site) -> str:
+    """The kernels and collectives, such as "halo + all-reduce"."""
+    plan = site.strategy
+    own = reasons.method(plan) if plan.variant else " + ".join(t.collective for t in site.transfers)
+    before, after = (
+        [
+            "halo" if step.rows else step.kind
+            for move in side
+            for step in move.cost.steps
+            if step.share
+        ]
+        for side in (site.operand_reshards, site.result_reshards)
+    )
+    if not (before or after):
+        return own
+    is_idle = not (plan.kernels or plan.transfers)
+    return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
+
+
+def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
+    eqn, strategy = site.origin.eqn, site.strategy
+    if eqn is None:
+        return "A result must have the sharding in its type, or in jit's out_shardings."
+    if site.origin.is_boundary:
+        return f"The value passes through the {eqn.primitive.name} in another sharding."
+    if not strategy.variant:
+        is_written = registry.facts_of(eqn.primitive).collective
+        return (
+            "It is written in a shard_map."
+            if is_written
+            else "The op takes its operands as stated."
+        )
+    only_moves = registry.facts_of(eqn.primitive).only_moves
+    if strategy.choice and not only_moves:
+        before, after = (
+            list(map(policy.with_sharding, *side))
+            for side in ((operands, strategy.operands), (results, strategy.results))
+        )
+        return f"For the sake of the ops around it, it runs as {signature(before, after)}."
+    if site.why:
+        return site.why.value
+    if only_moves:
+        return "The program asks for it."
+    if site.operand_reshards and not strategy.transfers:
+        return "The op takes its operands as their types say."
+    fetched = len(site.program.schedule.own_transfers[site.number]) < len(strategy.transfers)
+    return reasons.reason(strategy) + " An earlier op has fetched some of it." * fetched
+
+
+def _moves(site: Site) -> Iterator[Move]:
+    """The arrays whose sharding changes round an op."""
+    graph, plan = site.program.reading.graph, site.strategy
+    taken = [
+        (f"operand {m.operand}", graph.values[m.value].shape, m.cost.steps)
+        for m in site.operand_reshards
+    ]
+    if plan.variant:
+        taken += _own_steps(plan)
+    for move in site.result_reshards:
+        value = graph.values[move.value]
+        taken.append((f"result {value.index}", value.shape, move.cost.steps))
+    sizes = (plan.variant or graph).grid.sizes
+    for name, shape, steps in taken:
+        if steps and steps[0].before != steps[-1].after:
+            yield Move(name, shape, steps[0].before, steps[-1].after, sizes)
+
+
+def _own_steps(plan: Strategy) -> Iterator[tuple[str, tuple[int, ...], Steps]]:
+    for role, tensors, taken in (
+        ("operand", plan.op.operands, plan.operand_steps),
+        ("result", plan.op.results, plan.result_steps),
+    ):
+        for index, (tensor, steps) in enumerate(zip(tensors, taken, strict=True)):
+            yield f"{role} {index}", tensor.shape, steps
+
+
+def _stock_fix(eqn: core.JaxprEqn) -> str | None:
+    """The `reshard` or `out_sharding=` that gives stock JAX the op's own plan."""
+    with eqn.ctx.manager:
+        return _typed_fix(eqn)
+
+
+def _typed_fix(eqn: core.JaxprEqn) -> str | None:
+    operands, results = avals.of_equation(eqn)
+    if (plan := op_types.strategy_of(eqn.primitive, operands, results, eqn.params)) is None:
+        return None
+    inner, typed = ([each.spec for each in side] for side in (plan.inner_operands, plan.results))
+    if registry.facts_of(eqn.primitive).only_moves:
+        return policy.reshard_call("x", typed[0])
+    if any(name in eqn.params for name in avals.OUT_SHARDING_PARAMS):
+        return f"out_sharding={policy.spec_text(typed[0])}"
+    mesh = op_types.mesh_of(operands, eqn.params)
+    assert mesh is not None
+    moved = [avals.with_spec(x, mesh, spec) for x, spec in zip(operands, inner, strict=True)]
+    if op_types.is_refused(eqn.primitive, moved, eqn.params):
+        return None
+    calls = [
+        policy.reshard_call(policy.operand_name(index, len(operands)), spec)
+        for index, spec in enumerate(inner)
+        if spec != avals.spec_of(operands[index])
+    ]
+    computed = [avals.spec_of(r) for r in op_types.typed(eqn.primitive, moved, eqn.params).results]
+    if computed != typed:
+        calls.append(policy.reshard_call("result", typed[0]))
+    return "; ".join(calls) or None

@@ -1,0 +1,1 @@
+"""The search for a strategy for every op of a graph. It knows nothing of jaxprs."""

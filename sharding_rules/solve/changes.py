@@ -1,0 +1,148 @@
+"""The changes that the solver proposes to an op's strategy."""
+
+import enum
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sharding_rules.cost.model import CostModel
+from sharding_rules.ir.mesh import Axes
+from sharding_rules.ir.options import Options
+from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.spans import Tiling
+from sharding_rules.ir.strategy import Strategy
+
+
+class Alignment(enum.Enum):
+    """Where a dim lies among blocks that were cut for a dim of nearly its size."""
+
+    OWN = "It is cut for its own size: evenly if it can be."
+    CENTRE = "It lies in the middle, as the result of a VALID conv does."
+    START = "It starts with the first block, as `x[:-1]` does."
+    END = "It ends with the last block, as `x[1:]` does."
+
+
+class Target(NamedTuple):
+    """Where axes are to go in one op.
+
+    Attributes:
+        factor: The index of a factor.
+        follower: That of the factor that takes the axes for which the first is too small, if any.
+        extent: The size that the blocks are cut for, unless the alignment is OWN.
+    """
+
+    factor: int
+    follower: int | None
+    extent: int = 0
+    alignment: Alignment = Alignment.OWN
+
+
+class Changes:
+    """The strategies that are one change away from `old`. Each is `old` if the op allows none."""
+
+    def __init__(self, model: CostModel, options: Options, old: Strategy) -> None:
+        assert old.choice
+        self._model, self._options, self._old, self._choice = model, options, old, old.choice
+
+    def put(self, target: Target, axes: Axes) -> Strategy:
+        """Moves `axes` onto a factor, as far as they fit there.
+
+        Where the factor has size 1, as in a sum with `keepdims`, the op gives them up instead.
+        """
+        options, base = self._options, self._without(axes)
+        held = base.spec[target.factor]
+        joined = tuple(axis for axis in options.grid.sizes if axis in held + axes) if held else axes
+        for wanted in dict.fromkeys([joined, *(axes[:n] for n in range(len(axes), 0, -1))]):
+            if new := self._with_axes(base, target, wanted):
+                return new
+        return self.cleared(axes) if options.sizes[target.factor] == 1 else self._old
+
+    def cleared(self, axes: Axes) -> Strategy:
+        """Has every device along `axes` do the same work."""
+        return self._best(self._without(axes)) or self._old
+
+    def swapped(self, axes: Axes) -> Strategy:
+        """Puts two axes in each other's places, which no change to one alone could reach."""
+        if self._choice.partial or self._choice.tilings:
+            return self._old
+        other: dict[Axes, Axes] = {(first,): (second,) for first, second in (axes, axes[::-1])}
+        spec = tuple(other.get(held, held) for held in self._choice.spec)
+        used = sum(spec, ())
+        return (len(used) == len(set(used)) and self._best(Sharding(spec))) or self._old
+
+    def deferred(self, axes: Axes) -> Strategy:
+        """Works on partial sums along `axes`, which leaves their reduction for later."""
+        old, options = self._old, self._options
+        if not options.limits.deferring or set(axes) <= set(old.results[0].partial):
+            return old
+        # An op that adds a reduction along them to an array keeps it, and takes the array partial.
+        joined = {axis for step in itertools.chain(*old.operand_steps) for axis in step.axes}
+        base = self._choice if joined.issuperset(axes) else self._without(axes)
+        both = tuple(axis for axis in options.grid.sizes if axis in base.partial + axes)
+        return self._best(base._replace(partial=both)) or old
+
+    def varied(self, turns: int) -> Strategy:
+        """Keeps the axes where they are, and takes the variant that is so many further on."""
+        found = self._options.strategies(self._choice)
+        return found[(found.index(self._old) + turns) % len(found)]
+
+    def _best(self, choice: Sharding) -> Strategy | None:
+        """The fastest variant under `choice`, if its partial results are reduced at once."""
+        found = self._options.strategies(choice)
+        return min(found, key=self._seconds) if len(found) > 1 else next(iter(found), None)
+
+    def _seconds(self, strategy: Strategy) -> float:
+        model, options = self._model, self._options
+        flops, touched, waiting = model.op(options, strategy)
+        reductions = (
+            model.reshard(
+                options.grid, *tensor[:2], given, Sharding(given.spec, (), "sum", given.tilings)
+            )
+            for tensor, given in zip(options.results, strategy.results, strict=True)
+        )
+        return model.arithmetic(flops, touched) + waiting + sum(r.time.total for r in reductions)
+
+    def _with_axes(self, base: Sharding, target: Target, axes: Axes) -> Strategy | None:
+        """The aligned split; or the leanest of an even one, one that spills over, and an uneven."""
+        options, index = self._options, target.factor
+        size, count = options.sizes[index], options.grid.count(axes)
+        tiling = _aligned(size, count, target)
+        if tiling and (found := self._best(base.with_dim(index, axes, tiling))):
+            return found
+        choices = [base.with_dim(index, axes)]
+        filling = [n for n in range(1, len(axes)) if options.grid.count(axes[:n]) == size]
+        minor = options.minor_of(index)
+        if (minor := target.follower if minor is None else minor) is not None:
+            choices += [base.with_dim(index, axes[:n]).with_dim(minor, axes[n:]) for n in filling]
+        # Under a kernel, an operand may not divide though the result does.
+        if (size > 1 and size % count and not filling) or options.factors[index].kernel:
+            choices.append(base.with_dim(index, axes, Tiling.compact(size, count)))
+        possible: Iterable[Strategy] = filter(None, map(self._best, choices))
+        return min(possible, key=lambda s: self._model.op(options, s).touched, default=None)
+
+    def _without(self, axes: Axes) -> Sharding:
+        """The choice without `axes`, nor any on a factor whose major one they have left."""
+        options, choice = self._options, self._choice
+        for index, (held, tiling) in enumerate(choice.dims()):
+            if not set(held).isdisjoint(axes):
+                rest = tuple(axis for axis in choice.spec[index] if axis not in axes)
+                if tiling and rest:  # the blocks that remain are whole runs of the old ones
+                    step = tiling.step * options.grid.count(held) // options.grid.count(rest)
+                    tiling = Tiling(tiling.start, step, tiling.length - tiling.step + step)
+                choice, minor = choice.with_dim(index, rest, tiling if rest else None), index
+                while (minor := options.minor_of(minor)) is not None and choice.spec[minor]:  # type: ignore[assignment]
+                    choice = choice.with_dim(minor, ())
+        if choice.partial:
+            return choice._replace(partial=tuple(a for a in choice.partial if a not in axes))
+        return choice
+
+
+def _aligned(size: int, count: int, target: Target) -> Tiling | None:
+    """The tiling of a dim among blocks that are cut for another size, if that is what is wanted."""
+    extent, step = target.extent, target.extent // count
+    if target.alignment is Alignment.OWN or extent == size or extent % count:
+        return None
+    if size > extent:  # the shards overlap
+        return Tiling(0, step, step + size - extent)
+    spare = {Alignment.START: 0, Alignment.CENTRE: (extent - size) // 2}
+    return Tiling(-spare.get(target.alignment, extent - size), step, step)

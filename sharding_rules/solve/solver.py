@@ -1,0 +1,157 @@
+"""Picks one strategy for each op, with the reshards between them as costs on the edges.
+
+It is a local search with very large steps. A proposal changes every op that it can at once, such
+as by putting (x, y) on the batch, and a minimum cut finds the best subset of ops to take it. That
+repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sharding_rules.ir.mesh import Axes, is_prefix
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.solve import classes, elimination
+from sharding_rules.solve.changes import Alignment, Changes, Target
+from sharding_rules.solve.objective import Objective, State, by_pairs
+
+LEAST_GAIN = 1e-3
+"""The part of the cost that a sweep through all the proposals must save, to earn another. The
+cost model is far less exact than that."""
+
+Change = tuple[Callable[..., Strategy], *tuple[Hashable, ...]]
+"""A method of `Changes`, and its arguments."""
+
+
+class Proposal(NamedTuple):
+    """A change to each of some variables, by its number among the solver's changes."""
+
+    variables: np.ndarray
+    changes: np.ndarray
+
+
+class Solver:
+    """Improves states of one program.
+
+    Args:
+        objective: The program and its costs.
+        axis_sets: The axes that proposals move together.
+        only_refines: Whether to leave axes where they are, and only give idle ones work.
+    """
+
+    def __init__(
+        self, objective: Objective, axis_sets: Sequence[Axes], only_refines: bool = False
+    ) -> None:
+        self._objective, self._only_refines = objective, only_refines
+        self._changes: list[Change] = []
+        self._numbers: dict[Change, int] = {}
+        self._outcomes: dict[tuple[int, int], int] = {}
+        self._axes = tuple(a for a in objective.problem.graph.grid.sizes if (a,) in axis_sets)
+        self.proposals = list(self._proposals(axis_sets))
+
+    def solved(self, start: State) -> State:
+        """Returns the best mixture of two descents, which take the proposals in either order.
+
+        One tries all the axes on the batch first, as FSDP has them. The other adds them singly,
+        or in a small problem starts from the best of all even shardings.
+        """
+        first = self.improved(start)
+        best = (
+            first if self._only_refines else elimination.least(self._objective, first, self._axes)
+        )
+        second = self.improved(start if best is first else best, self.proposals[::-1])
+        better, other = sorted((first, second), key=self._objective.total)
+        return self._objective.mixture(better, other) if (better != other).any() else better
+
+    def improved(self, state: State, proposals: Sequence[Proposal] | None = None) -> State:
+        """Returns a state no dearer than `state`, which no proposal improves by much."""
+        objective, proposals = self._objective, proposals or self.proposals
+        # A proposal is tried again only once something near its variables has changed.
+        stirred, tried, time = np.zeros(len(state), np.int64), [-1] * len(proposals), 0
+        cost, before = objective.total(state), np.inf
+        while cost < (1 - LEAST_GAIN) * before:
+            before = cost
+            for index, proposal in enumerate(proposals):
+                if stirred[proposal.variables].max() <= tried[index]:
+                    continue
+                tried[index] = time = time + 1
+                if (proposed := self.proposed(state, proposal)) is None:
+                    continue
+                mixed = objective.mixture(state, proposed)
+                if (mixed != state).any() and (new_cost := objective.total(mixed)) < cost:
+                    stirred[objective.neighbours(mixed != state)] = time
+                    state, cost = mixed, new_cost
+        return state
+
+    def proposed(self, state: State, proposal: Proposal) -> State | None:
+        """Returns `state` with every change of `proposal` made; None if that changes nothing."""
+        outcomes = by_pairs(self._outcome, state[proposal.variables], proposal.changes)
+        if (outcomes == state[proposal.variables]).all():
+            return None
+        proposed = state.copy()
+        proposed[proposal.variables] = outcomes
+        return proposed
+
+    def _outcome(self, number: int, change: int) -> int:
+        if (known := self._outcomes.get((number, change))) is None:
+            (options, old), (method, *arguments) = (
+                self._objective.strategies[number],
+                self._changes[change],
+            )
+            new = method(Changes(self._objective.model, options, old), *arguments)
+            if self._only_refines and not _refines(new, options.start):
+                new = old
+            known = self._outcomes[number, change] = self._objective.number(options, new)
+        return known
+
+    def _number(self, *change: Hashable) -> int:
+        if change not in self._numbers:
+            self._numbers[change] = len(self._changes)  # type: ignore[index]
+            self._changes.append(change)  # type: ignore[arg-type]
+        return self._numbers[change]  # type: ignore[index]
+
+    def _proposals(self, axis_sets: Sequence[Axes]) -> Iterator[Proposal]:
+        problem = self._objective.problem
+        statements = np.flatnonzero([options.limits.is_statement for options in problem.options])
+        for group in classes.groups(problem):
+            variables = np.array([member.variable for member in group], np.int64)
+            # An argument that lacks the class may give up the axes, or its ops would gather it.
+            # So may a statistic of the class, which then takes one collective, not two.
+            others = [*statements, *classes.statistics(problem, group)]
+            rest = np.setdiff1d(others, variables).astype(int)
+            kinds = [(*m[1:], problem.options[m.variable].sizes[m.factor]) for m in group]
+            distinct = {kind: index for index, kind in enumerate(dict.fromkeys(kinds))}
+            which = np.array([distinct[kind] for kind in kinds])
+            is_uneven = any(extent != size for _, extent, _, size in distinct)
+            for alignment in Alignment if is_uneven and not self._only_refines else [Alignment.OWN]:
+                targets = [
+                    Target(factor, follower)
+                    if alignment is Alignment.OWN or extent == size
+                    else Target(factor, follower, extent, alignment)
+                    for factor, extent, follower, size in distinct
+                ]
+                for axes in axis_sets:
+                    numbers = [self._number(Changes.put, target, axes) for target in targets]
+                    clearing = np.full(len(rest), self._number(Changes.cleared, axes))
+                    yield Proposal(
+                        np.concatenate([variables, rest]),
+                        np.concatenate([np.array(numbers, np.int64)[which], clearing]),
+                    )
+        free = np.flatnonzero([options.is_free for options in problem.options])
+        variants = max(len(options.variants) for options in problem.options)
+        everywhere = [
+            *itertools.product((Changes.deferred, Changes.cleared), axis_sets),
+            *((Changes.swapped, pair) for pair in itertools.combinations(self._axes, 2)),
+            *((Changes.varied, turns) for turns in range(1, variants)),
+        ]
+        for change in everywhere if free.size else ():
+            yield Proposal(free, np.full(len(free), self._number(*change)))
+
+
+def _refines(new: Strategy, old: Strategy) -> bool:
+    """Whether `new` only adds axes to those of `old`, evenly."""
+    assert new.choice and old.choice
+    pairs = zip(old.choice.spec, new.choice.spec, strict=True)
+    return not (new.choice.partial or new.choice.tilings) and all(is_prefix(*p) for p in pairs)

@@ -1,0 +1,110 @@
+"""Refused ops on `unreduced` values, where JAX rewrites those before they are lowered.
+
+From 0.12.2 on, JAX turns an `unreduced` array into a stack of its terms, by rules that assume the
+types it accepts. Such an op cannot wait for its plan, so its moves are written out as it is bound.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from sharding_rules import avals
+from sharding_rules.inference import op_types
+from sharding_rules.ir.mesh import Axes, without
+from sharding_rules.ir.rule import Kind
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.private import core
+from sharding_rules.tracing import reshards, strict
+from sharding_rules.tracing.reshards import Why
+
+
+def is_involved(types: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    """Whether an op takes such a stack, or asks for one. Every op is asked, so this is quick."""
+    for aval in types:
+        if aval.is_high:
+            return type(aval) is core.ShapedArray
+    request = params.get("out_sharding") or params.get("sharding")
+    return type(request) is jax.NamedSharding and bool(request.spec.unreduced)
+
+
+def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
+    types = list(map(core.typeof, args))
+    (results, _, plan), mesh = (
+        op_types.typed(primitive, types, params),
+        op_types.mesh_of(types, params),
+    )
+    assert plan and mesh
+    strict.check(primitive, types, params)
+    for tag_others in (False, True):
+        specs = _planned_specs(plan, types, tag_others)
+        moved = [avals.with_spec(aval, mesh, spec) for aval, spec in zip(types, specs, strict=True)]
+        if not op_types.is_refused(primitive, moved, params):
+            break
+    else:  # stock has no way to leave the sum pending
+        specs = [avals.tagged(avals.spec_of(aval), aval.sharding.spec.reduced) for aval in types]
+        params = avals.unrequested(params)
+        if axes := _own_partial_axes(plan):
+            return _summed_later(primitive, args, params, plan, axes, results[0])
+    values = primitive.bind(*map(_moved, args, specs, [mesh] * len(args)), **params)
+    return reshards.match_tree(values, results, Why.RESULT)
+
+
+def _own_partial_axes(plan: Strategy) -> Axes:
+    """The axes along which the op's result is left partial, if each device's term is just the op
+    on that device's blocks.
+    """
+    variant = plan.op
+    if len(variant.results) > 1 or any(inner.partial for inner in plan.inner_operands):
+        return ()
+    dims = [dim for tensor in variant.operands for dim in tensor.dims]
+    wanted = variant.results[0].sharding.partial
+    plain = (
+        axes
+        for factor, axes in plan.assignment.items()
+        if factor.kind is Kind.REDUCTION and not factor.kernel and set(axes) <= set(wanted)
+        if all(len(dim) == 1 for dim in dims if factor in dim)
+    )
+    return sum(plain, ()) if variant.rule.combine == "sum" else ()
+
+
+def _summed_later(
+    primitive: core.Primitive,
+    args: Sequence[Any],
+    params: dict[str, Any],
+    plan: Strategy,
+    axes: Axes,
+    result: core.ShapedArray,
+) -> Any:
+    """Stacks each device's term along `axes`, since stock can leave the sum of a stack pending."""
+    mesh, others = result.sharding.mesh, set(plan.op.axes) - set(axes)
+    specs = [inner.spec for inner in plan.inner_operands]
+    moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, specs, strict=True)]
+    terms = jax.shard_map(
+        lambda *blocks: primitive.bind(*blocks, **params)[None],
+        mesh=mesh,
+        in_specs=tuple(avals.tagged(without(spec, others)) for spec in specs),
+        out_specs=jax.P(axes),
+        axis_names=set(axes),
+        check_vma=False,
+    )(*moved)
+    pending = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
+    total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, pending))
+    return reshards.match(total, result, Why.RESULT)
+
+
+def _planned_specs(plan: Strategy, types: Sequence[Any], tag_others: bool) -> list[jax.P]:
+    """The operands as the plan computes on them. Stock may want the others marked `reduced`."""
+    reduced = sum((inner.partial for inner in plan.inner_operands), ()) if tag_others else ()
+    return [
+        avals.tagged(inner.spec, reduced if aval.ndim else (), inner.partial)
+        for aval, inner in zip(types, plan.inner_operands, strict=True)
+    ]
+
+
+def _moved(x: Any, spec: jax.P, mesh: AbstractMesh) -> Any:
+    if core.typeof(x).sharding.spec == spec:
+        return x
+    return reshards.move(reshards.onto_mesh(x, mesh), spec, Why.OPERAND)
