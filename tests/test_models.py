@@ -9,7 +9,7 @@ from absl.testing import parameterized
 import sharding_rules
 from benchmarks import training
 from sharding_rules.testing import ConformanceTest
-from tests.helpers import XY, MeshTest, collectives, needs_flax
+from tests.helpers import FAST_LINKS, XY, MeshTest, collectives, needs_flax
 
 PAIRS = [
     *((model, layout) for model in ("moe", "gnn", "decoder") for layout in training.LAYOUTS[1:]),
@@ -67,7 +67,8 @@ class ModelTest(ConformanceTest):
     @parameterized.parameters("data", "fsdp")
     def test_the_batch_is_never_gathered(self, layout):
         step, args = training.prepare(task_of("resnet"), layout, self.mesh)
-        report = sharding_rules.explain(step, *args)
+        with sharding_rules.mode("resolve", machine=FAST_LINKS):
+            report = sharding_rules.explain(step, *args)
         images = [
             move
             for row in report.rows

@@ -78,14 +78,14 @@ class LoweringTest(ConformanceTest):
             np.asarray(got).view(np.uint16)[is_number], x[:, 21:22][is_number]
         )
 
-    @parameterized.product(size=[16, 19], padding=[(1, 1), (4, 5)])
+    @parameterized.product(size=[1024, 1027], padding=[(1, 1), (4, 6)])
     def test_max_pooling_on_a_tpu_never_selects_padding(self, size, padding):
         """A TPU's kernel, run on CPUs, against a loop that skips the padding as a TPU does."""
         least = np.finfo(np.float32).min
-        x = np.resize(np.float32([-np.inf, least, -np.inf, -np.inf, 1, 1, -np.inf]), (8, 24))
+        x = np.resize(np.float32([-np.inf, least, -np.inf, -np.inf, 1, 1, -np.inf]), (7, 1032))
         window = dict(window_dimensions=(1, 3), window_strides=(1, 1), padding=((0, 0), padding))
-        weights = 1 + np.arange(8 * (size + sum(padding) - 2), dtype=np.float32).reshape(8, -1)
-        expected = np.zeros((8, size), np.float32)
+        weights = 1 + np.arange(7 * (size + sum(padding) - 2), dtype=np.float32).reshape(7, -1)
+        expected = np.zeros((7, size), np.float32)
         for (row, place), weight in np.ndenumerate(weights):
             columns = [c for c in place - padding[0] + np.arange(3) if 0 <= c < size]
             if columns:
@@ -108,7 +108,7 @@ class LoweringTest(ConformanceTest):
 
     def test_positions_beside_an_auto_axis_need_no_nested_shard_map(self):
         """Shardy can forget the manual axes round one, and XLA then refuses its PartitionId."""
-        mesh = make_mesh(auto="x")
+        mesh = make_mesh(auto="x").abstract_mesh
         text = lowered(lambda x: jnp.cumsum(x, 0), "cpu", abstract(mesh, (16, 8), "y"))
         self.assertIn("all_gather", text)
         self.assertNotIn("partition_id", text)

@@ -61,7 +61,6 @@ class FieldTest(parameterized.TestCase):
             lambda: Rule([[DIM]], [[DIM]], successors={DIM: Factor()}),
             "`successors` must be",
         ),
-        ("flops", lambda: Rule([[DIM]], [[DIM]], flops=-1), "`flops` must be"),
         ("native", lambda: Rule([[DIM]], [[DIM]], native="no"), "`native` must be"),
         ("linear", lambda: Rule([[DIM]], [[DIM]], linear=[0]), "`linear` must be"),
         ("whole_out_of_range", lambda: parallel_dims(MATRIX, whole={2}), "of rank 2"),

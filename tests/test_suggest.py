@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType
 import sharding_rules
 from sharding_rules import DoesNotFitError, explain, suggest
 from sharding_rules.testing import ConformanceTest, assert_same_values
-from tests.helpers import XY, abstract, floats, make_mesh, needs_flax
+from tests.helpers import FAST_LINKS, XY, abstract, floats, make_mesh, needs_flax
 
 LINE = AbstractMesh((8,), ("x",), (AxisType.Explicit,))
 
@@ -156,6 +156,7 @@ class LayoutTest(parameterized.TestCase):
 class RunningTest(ConformanceTest):
     def assertRuns(self, fn, state, x):
         """With the suggested shardings, `fn` divides its work and gives one device's new state."""
+        self.enter_context(sharding_rules.mode("resolve", machine=FAST_LINKS))
         found = suggest(fn, state, x, mesh=self.mesh, donate_argnums=0)
         self.assertLess(found.report.repeated_share, 0.2)
         expected = jax.jit(fn)(state, x)

@@ -84,4 +84,4 @@ def _order(sizes: Sequence[int], scopes: Sequence[Scope]) -> list[tuple[int, Sco
 
 
 def _spread(table: np.ndarray, own: Scope, scope: Scope) -> np.ndarray:
-    return np.expand_dims(table, [dim for dim, variable in enumerate(scope) if variable not in own])
+    return np.expand_dims(table, tuple(dim for dim, v in enumerate(scope) if v not in own))

@@ -45,7 +45,9 @@ class AxisPartsTest(ConformanceTest):
         self.assertConforms(projected, args, specs, mesh=mesh, transforms=("grad",))
         llama = AbstractMesh((16,), ("y",), (AxisType.Explicit,))
         x, weights = (1, 4096, 4096), [abstract(llama, (4096, n), None, "y") for n in (4096, 1024)]
-        report = sharding_rules.explain(partial(projected, size=128), abstract(llama, x), *weights)
+        with sharding_rules.mode("resolve", machine="v5p"):
+            fn = partial(projected, size=128)
+            report = sharding_rules.explain(fn, abstract(llama, x), *weights)
         self.assertEqual(list(report.by_collective), ["all-gather"])
         self.assertLessEqual(report.total_bytes, 4096 * 128 * 4)  # one key head
         self.assertEqual(list(report.by_axis), ["y"])
