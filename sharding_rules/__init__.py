@@ -5,6 +5,7 @@ Checks for rules and traffic budgets are in `sharding_rules.testing`.
 """
 
 from sharding_rules import rules  # noqa: F401  It fills the registry.
+from sharding_rules.backend.shardable import shardable
 from sharding_rules.cost.machine import Link, Machine
 from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
@@ -26,7 +27,6 @@ from sharding_rules.reports.suggest import suggest
 from sharding_rules.reports.suggestion import Suggestion
 from sharding_rules.settings import mode
 from sharding_rules.shim.switch import disable, enable, is_enabled
-from sharding_rules.tracing.shardable import shardable
 
 __all__ = [  # noqa: RUF022
     # Switching.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ from sharding_rules import private
 from sharding_rules.ir.mesh import Grid, Spec, without
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.variant import Tensor
-from sharding_rules.private import core
+from sharding_rules.private import Aval, Param, Params, Value, core
 
 OUT_SHARDING_PARAMS = ("out_sharding", "sharding", "dst_sharding")
 """The parameters by which the caller of a primitive states its result's sharding."""
 
 
-def explicit_mesh(avals: Iterable[Any]) -> AbstractMesh | None:
+def explicit_mesh(avals: Iterable[Aval]) -> AbstractMesh | None:
     """The mesh with Explicit axes that these types share, or None if they are stock's affair."""
     found = None
     for aval in avals:
@@ -80,7 +80,7 @@ def short(aval: core.AbstractValue) -> str:
     return aval.str_short(short_dtypes=True)
 
 
-def is_tagged(sharding: Any) -> bool:
+def is_tagged(sharding: Param) -> bool:
     """Whether a sharding says `reduced` or `unreduced` of some axis."""
     return isinstance(sharding, NamedSharding) and bool(
         sharding.spec.reduced | sharding.spec.unreduced
@@ -107,12 +107,12 @@ def with_spec(aval: core.ShapedArray, mesh: AbstractMesh, spec: Spec | jax.P) ->
     return aval.update(sharding=NamedSharding(mesh, spec))
 
 
-def of_equation(eqn: core.JaxprEqn) -> tuple[list[Any], list[Any]]:
+def of_equation(eqn: core.JaxprEqn) -> tuple[list[Aval], list[Aval]]:
     """The types of an op's operands and results."""
     return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
 
 
-def type_of(x: Any) -> core.ShapedArray | None:
+def type_of(x: Value) -> core.ShapedArray | None:
     """The type of `x`, if it is an array on Explicit axes."""
     if not isinstance(x, jax.Array):
         return None
@@ -120,7 +120,7 @@ def type_of(x: Any) -> core.ShapedArray | None:
     return aval if explicit_mesh([aval]) else None
 
 
-def differ_in_sharding(a: Any, b: Any) -> bool:
+def differ_in_sharding(a: Value, b: Any) -> bool:
     """Whether two types have one shape and one Explicit mesh, but not one spec."""
     if (
         type(a) is not core.ShapedArray
@@ -131,16 +131,16 @@ def differ_in_sharding(a: Any, b: Any) -> bool:
     return a.sharding.mesh == b.sharding.mesh and bool(explicit_mesh([a, b])) and a.shape == b.shape
 
 
-def requested(params: Mapping[str, Any]) -> str | None:
+def requested(params: Params) -> str | None:
     """The name of the parameter that states the result's sharding, if one does."""
     return next((name for name in OUT_SHARDING_PARAMS if params.get(name) is not None), None)
 
 
-def unrequested(params: Mapping[str, Any]) -> dict[str, Any]:
+def unrequested(params: Params) -> dict[str, Param]:
     return {name: None if name in OUT_SHARDING_PARAMS else value for name, value in params.items()}
 
 
-def not_requesting(params: dict[str, Any], axes: Iterable[str]) -> dict[str, Any]:
+def not_requesting(params: dict[str, Param], axes: Iterable[str]) -> dict[str, Param]:
     """`params` with `axes` taken out of the sharding that they request."""
     if (name := requested(params)) is None or not isinstance(
         sharding := params[name], NamedSharding

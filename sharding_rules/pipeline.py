@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -91,7 +90,7 @@ def scheduled(
     """
     known: dict[tuple[int, bool], Program] = {}  # a closed body may have many calls
 
-    def program(jaxpr: ClosedJaxpr, is_free: bool, *stated: Sequence[Any]) -> Program:
+    def program(jaxpr: ClosedJaxpr, is_free: bool, *stated: Sequence[Aval]) -> Program:
         reading, schedule, was_solved = _own_schedule(jaxpr, devices, is_free, *stated)
         inner = {
             number: [closed(body, is_free and control != "opaque") for body in bodies]

@@ -47,7 +47,10 @@ __all__ = [
 ClosedJaxpr: TypeAlias = Any
 """A jaxpr with its constants' values: a class of its own in jax 0.10, and a `Jaxpr` later."""
 
-Params: TypeAlias = Mapping[str, Any]
+Param: TypeAlias = Any
+"""A parameter of a primitive or of one of JAX's functions, whose type goes by its name."""
+
+Params: TypeAlias = Mapping[str, Param]
 """The parameters of a primitive, as a jaxpr shows them."""
 
 Aval: TypeAlias = Any
@@ -55,6 +58,12 @@ Aval: TypeAlias = Any
 
 Value: TypeAlias = Any
 """What JAX binds an op on: an array, a tracer, a NumPy array or a Python scalar."""
+
+Tree: TypeAlias = Any
+"""A pytree, such as a function's arguments or results. A primitive gives a value or a list."""
+
+Fn: TypeAlias = Callable[..., Tree]
+"""A function of a user's or of JAX's."""
 
 Lowered: TypeAlias = Sequence[Any]
 """The operands or the results of an op, as MLIR values."""
@@ -113,7 +122,7 @@ def _primitive_types() -> frozenset[type]:
     return frozenset(found)
 
 
-def stock_abstract_eval(primitive: core.Primitive) -> Callable[..., Any]:
+def stock_abstract_eval(primitive: core.Primitive) -> Fn:
     """The primitive's own typing rule, whether or not ours stands in front of it."""
     if rule := vars(primitive).get("abstract_eval"):
         return rule
@@ -134,7 +143,7 @@ def required_parameters(primitive: core.Primitive) -> set[str]:
     return names
 
 
-def lowered_function(primitive: core.Primitive) -> Callable[..., Any] | None:
+def lowered_function(primitive: core.Primitive) -> Fn | None:
     """The `f` of a primitive whose only lowering is `mlir.lower_fun(f)`."""
     entry = mlir._lowerings.get(primitive)
     if entry is None or any(primitive in t for t in mlir._platform_specific_lowerings.values()):
@@ -239,7 +248,7 @@ class CheckedContext:
         return getattr(object.__getattribute__(self, "context"), name)
 
 
-def check_on_entry(tracer: Any, primitive: core.Primitive, check: Callable[[], None]) -> None:
+def check_on_entry(tracer: Value, primitive: core.Primitive, check: Callable[[], None]) -> None:
     """Gives a `CheckedContext` to the equation of `primitive` that has just made `tracer`."""
     if isinstance(tracer, pe.DynamicJaxprTracer):
         if (eqn := tracer.parent) and eqn.primitive is primitive:
@@ -258,7 +267,7 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | getattr(core, "ClosedJaxpr", core.Jaxpr))
 
 
-def opened(jaxpr: Any) -> core.Jaxpr:
+def opened(jaxpr: ClosedJaxpr) -> core.Jaxpr:
     """`jaxpr` without its constants' values, which jax 0.10 keeps in a class around it."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
 
@@ -269,12 +278,12 @@ def bodies(eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
     return list(filter(is_jaxpr, values))
 
 
-def closed_like(original: Any, jaxpr: core.Jaxpr) -> Any:
+def closed_like(original: ClosedJaxpr, jaxpr: core.Jaxpr) -> ClosedJaxpr:
     """The inverse of `opened`."""
     return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
 
 
-def hoisted(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
+def hoisted(jaxpr: ClosedJaxpr) -> dict[int, tuple[Any, Any]]:
     """By its id, each large constant of a program or its bodies, with its type.
 
     JAX passes these to the compiled program as arguments, in this order.
@@ -282,13 +291,13 @@ def hoisted(jaxpr: Any) -> dict[int, tuple[Any, Any]]:
     return {id(value): (value, aval) for value, aval in core.jaxpr_const_args(opened(jaxpr))}
 
 
-def holder(value: Any, aval: Any) -> core.Jaxpr:
+def holder(value: Any, aval: Aval) -> core.Jaxpr:
     """A jaxpr that only gives a constant. As an op's parameter, it lets the op have it hoisted."""
     var, info = core.Var(aval), core.DebugInfo("constant", "holder", (), ("",))
     return core.Jaxpr([var], [], [var], [], debug_info=info, consts=[value])
 
 
-def discharged(jaxpr: Any) -> Any:
+def discharged(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """A traced program as it reaches lowering: with arrays for its refs, and no unused op."""
     if any(isinstance(e, RefEffect | core.InternalMutableArrayEffect) for e in jaxpr.effects):
         has_own = any(isinstance(e, RefEffect) for e in jaxpr.effects)
@@ -297,12 +306,12 @@ def discharged(jaxpr: Any) -> Any:
     return closed_like(jaxpr, pe.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)[0])
 
 
-def expanded(jaxpr: Any) -> Any:
+def expanded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """A jaxpr without hijax's ops. JAX leaves them in a body that it lowers by tracing it again."""
     return pe.lower_jaxpr2(jaxpr) if opened(jaxpr).is_high else jaxpr
 
 
-def states_placement(params: dict[str, Any]) -> bool:
+def states_placement(params: Params) -> bool:
     """Whether a call has shardings or layouts of its own, as a nested jit may."""
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
@@ -318,7 +327,7 @@ def is_barrier(eqn: core.JaxprEqn) -> bool:
     )
 
 
-def linear_solver(params: dict[str, Any], operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+def linear_solver(params: Params, operands: Sequence[Value]) -> tuple[Any, list[Any]]:
     """The jaxpr that `custom_linear_solve` runs, and those of its operands that that takes."""
     counts = params["const_lengths"]
     start = counts.matvec + counts.vecmat
@@ -341,7 +350,7 @@ def nested_source(
     return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+def scan_counts(params: Params) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are its carry."""
     if "ft_in" not in params:
         return params["num_consts"], params["num_carry"]

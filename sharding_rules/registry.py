@@ -16,7 +16,7 @@ from sharding_rules.ir import notation
 from sharding_rules.ir.notation import Notation
 from sharding_rules.ir.rule import Rule, RuleError
 from sharding_rules.ir.rule_checks import check_fit
-from sharding_rules.private import Params
+from sharding_rules.private import Fn, Param, Params
 
 RuleFn = Callable[..., Rule | Iterable[Rule]]
 """From the operands' types and the primitive's parameters to a `Rule`, or to one for each variant.
@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     Attributes:
         control: How it runs the programs among its parameters, if it does. Those of a "closed"
             op are scheduled by themselves, and those of an "opaque" one are left as they are.
+        is_described: It is a call whose parameter `described` has rules for it as one op.
         collective: The collective that it is, inside a `shard_map`.
         only_moves: Its result is its operand, and its purpose is the sharding that it states.
         places: The same for an op without a rule, which may also change the memory space.
@@ -56,6 +57,7 @@ class Facts(NamedTuple):
     """
 
     control: Control | None = None
+    is_described: bool = False
     collective: str | None = None
     only_moves: bool = False
     places: bool = False
@@ -69,13 +71,14 @@ class Facts(NamedTuple):
     adds: bool = False
     divides: bool = False
     reshapes: bool = False
-    on_all_dims: Callable[[tuple[int, ...]], dict[str, Any]] | None = None
-    decomposed: Callable[..., Callable[..., Any] | None] | None = None
+    on_all_dims: Callable[[tuple[int, ...]], dict[str, Param]] | None = None
+    decomposed: Callable[..., Fn | None] | None = None
     folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
 
 
 _READ_AS_OTHERS = (
-    "control decomposed on_all_dims is_identity passes_each places pins reshapes".split()
+    *("control", "is_described", "decomposed", "on_all_dims"),
+    *("is_identity", "passes_each", "places", "pins", "reshapes"),
 )
 """The facts by which an op is read as other ops. They would skip a user's rule, so it ends them."""
 
@@ -87,7 +90,7 @@ class BuiltIn(NamedTuple):
     facts: Facts
 
 
-def built_in(names: str, **facts: Any) -> BuiltIn:
+def built_in(names: str, **facts: Param) -> BuiltIn:
     """JAX's primitives with these names, which are separated by white space."""
     return BuiltIn(names.split(), Facts(**facts))
 
@@ -174,7 +177,7 @@ class OwnPrimitive(Primitive):
         definition: The op as a function of JAX's own, for interpreters that do not know it.
     """
 
-    definition: Callable[..., Any]
+    definition: Fn
 
 
 class Registration:
@@ -206,7 +209,7 @@ class Registration:
                     _table.pop(key, None)
         settings.invalidate_traces()
 
-    def __call__(self, *operands: ShapedArray, **params: Any) -> Rule | Iterable[Rule]:
+    def __call__(self, *operands: ShapedArray, **params: Param) -> Rule | Iterable[Rule]:
         """Calls the rule, so that a decorated function can still be used."""
         assert callable(self.rule)
         return self.rule(*operands, **params)
@@ -242,7 +245,7 @@ def register(
     """Gives `primitive` a rule, which overrides both a built-in one and stock JAX's.
 
     Args:
-        primitive: Any JAX primitive on arrays. It must work on each device's blocks.
+        primitive: core.Primitive JAX primitive on arrays. It must work on each device's blocks.
         rule: Notation such as `"... m k, k n -> ... m n"`, a `Rule`, or a function from
             the operands' types and the primitive's parameters to a `Rule`. Leave it out
             to decorate such a function.
@@ -291,7 +294,7 @@ def as_function(given: Notation | Rule | RuleFn, name: str) -> RuleFn:
     if not isinstance(given, Notation | Rule):
         return given
 
-    def rule(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
+    def rule(*operands: ShapedArray, results: Results, **_: object) -> Rule:
         if isinstance(given, Rule):
             return given
         return given.rule(name, [x.shape for x in operands], [x.shape for x in results])

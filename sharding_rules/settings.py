@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 
 from sharding_rules.cost.machine import Machine
+from sharding_rules.private import Param
 
 Mode = Literal["resolve", "strict", "off"]
 
@@ -84,7 +85,7 @@ def mode(
             it is found from the mesh's devices.
         schedule: False runs each op by itself, between the shardings in its types.
     """
-    changes: dict[str, Any] = {"mode": _valid_mode(name)}
+    changes: dict[str, Param] = {"mode": _valid_mode(name)}
     if warn_bytes is not None:
         changes["warn_bytes"] = _valid_size(warn_bytes, "warn_bytes")
     if machine is not None:
@@ -99,7 +100,7 @@ def mode(
 class Override(contextlib.ContextDecorator):
     """Changes some settings while it is entered. It may be reused, nested and shared by threads."""
 
-    def __init__(self, **changes: Any) -> None:
+    def __init__(self, **changes: Param) -> None:
         self._changes, self._thread = changes, threading.local()
 
     def __enter__(self) -> None:
@@ -111,7 +112,7 @@ class Override(contextlib.ContextDecorator):
         self._thread.entered.pop().__exit__(*exception)
 
 
-def _valid_machine(machine: Any, source: str) -> Machine:
+def _valid_machine(machine: object, source: str) -> Machine:
     if isinstance(machine, Machine):
         return machine
     if not isinstance(machine, str):
@@ -130,7 +131,7 @@ def _valid_mode(name: str, source: str = "") -> str:
     return name
 
 
-def _valid_size(size: Any, source: str) -> float:
+def _valid_size(size: Param, source: str) -> float:
     with contextlib.suppress(TypeError, ValueError):
         if float(size) >= 0:
             return float(size)

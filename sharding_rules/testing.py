@@ -6,8 +6,7 @@ They need several devices. On a CPU, call `jax.config.update("jax_num_cpu_device
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from sharding_rules import avals, settings
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.errors import format_bytes
 from sharding_rules.ir.mesh import Shape
+from sharding_rules.private import Fn, Param, Tree, Value
 from sharding_rules.reports.report import Report
 
 __all__ = [
@@ -33,7 +33,6 @@ __all__ = [
     "poisoned_padding",
 ]
 
-Fn = Callable[..., Any]
 Specs = Sequence[PartitionSpec | None]
 
 TRANSFORMS = ("eager", "grad", "vmap")
@@ -49,7 +48,7 @@ def default_mesh() -> Mesh:
     return jax.make_mesh((2, 4), ("x", "y"), (AxisType.Explicit,) * 2, devices=jax.devices()[:8])
 
 
-def assert_same_values(actual: Any, expected: Any, context: str = "") -> None:
+def assert_same_values(actual: Tree, expected: Tree, context: str = "") -> None:
     """Two trees of arrays have the same shapes and dtypes, and values equal up to rounding."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
@@ -70,9 +69,9 @@ def assert_same_values(actual: Any, expected: Any, context: str = "") -> None:
 
 def assert_conforms(
     fn: Fn,
-    args: Sequence[Any],
+    args: Sequence[Tree],
     in_specs: Specs,
-    out_specs: Any = None,
+    out_specs: Tree = None,
     *,
     mesh: Mesh | None = None,
     transforms: Sequence[str] = TRANSFORMS,
@@ -93,7 +92,7 @@ def assert_conforms(
 
 
 def check_rule(
-    fn: Fn, *args: Any, mesh: Mesh | None = None, transforms: Sequence[str] = ("grad",)
+    fn: Fn, *args: Tree, mesh: Mesh | None = None, transforms: Sequence[str] = ("grad",)
 ) -> int:
     """Tries `fn` under every layout of its arguments against one device, simplest first.
 
@@ -154,7 +153,7 @@ def poisoned_padding() -> contextlib.AbstractContextManager[None]:
 
 
 def assert_traffic(
-    fn: Fn, /, *args: Any, at_most: float, compiled: bool = False, **kwargs: Any
+    fn: Fn, /, *args: Tree, at_most: float, compiled: bool = False, **kwargs: Tree
 ) -> Report:
     """`fn(*args, **kwargs)` makes a device receive at most so many bytes. Returns the report.
 
@@ -184,14 +183,19 @@ class ConformanceTest(parameterized.TestCase):
         return default_mesh()
 
     def assertConforms(
-        self, fn: Fn, args: Sequence[Any], in_specs: Specs, out_specs: Any = None, **options: Any
+        self,
+        fn: Fn,
+        args: Sequence[Tree],
+        in_specs: Specs,
+        out_specs: Tree = None,
+        **options: Param,
     ) -> None:
         """`assert_conforms`, on this class's mesh unless `mesh` is given."""
         assert_conforms(
             fn, args, in_specs, out_specs, **{**options, "mesh": options.get("mesh") or self.mesh}
         )
 
-    def assertSpec(self, array: Any, spec: PartitionSpec) -> None:
+    def assertSpec(self, array: Value, spec: PartitionSpec) -> None:
         _assert_specs(array, [spec], "The array")
 
 
@@ -201,7 +205,7 @@ class _Check:
     def __init__(
         self,
         fn: Fn,
-        args: Sequence[Any],
+        args: Sequence[Tree],
         mesh: Mesh | None,
         transforms: Sequence[str],
         lenient: bool = False,
@@ -222,13 +226,13 @@ class _Check:
                         self.programs[name] = program
             self.expected = jax.jit(self._all)(*args)
 
-    def place(self, args: Sequence[Any], specs: Specs) -> list[Any]:
+    def place(self, args: Sequence[Tree], specs: Specs) -> list[Value]:
         return [
             x if spec is None else jax.device_put(x, NamedSharding(self.mesh, spec))
             for x, spec in zip(args, specs, strict=True)
         ]
 
-    def run(self, in_specs: Specs, out_specs: Any) -> None:
+    def run(self, in_specs: Specs, out_specs: Tree) -> None:
         placed = self.place(self.args, in_specs)
         with jax.set_mesh(self.mesh):
             actual = jax.jit(self._all)(*placed)
@@ -253,11 +257,11 @@ class _Check:
                     cotangent, [_spec(placed[index])], f"The cotangent of argument {index}"
                 )
 
-    def _all(self, *args: Any) -> dict[str, Any]:
+    def _all(self, *args: Tree) -> dict[str, Param]:
         return {name: program(*args) for name, program in self.programs.items()}
 
-    def _gradients(self, *args: Any) -> Any:
-        def loss(*inputs: Any) -> Any:
+    def _gradients(self, *args: Tree) -> Tree:
+        def loss(*inputs: Value) -> Tree:
             leaves = [
                 y for y in jax.tree.leaves(self.fn(*inputs)) if jnp.issubdtype(y.dtype, jnp.inexact)
             ]
@@ -270,7 +274,7 @@ class _Check:
 
         return jax.grad(loss, self.floats)(*args) if self.floats else ()
 
-    def _mapped(self, *args: Any) -> Any:
+    def _mapped(self, *args: Tree) -> Tree:
         """Maps over one argument and its reverse."""
         index = self.floats[0] if self.floats else 0
         first = jnp.asarray(args[index])
@@ -284,11 +288,11 @@ def _complexity(mesh: Mesh, specs: Sequence[PartitionSpec]) -> tuple[int, int]:
     return len(sizes), sum(sizes)
 
 
-def _spec(array: Any) -> PartitionSpec:
+def _spec(array: Value) -> PartitionSpec:
     return (jax.typeof(array) if isinstance(array, jax.Array) else array).sharding.spec
 
 
-def _assert_specs(tree: Any, specs: Sequence[PartitionSpec], subject: str) -> None:
+def _assert_specs(tree: Tree, specs: Sequence[PartitionSpec], subject: str) -> None:
     for array, spec in zip(jax.tree.leaves(tree), specs, strict=True):
         if to_spec(_spec(array), array.ndim) != to_spec(spec, array.ndim):
             raise AssertionError(f"{subject} is sharded as {_spec(array)}, not as {spec}.")

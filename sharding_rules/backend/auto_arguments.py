@@ -4,7 +4,6 @@ Their types do not show those axes, so this is the one place that knows of them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +13,12 @@ from sharding_rules import avals, private, settings
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.ir.mesh import Axes, without
 from sharding_rules.kernels import platform
-from sharding_rules.private import core
+from sharding_rules.private import Aval, ClosedJaxpr, Param, core
 
 
-def prepared(jaxpr: Any, shardings: Sequence[Any], platforms: Sequence[str]) -> Any:
+def prepared(
+    jaxpr: ClosedJaxpr, shardings: Sequence[Param], platforms: Sequence[str]
+) -> ClosedJaxpr:
     """`jaxpr`, with ops in front for the arguments that need them; the same object if none does."""
     body = private.opened(jaxpr)
     inputs, eqns = list(body.invars), list[core.JaxprEqn]()
@@ -39,7 +40,7 @@ def prepared(jaxpr: Any, shardings: Sequence[Any], platforms: Sequence[str]) -> 
 
 
 def _preparation(
-    aval: Any, given: jax.P, mesh: AbstractMesh
+    aval: Aval, given: jax.P, mesh: AbstractMesh
 ) -> Callable[[jax.Array], jax.Array] | None:
     """What to apply to an argument that is sharded as `given` says, if anything."""
     spec = to_spec(given.partitions, aval.ndim)

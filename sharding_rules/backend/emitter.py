@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from sharding_rules import avals, keys, private
+from sharding_rules import avals, keys, private, registry
 from sharding_rules.backend import steps
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import op_options
@@ -101,7 +101,8 @@ class _Emitter:
             params = dict(self._params.get(number, eqn.params))
             self._eqns.append(eqn.replace(operands, results, params=params))
         else:
-            task = steps.Run(strategy, eqn.primitive, keys.Params(eqn.params))
+            is_call = registry.facts_of(eqn.primitive).is_described  # its rule holds the function
+            task = steps.Run(strategy, eqn.primitive, keys.Params({} if is_call else eqn.params))
             self._step(task, operands, results, eqn.source_info, eqn.ctx)
 
     def _define(self, value: int) -> core.Var:

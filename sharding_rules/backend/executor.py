@@ -32,7 +32,7 @@ class Op(NamedTuple):
     name: str
     bind: Bind
     params: Callable[[bool], Params]
-    dtypes: Sequence[DTypeLike]
+    dtypes: Sequence[jnp.dtype]
 
 
 def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array]:

@@ -4,14 +4,12 @@ JAX lowers it as a loop that runs while any example goes on, and keeps the old c
 Those two steps relate the predicate to the carry, so the schedule has to see them.
 """
 
-from typing import Any
-
 import jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from sharding_rules import avals, settings
-from sharding_rules.private import ClosedJaxpr, core, util
+from sharding_rules.private import ClosedJaxpr, Value, core, util
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
@@ -23,11 +21,11 @@ def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
     if not params["cond_jaxpr"].out_avals[0].shape:
         return None
 
-    def loop(*operands: Any) -> list[Any]:
+    def loop(*operands: Value) -> list[Value]:
         counts = [params["cond_nconsts"], params["body_nconsts"]]
         tested, fixed, init = util.split_list(operands, counts)
 
-        def body(carry: list[Any]) -> list[Any]:
+        def body(carry: list[Value]) -> list[Value]:
             stepped, (going,) = step(*fixed, *carry), test(*tested, *carry)
             chosen = [
                 lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)

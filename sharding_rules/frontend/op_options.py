@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Sequence
 
@@ -169,6 +170,21 @@ def with_rule(
         starts_at_zero=entry.facts.adds and known[0] is Known.ZERO,
     )
     return Options(*sides, role, typed, rules, limits, work)
+
+
+def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
+    """Returns the options of a call that has rules; None if it must be read as its body."""
+    (operands, results), given = avals.of_equation(eqn), eqn.params["described"]
+    work, rules = Work(given.flops), given.rules
+    # Devices cannot add up booleans, though the typed call does.
+    if any(x.dtype == bool for x in results) or not given.is_unchanged():
+        return None
+    typed = op_types.plan_with(
+        lambda *_: rules[0], given.name, operands, results, {}, mesh, True, work
+    )
+    limits = Limits(uneven=False, accepts=functools.partial(given.accepts, operands, results))
+    options = Options(*_sides(mesh, operands, results), Role.HEAVY, typed, rules, limits, work)
+    return options if options.is_free else None
 
 
 def _role(rule: Rule, work: Work) -> Role:

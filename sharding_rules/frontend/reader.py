@@ -31,7 +31,7 @@ def read(
     mesh: AbstractMesh,
     results: Sequence[Aval] | None = None,
     donated: Sequence[bool] = (),
-    is_uneven: bool = False,
+    may_move: bool = False,
     decompose: bool = False,
 ) -> Reading:
     """Returns the graph of a program on `mesh`.
@@ -41,10 +41,10 @@ def read(
         mesh: The mesh whose Explicit axes are scheduled.
         results: The types that its results must have, if not their own.
         donated: For each argument, whether a result may reuse its memory.
-        is_uneven: Whether values may be sharded unevenly, so that such pins can hold.
+        may_move: Whether the solver may shard values otherwise than their types say.
         decompose: Whether to read an op as the simpler ones that its entry says it is made of.
     """
-    reader, body = _Reader(mesh, jaxpr, is_uneven, decompose), private.opened(jaxpr)
+    reader, body = _Reader(mesh, jaxpr, may_move, decompose), private.opened(jaxpr)
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)
@@ -70,13 +70,14 @@ def read(
 
 class _Reader(Builder):
     def __init__(
-        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, is_uneven: bool, decompose: bool
+        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, may_move: bool, decompose: bool
     ) -> None:
         super().__init__(mesh, jaxpr)
-        self._is_uneven, self._decompose = is_uneven, decompose
+        self._may_move, self._decompose = may_move, decompose
         self._shared_bodies = sharing.shared_bodies(jaxpr)
         self._calls: dict[Hashable, SharedCall] = {}
         self._options: dict[Hashable, Options] = {}
+        self._calls_options: dict[Hashable, Options | None] = {}
         self._lookup = functools.cache(registry.lookup)
 
     def body(self, scope: Scope, inputs: list[int]) -> list[Ref]:
@@ -109,13 +110,16 @@ class _Reader(Builder):
     def _equation(self, eqn: core.JaxprEqn, operands: list[Ref], scope: Scope) -> Sequence[Ref]:
         entry = self._lookup(eqn.primitive)
         facts = entry.facts if entry else Facts()
-        if facts.pins and self._is_uneven and self._may_place(eqn, operands):
+        if facts.pins and self._may_move and self._may_place(eqn, operands):
             types = avals.of_equation(eqn)[1]
             scope.body.steps.append(self.graph.now)
-            options = op_options.of_uneven_pin(self.mesh, types[0], eqn.params["spec"])
-            return self.add(options, operands, types, eqn, scope).results
+            pinned = op_options.of_uneven_pin(self.mesh, types[0], eqn.params["spec"])
+            return self.add(pinned, operands, types, eqn, scope).results
         if facts.is_identity:
             return operands
+        if facts.is_described and (options := self._described(eqn, operands)):
+            scope.body.steps.append(self.graph.now)
+            return self.add(options, operands, avals.of_equation(eqn)[1], eqn, scope).results
         if facts.passes_each and operands and self._may_place(eqn, operands):
             return RegionReader(self, self.body, eqn, scope).marker(operands)
         if (entry is None or facts.control) and self._may_open(eqn):
@@ -125,6 +129,14 @@ class _Reader(Builder):
             self.out.is_decomposed = True
             return self._opened(eqn, parts, operands, scope)
         return self._op(eqn, facts, bool(entry and entry.rule), operands, scope)
+
+    def _described(self, eqn: core.JaxprEqn, operands: list[Ref]) -> Options | None:
+        if not (self._may_move and self._may_place(eqn, operands) and self._may_open(eqn)):
+            return None
+        if (key := (*eqn.params.values(), eqn.ctx)) not in self._calls_options:
+            with eqn.ctx.manager:
+                self._calls_options[key] = op_options.of_described(self.mesh, eqn)
+        return self._calls_options[key]
 
     def _may_open(self, eqn: core.JaxprEqn) -> bool:
         """A call stays closed if it has annotations, shardings or layouts of its own, or refs."""

@@ -4,19 +4,16 @@ Such a primitive often types its results by shape and dtype alone, which reads a
 has every result gathered. The function that it is lowered as knows better.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 
 from sharding_rules import avals, private, registry
 from sharding_rules.inference import op_types
-from sharding_rules.private import core
+from sharding_rules.private import Aval, ClosedJaxpr, Params, core
 
 
-def body(
-    primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]
-) -> Any | None:
+def body(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -> ClosedJaxpr | None:
     """The closed jaxpr that another library's op on Explicit axes is lowered as, if any."""
     if registry.lookup(primitive) or not avals.explicit_mesh(operands):
         return None
@@ -27,10 +24,10 @@ def body(
 
 def retyped(
     primitive: core.Primitive,
-    operands: Sequence[Any],
-    results: Sequence[Any],
-    params: Mapping[str, Any],
-) -> Sequence[Any]:
+    operands: Sequence[Aval],
+    results: Sequence[Aval],
+    params: Params,
+) -> Sequence[Aval]:
     """`results`, as the op's own rule typed them, with its body's shardings if they state none."""
     if not op_types.mesh_of(operands, params) or not any(map(_is_sharded, operands)):
         return results

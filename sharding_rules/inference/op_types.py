@@ -32,7 +32,7 @@ class Typed(NamedTuple):
     chosen: Strategy | None
 
 
-def mesh_of(types: Sequence[Any], params: Params) -> AbstractMesh | None:
+def mesh_of(types: Sequence[Aval], params: Params) -> AbstractMesh | None:
     """The mesh on which an op with these types is planned; None leaves it to stock."""
     mesh, context = avals.explicit_mesh(types), jax.sharding.get_abstract_mesh()
     if mesh is None and context.explicit_axes and types:
@@ -48,7 +48,7 @@ def needs_no_rule(primitive: core.Primitive) -> bool:
     return entry is not None and entry.rule is None
 
 
-def typed(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> Typed:
+def typed(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -> Typed:
     """The types of an op that has a `mesh_of`. A mistake raises what stock JAX does."""
     compute = _typed_once if registry.rule_of(primitive) else _typed
     return compute(primitive, tuple(operands), keys.Params(params))
@@ -130,7 +130,7 @@ def _stock_types(primitive: core.Primitive, operands: Avals, params: Params) -> 
 
 
 def unsharded_types(
-    primitive: core.Primitive, operands: Sequence[Any], params: Params, mesh: AbstractMesh
+    primitive: core.Primitive, operands: Sequence[Aval], params: Params, mesh: AbstractMesh
 ) -> tuple[Avals, Any]:
     """The op's shapes, dtypes and effects: stock's answer if the Explicit axes were Auto."""
     auto = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
@@ -141,7 +141,7 @@ def unsharded_types(
         return _stock_types(primitive, plain, avals.unrequested(params))
 
 
-def _replicated(*operands: core.ShapedArray, results: Avals, **_: Any) -> Rule:
+def _replicated(*operands: core.ShapedArray, results: Avals, **_: object) -> Rule:
     """The rule for a primitive that has none: every device computes all of it."""
     return Rule([whole_dims(x.ndim) for x in operands], [whole_dims(x.ndim) for x in results])
 
@@ -188,7 +188,7 @@ def plan_with(
 
 
 def strategy_of(
-    primitive: core.Primitive, operands: Sequence[Any], results: Sequence[Any], params: Params
+    primitive: core.Primitive, operands: Sequence[Aval], results: Sequence[Aval], params: Params
 ) -> Strategy | None:
     """Returns the typed strategy of an op with these types; None if it is wholly up to stock."""
     if registry.rule_of(primitive):
@@ -215,7 +215,7 @@ def _planned(
 _planned_once = util.cache(max_size=4096)(_planned)
 
 
-def is_refused(primitive: core.Primitive, operands: Sequence[Any], params: Params) -> bool:
+def is_refused(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -> bool:
     """Whether stock JAX would refuse an op that we have typed."""
     if needs_no_rule(primitive) or not mesh_of(operands, params):
         return False

@@ -10,7 +10,7 @@ from sharding_rules import avals, private
 from sharding_rules.avals import short
 from sharding_rules.inference import op_types, reasons
 from sharding_rules.ir.strategy import Strategy
-from sharding_rules.private import core
+from sharding_rules.private import Aval, Param, core
 
 _NONE_BY_DEFAULT = {
     *avals.OUT_SHARDING_PARAMS,
@@ -56,7 +56,7 @@ class Plan:
         )
 
 
-def infer(primitive: core.Primitive, *operand_types: Any, **params: Any) -> Plan:
+def infer(primitive: core.Primitive, *operand_types: Aval, **params: Param) -> Plan:
     """The plan for one op. It needs no devices, and the plugin need not be enabled.
 
     Args:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sharding_rules.ir import from_factors
@@ -34,6 +34,7 @@ class Limits(NamedTuple):
         adds: Whether it adds those operands, and does not scale them.
         starts_at_zero: Whether the array that it adds a reduction to, as a scatter does, is zero.
         is_statement: Whether it is an argument, a result or a pin that has been left free.
+        accepts: If the op cannot run by every strategy that its rule allows, the test of one.
         pinned: The axes that each of its factors must have, for a pin that no type can state.
     """
 
@@ -42,6 +43,7 @@ class Limits(NamedTuple):
     adds: bool = False
     starts_at_zero: bool = False
     is_statement: bool = False
+    accepts: Callable[[Strategy], bool] | None = None
     pinned: Spec | None = None
 
 
@@ -123,7 +125,8 @@ class Options:
         """Returns the strategy of each variant that can run under `choice`."""
         if choice not in self._made:
             allowed = self.variants if self._is_within_limits(choice) else ()
-            self._made[choice] = [s for v in allowed if (s := self._strategy(v, choice))]
+            found = filter(None, (self._strategy(variant, choice) for variant in allowed))
+            self._made[choice] = list(filter(self.limits.accepts, found))
         return self._made[choice]
 
     def minor_of(self, index: int) -> int | None:

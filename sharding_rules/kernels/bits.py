@@ -1,11 +1,11 @@
 """Views of any dtype as integers, so that collectives keep every bit."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 ArrayFn = Callable[[Array], Array]
 
@@ -28,7 +28,7 @@ def widened(x: Array) -> Array:
     return x.astype(jnp.float32) if widening(x) > 1 else x
 
 
-def has_two_bits(dtype: Any) -> bool:
+def has_two_bits(dtype: DTypeLike) -> bool:
     return dtype in (jnp.int2, jnp.uint2)
 
 

@@ -1,12 +1,14 @@
 """Reads and writes of one device's block at positions that may lie outside it."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
+
+from sharding_rules.private import Value
 
 
 def along(mask: Array, dim: int, rank: int) -> Array:
@@ -14,7 +16,7 @@ def along(mask: Array, dim: int, rank: int) -> Array:
     return lax.expand_dims(mask, [d for d in range(rank) if d != dim])
 
 
-def select(mask: Any, chosen: Array, other: Array) -> Array:
+def select(mask: Value, chosen: Array, other: Array) -> Array:
     """As `jnp.where`, for PRNG keys too, with the shape of `chosen`."""
     return lax.select(
         jnp.broadcast_to(mask, chosen.shape), chosen, jnp.broadcast_to(other, chosen.shape)
@@ -26,7 +28,7 @@ def within(block: Array, dim: int, rows: Array, size: int, fill: Array) -> Array
     return select(along((rows >= 0) & (rows < size), dim, block.ndim), block, fill)
 
 
-def has_zero(dtype: Any) -> bool:
+def has_zero(dtype: DTypeLike) -> bool:
     return dtype != jnp.float8_e8m0fnu
 
 
@@ -41,7 +43,7 @@ def zeros(shape: Sequence[int], like: Array) -> Array:
     return jnp.broadcast_to(zero(like), shape)
 
 
-def index_type(*sizes: int) -> Any:
+def index_type(*sizes: int) -> DTypeLike:
     """An integer dtype for the sum or difference of two offsets into dims of these sizes."""
     return jnp.int64 if max(sizes, default=0) >= 2**30 else jnp.int32
 
@@ -52,7 +54,7 @@ def unsplit(block: Array, dims: Container[int]) -> Array:
     return lax.with_sharding_constraint(block, jax.P(*entries))
 
 
-def clamp(index: Array, high: Any, dtype: Any) -> Array:
+def clamp(index: Array, high: Value, dtype: DTypeLike) -> Array:
     """`index` within 0..`high`, in the signed `dtype` that offsets are computed in."""
     if index.dtype.itemsize < 4:
         index = index.astype(dtype)
@@ -62,7 +64,7 @@ def clamp(index: Array, high: Any, dtype: Any) -> Array:
 
 def read(block: Array, positions: Mapping[int, Array], missing: Array) -> Array:
     """The rows of `block` at `positions` along some dims, with `missing` outside it."""
-    present: Any = True
+    present: Value = True
     for dim, index in positions.items():
         present &= along((index >= 0) & (index < block.shape[dim]), dim, block.ndim)
         block = jnp.take(block, index, axis=dim, mode="clip")

@@ -3,9 +3,9 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from sharding_rules.kernels import bits
 
@@ -30,7 +30,7 @@ def is_gpu() -> bool:
     return not {"cuda", "rocm", "gpu"}.isdisjoint(_platforms.get())
 
 
-def mishandles(dtype: Any) -> bool:
+def mishandles(dtype: np.dtype) -> bool:
     """Whether collectives fail on a dtype: a CPU garbles it, or NCCL has no such type."""
     if is_gpu() and jnp.issubdtype(dtype, jnp.number) and dtype.itemsize == 1:
         return dtype not in (jnp.int8, jnp.uint8, jnp.float8_e4m3fn, jnp.float8_e5m2)

@@ -4,13 +4,13 @@ import contextvars
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
 
 from sharding_rules.ir.mesh import Axes, SubAxis, has_subaxes, joined
+from sharding_rules.private import Value
 
 _given: contextvars.ContextVar[Mapping[str, Array]] = contextvars.ContextVar("given_positions")
 """The device's position along each manual axis, where it comes as an operand."""
@@ -57,7 +57,7 @@ def index(axes: Axes) -> Array:
     given = _given.get({})
     if not given and not has_subaxes(axes):
         return lax.axis_index(joined(axes))
-    total: Any = 0
+    total: Value = 0
     for part in map(_as_subaxis, axes):
         place = given[part.axis] if given else lax.axis_index(part.axis)
         total = total * part.size + place // part.stride % part.size

@@ -1,8 +1,7 @@
 """Takes one device's block along a route."""
 
-from typing import Any
-
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from sharding_rules.ir import resharding
 from sharding_rules.ir.mesh import Grid, placed
@@ -11,7 +10,11 @@ from sharding_rules.kernels import blocks, collectives, exchanges, positions
 
 
 def follow(
-    x: Array, grid: Grid, route: resharding.Steps, combine: Combine = "sum", dtype: Any = None
+    x: Array,
+    grid: Grid,
+    route: resharding.Steps,
+    combine: Combine = "sum",
+    dtype: DTypeLike | None = None,
 ) -> Array:
     """Takes one device's block along `route`. It becomes a `dtype` once it has been reduced."""
     for step in route:

@@ -2,19 +2,20 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from sharding_rules.ir.mesh import Axes, Grid, Shape, joined
 from sharding_rules.ir.rule import Factor, RuleError
 from sharding_rules.ir.spans import Span, Tiling
 from sharding_rules.ir.variant import Assignment
 from sharding_rules.kernels import blocks, collectives, exchanges, positions
+from sharding_rules.private import Fn, Param, Params, Tree, Value
 
-Bind = Callable[..., Any]
+Bind = Fn
 """A primitive's `bind`, which gives an array or a list of them."""
 
 
@@ -37,11 +38,11 @@ class Shards:
     assignment: Assignment
     shapes: Sequence[Shape]
     op: Bind
-    params: Mapping[str, Any]
-    index_type: Any
+    params: Params
+    index_type: DTypeLike
     tilings: Mapping[Factor, tuple[Tiling, int]]
 
-    def bind(self, *args: Array, **changes: Any) -> Any:
+    def bind(self, *args: Array, **changes: Param) -> Tree:
         """Applies the stock primitive to blocks. Keywords replace its parameters."""
         return self.op(*args, **{**self.params, **changes})
 
@@ -66,7 +67,7 @@ class Shards:
         before: int,
         after: int,
         *,
-        fill: Any = 0,
+        fill: Value = 0,
         wrap: bool = False,
     ) -> Array:
         """`block` with the rows that lie `before` and `after` it along `dim`, which has `factor`.

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from sharding_rules.ir.rule import Factor, Kind
 from sharding_rules.ir.spans import Geometry, Span, Tiling, Window
 from sharding_rules.kernels import bits, blocks, halo, platform
 from sharding_rules.kernels.shards import Shards
+from sharding_rules.private import Value
 
 Reducer = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -29,7 +29,7 @@ def identity(kind: str, like: Array) -> Array:
         return jnp.asarray(jnp.iinfo(dtype).min if low else jnp.iinfo(dtype).max, dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):  # they are ordered by their real parts first
         return jnp.asarray(complex(*[-np.inf if low else np.inf] * 2), dtype)
-    end: Any = np.array(-np.inf if low else np.inf).astype(dtype)
+    end: Value = np.array(-np.inf if low else np.inf).astype(dtype)
     if not np.isinf(end):  # some 8-bit floats have no infinity
         end = jnp.finfo(dtype).min if low else jnp.finfo(dtype).max
     return jnp.asarray(end, dtype)
@@ -96,7 +96,7 @@ class Pooling:
             return jax.tree.leaves(
                 shards.bind(*operands, *scalars, padding=_padding(shards, found))
             )
-        real: Any = True
+        real: Value = True
         for dim, (span, _) in found.items():
             rows = (
                 span.start + shards.index(self.dims[dim]) * span.step + shards.arange(span.length)

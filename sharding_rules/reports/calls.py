@@ -4,12 +4,14 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
+
+from sharding_rules.private import Fn, Params, Tree, Value
 
 _ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 
@@ -23,9 +25,7 @@ class Call:
         owners: For each, the position or the keyword of its argument.
     """
 
-    def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, fn: Fn, args: Sequence[Tree], kwargs: Params) -> None:
         self._fn = fn
         found, self._structure = jax.tree.flatten_with_path((args, kwargs))
         self._leaves = [leaf for _, leaf in found]
@@ -50,17 +50,17 @@ class Call:
         del fn.__wrapped__  # JAX would take the signature from it
         return fn
 
-    def like_args(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def like_args(self, values: Sequence[Value]) -> tuple[Tree, ...]:
         """Trees like the positional arguments, with `values` for the arrays and None elsewhere."""
         return tuple(self._rebuilt(values, lambda leaf: None)[0])
 
-    def _rebuilt(self, values: Sequence[Any], other: Callable[[Any], Any]) -> Any:
+    def _rebuilt(self, values: Sequence[Value], other: Callable[[Any], Any]) -> Tree:
         rest = iter(values)
         leaves = [next(rest) if isinstance(x, _ARRAYS) else other(x) for x in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
 
-def _parameters(fn: Callable[..., Any]) -> Iterator[str]:
+def _parameters(fn: Fn) -> Iterator[str]:
     """The names of a function's positional arguments, without end."""
     names = []
     with contextlib.suppress(ValueError):  # some built-in functions have no signature
@@ -70,7 +70,7 @@ def _parameters(fn: Callable[..., Any]) -> Iterator[str]:
     yield from (f"args[{index}]" for index in itertools.count(len(names)))
 
 
-def mesh_of(x: Any) -> Mesh | AbstractMesh | None:
+def mesh_of(x: Value) -> Mesh | AbstractMesh | None:
     """The mesh that a leaf is sharded on, if any."""
     mesh = getattr(getattr(x, "sharding", None), "mesh", None)
     return None if mesh is None or mesh.empty else mesh

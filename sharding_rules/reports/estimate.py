@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.sharding import PartitionSpec
@@ -79,7 +79,7 @@ class Estimate:
     def fits(self) -> bool:
         return self.peak_bytes <= self.machine.memory
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "machine": self.machine.name,
             "seconds": self.time.total,

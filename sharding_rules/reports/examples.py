@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from sharding_rules import avals, private, registry
 from sharding_rules.avals import short
-from sharding_rules.private import core
+from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.registry import RuleFn
 from sharding_rules.tracing.roll import roll_p
 
@@ -35,7 +36,7 @@ def examples() -> dict[RuleFn, Example]:
     return found
 
 
-def _collect(jaxpr: Any, found: dict[RuleFn, Example]) -> None:
+def _collect(jaxpr: ClosedJaxpr, found: dict[RuleFn, Example]) -> None:
     for eqn in private.opened(jaxpr).eqns:
         if registry.facts_of(eqn.primitive).control == "call":
             _collect(next(core.jaxprs_in_params(eqn.params)), found)
@@ -52,7 +53,7 @@ _WINDOW = {"window_dimensions": (1, 3), "window_strides": (1, 1), "padding": ((0
 _DILATIONS = {"base_dilation": (1, 1), "window_dilation": (1, 1)}
 
 
-def _ones(*shape: int, dtype: Any = np.float32) -> Any:
+def _ones(*shape: int, dtype: DTypeLike = np.float32) -> Value:
     return np.ones(shape, dtype)
 
 

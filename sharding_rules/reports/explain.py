@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
 from sharding_rules import pipeline, private, settings
 from sharding_rules.pipeline import Program
+from sharding_rules.private import ClosedJaxpr, Fn, Tree
 from sharding_rules.reports import calls, causes, estimate, largest, tabulate
 from sharding_rules.reports import compiled as compiled_programs
 from sharding_rules.reports.report import Report
@@ -18,12 +19,12 @@ from sharding_rules.shim import switch
 
 
 def explain(
-    fn: Callable[..., Any],
+    fn: Fn,
     /,
-    *args: Any,
+    *args: Tree,
     compiled: bool = False,
     large_bytes: int = 2**18,
-    **kwargs: Any,
+    **kwargs: Tree,
 ) -> Report:
     """Reports the time, memory and traffic of `fn(*args, **kwargs)`, and what causes them.
 
@@ -41,7 +42,7 @@ def explain(
     if not callable(fn):
         raise TypeError(f"explain takes a function and then its arguments, but got {fn!r}.")
     with resolving(), _mesh_context((args, kwargs)):
-        traced: Any
+        traced: jax.stages.Traced
         if isinstance(fn, jax.stages.Wrapped):
             traced, names = fn.trace(*args, **kwargs), None
         else:
@@ -67,7 +68,7 @@ def resolving() -> Iterator[None]:
         yield
 
 
-def _mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
+def _mesh_context(arguments: Tree) -> contextlib.AbstractContextManager[Any]:
     """Enters the mesh of the arguments, if the caller has set none."""
     mesh = next(filter(None, map(calls.mesh_of, jax.tree.leaves(arguments))), None)
     if mesh is None or not jax.sharding.get_abstract_mesh().empty:
@@ -75,7 +76,7 @@ def _mesh_context(arguments: Any) -> contextlib.AbstractContextManager[Any]:
     return calls.entering(mesh)
 
 
-def scheduled(traced: Any) -> Program:
+def scheduled(traced: jax.stages.Traced) -> Program:
     """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
     live, params = private.discharged(traced.lojax.jaxpr), traced.lojax._params
     devices = private.get_concrete_mesh()
@@ -92,7 +93,7 @@ def of_program(
     return Report(rows, None, estimate.estimate(program, names), causes.causes(program, names))
 
 
-def report_on(traced: Any, program: Program, names: list[str] | None) -> Report:
+def report_on(traced: jax.stages.Traced, program: Program, names: list[str] | None) -> Report:
     """The report on a traced function, given its `scheduled` program."""
     # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
     dropped = _refusals(traced.lojax.jaxpr)
@@ -106,6 +107,6 @@ def report_on(traced: Any, program: Program, names: list[str] | None) -> Report:
     return of_program(program, names, unused)
 
 
-def _refusals(jaxpr: Any) -> dict[Any, Row]:
+def _refusals(jaxpr: ClosedJaxpr) -> dict[Any, Row]:
     rows = tabulate.rows(pipeline.scheduled(jaxpr, is_free=False))
     return {(r.op, r.source, r.backward, *r.operands): r for r in rows if r.refused_by_stock}

@@ -1,7 +1,6 @@
 """What `explain` returns."""
 
 import shutil
-from typing import Any
 
 from sharding_rules.reports import page, text
 from sharding_rules.reports.estimate import Estimate
@@ -60,7 +59,7 @@ class Report(Summary):
         """A fragment of HTML that loads nothing and runs nothing."""
         return page.render(self)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Plain data, which `json.dumps` takes."""
         return {
             **(self.estimate.to_dict() if self.estimate else {}),

@@ -70,7 +70,7 @@ class Row:
     def signature(self) -> str:
         return signature(self.operands, self.results)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         plain = (
             "op",
             "backward",
@@ -113,7 +113,7 @@ class Instruction:
     bytes: int
     expected: bool
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         plain = ("kind", "description", "bytes", "expected")
         return {**_place(self.source), **{name: getattr(self, name) for name in plain}}
 
@@ -131,7 +131,7 @@ class Compiled:
     def bytes(self) -> int:
         return sum(collective.bytes for collective in self.collectives)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "bytes": self.bytes,
             "peak_memory": self.peak_memory,
@@ -157,7 +157,7 @@ def signature(operands: Sequence[str], results: Sequence[str]) -> str:
     return f"{', '.join(arrays or operands)} -> {', '.join(results)}"
 
 
-def _place(source: SourceLine) -> dict[str, Any]:
+def _place(source: SourceLine) -> dict[str, object]:
     return {"file": source.file, "line": source.line, "code": source.text}
 
 

@@ -3,8 +3,8 @@
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
@@ -17,7 +17,7 @@ from sharding_rules.errors import DoesNotFitError, format_bytes
 from sharding_rules.frontend import free_shardings, reader
 from sharding_rules.ir.graph import Graph
 from sharding_rules.pipeline import Program
-from sharding_rules.private import Aval
+from sharding_rules.private import Aval, Fn, Tree
 from sharding_rules.reports import calls, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
 from sharding_rules.solve import alternatives, search
@@ -34,9 +34,9 @@ Shardings = tuple[NamedSharding, ...]
 
 
 def suggest(
-    fn: Callable[..., Any],
+    fn: Fn,
     /,
-    *args: Any,
+    *args: Tree,
     mesh: Mesh | AbstractMesh | int,
     donate_argnums: int | Sequence[int] = (),
     memory_limit: float | None = None,
@@ -156,8 +156,9 @@ class _Search:
         """
         usual, hoped = self._at(1)
         for factor in () if usual.excess else CHEAPER:
-            if not self._at(factor)[0].excess:
-                break
+            if self._schedule_at(factor).memory.peak <= self._limit:
+                if not self._at(factor)[0].excess:
+                    break
         for factor in DEARER:
             if self.best.program.schedule.seconds > (1 + search.MARGIN) * hoped:
                 self._at(factor)
@@ -222,7 +223,7 @@ def _typed(call: calls.Call, shardings: Sequence[NamedSharding]) -> list[jax.Sha
     ]
 
 
-def _meshes(mesh: Any) -> list[Mesh | AbstractMesh]:
+def _meshes(mesh: Mesh | AbstractMesh | int) -> list[Mesh | AbstractMesh]:
     if isinstance(mesh, Mesh | AbstractMesh):
         if mesh.empty or mesh.explicit_axes != mesh.axis_names:
             raise ValueError(f"suggest needs a mesh whose axes are all Explicit, but got {mesh}.")
@@ -238,7 +239,7 @@ def _meshes(mesh: Any) -> list[Mesh | AbstractMesh]:
     return [AbstractMesh(s, ("x", "y")[: len(s)], (AxisType.Explicit,) * len(s)) for s in shapes]
 
 
-def _donated(argnums: Any, count: int) -> set[int]:
+def _donated(argnums: int | Sequence[int], count: int) -> set[int]:
     found = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(isinstance(index, int) and -count <= index < count for index in found):
         raise ValueError(
@@ -257,7 +258,7 @@ def _own_donation(call: calls.Call, mesh: Mesh | AbstractMesh) -> list[int]:
     return [index for index, var in enumerate(body.invars) if id(var) in donated]
 
 
-def _check(call: calls.Call, mesh: Any, limit: Any) -> None:
+def _check(call: calls.Call, mesh: Mesh | AbstractMesh | int, limit: object) -> None:
     if limit is not None and (not isinstance(limit, numbers.Real) or not float(limit) > 0):
         raise ValueError(f"memory_limit must be a number of bytes above zero, but is {limit!r}.")
     if not call.arrays:

@@ -3,13 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from sharding_rules.diagnostics import folding, policy
 from sharding_rules.errors import format_bytes, format_seconds
 from sharding_rules.ir.mesh import Shape
+from sharding_rules.private import Param, Tree
 from sharding_rules.reports import text
 from sharding_rules.reports.report import Report
 from sharding_rules.shim import switch
@@ -20,7 +22,7 @@ class Leaf(NamedTuple):
 
     name: str
     shape: Shape
-    dtype: Any
+    dtype: np.dtype
     spec: PartitionSpec
     is_kept: bool
 
@@ -40,8 +42,8 @@ class Suggestion:
     """
 
     mesh: Mesh | AbstractMesh
-    shardings: tuple[Any, ...]
-    specs: tuple[Any, ...]
+    shardings: tuple[Param, ...]
+    specs: tuple[Tree, ...]
     report: Report
     leaves: Sequence[Leaf]
     compared: Mapping[Shape, tuple[float, int]]

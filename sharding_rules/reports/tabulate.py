@@ -1,7 +1,6 @@
 """From the sites of a scheduled program to the rows of its report."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from sharding_rules import avals, registry
 from sharding_rules.avals import short
@@ -11,7 +10,7 @@ from sharding_rules.ir.mesh import mesh_axis
 from sharding_rules.ir.resharding import Steps
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.pipeline import Program
-from sharding_rules.private import core
+from sharding_rules.private import Aval, core
 from sharding_rules.reports import sites
 from sharding_rules.reports.rows import Move, Row, signature
 from sharding_rules.reports.sites import Site
@@ -82,7 +81,7 @@ def _method(site: Site) -> str:
     return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
 
 
-def _reason(site: Site, operands: Sequence[Any], results: Sequence[Any]) -> str:
+def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> str:
     eqn, strategy = site.origin.eqn, site.strategy
     if eqn is None:
         return "A result must have the sharding in its type, or in jit's out_shardings."

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from jax import lax
 from jax.core import ShapedArray
@@ -12,16 +11,17 @@ from jax.core import ShapedArray
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.kernels.shards import Shards
+from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
 
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
-def _contracting(dims: tuple[int, ...]) -> dict[str, Any]:
+def _contracting(dims: tuple[int, ...]) -> dict[str, Param]:
     return {"dimension_numbers": ((dims, dims), ((), ()))}
 
 
-def _flops(lhs: ShapedArray, *others: ShapedArray, results: Results, **params: Any) -> float:
+def _flops(lhs: ShapedArray, *others: ShapedArray, results: Results, **params: Param) -> float:
     ragged = params.get("ragged_dot_dimension_numbers")
     (contracted, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
     return 2 * results[0].size * math.prod(lhs.shape[dim] for dim in contracted)
@@ -32,7 +32,7 @@ _DOT = {"flops": _flops, "contracts": True, "sums_in_f32": True}
 
 @register(built_in("dot_general", on_all_dims=_contracting, **_DOT))
 def dot_general(
-    lhs: ShapedArray, rhs: ShapedArray, *, dimension_numbers: Numbers, **_: Any
+    lhs: ShapedArray, rhs: ShapedArray, *, dimension_numbers: Numbers, **_: object
 ) -> Rule:
     """Batch and free dims are parallel; contracted dims are a reduction."""
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs), dimension_numbers)
@@ -41,7 +41,7 @@ def dot_general(
 
 @register(built_in("dot_general_ext"))
 def extended_dot(
-    lhs: ShapedArray, rhs: ShapedArray, *extras: ShapedArray, results: Results, **params: Any
+    lhs: ShapedArray, rhs: ShapedArray, *extras: ShapedArray, results: Results, **params: Param
 ) -> Rule:
     """As a dot. XLA partitions it, with the scales or sparsity indices of its operands."""
     numbers = params["dimension_numbers"]
@@ -54,7 +54,7 @@ def extended_dot(
 
 
 @register(built_in("ragged_dot_general", **_DOT))
-def ragged_dot_general(*operands: ShapedArray, **params: Any) -> Iterator[Rule]:
+def ragged_dot_general(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     return (_ragged_dot(splits_groups, *operands, **params) for splits_groups in (False, True))
 
@@ -66,7 +66,7 @@ def _ragged_dot(
     group_sizes: ShapedArray,
     *,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
-    **_: Any,
+    **_: object,
 ) -> Rule:
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
     contracted, batch = numbers[0][0], numbers[1][0]

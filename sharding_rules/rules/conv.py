@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from jax import lax
 from jax.core import ShapedArray
@@ -11,17 +10,20 @@ from sharding_rules.ir.rule import Dim, Factor, Kind, Rule, whole
 from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import halo
 from sharding_rules.kernels.conv import convolve
+from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
-def _flops(lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Any) -> float:
+def _flops(lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Param) -> float:
     features = rhs.shape[params["dimension_numbers"].rhs_spec[0]]
     return 2 * results[0].size * rhs.size / (features or 1)
 
 
 @register(built_in("conv_general_dilated", flops=_flops, contracts=True, sums_in_f32=True))
-def conv(lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Any) -> Iterator[Rule]:
+def conv(
+    lhs: ShapedArray, rhs: ShapedArray, *, results: Results, **params: Param
+) -> Iterator[Rule]:
     """Batch, groups and output features are parallel, input features a reduction, space a halo."""
     return (_conv(lhs, rhs, results[0], count, **params) for count in shard_counts(lhs, rhs))
 

@@ -6,7 +6,6 @@ op's parameters. It gives the op as a function of its operands, or None to keep 
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,9 +13,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr
 
+from sharding_rules.private import Fn, Param
+
 Types = Sequence[ShapedArray]
 Constants = Sequence[np.ndarray | None]
-Parts = Callable[..., Any] | None
+Parts = Fn | None
 
 
 def fft(types: Types, _: Constants, *, fft_type: lax.FftType, fft_lengths: Sequence[int]) -> Parts:
@@ -46,7 +47,7 @@ def split(types: Types, _: Constants, *, sizes: Sequence[int], axis: int) -> Par
 
 
 def gather(
-    types: Types, constants: Constants, *, slice_sizes: Sequence[int], **params: Any
+    types: Types, constants: Constants, *, slice_sizes: Sequence[int], **params: Param
 ) -> Parts:
     """The read of one block at a constant place, as a slice."""
     numbers = params["dimension_numbers"]
@@ -58,7 +59,7 @@ def gather(
 
 
 def scatter(
-    join: Callable[[Array, Array], Array], types: Types, constants: Constants, **params: Any
+    join: Callable[[Array, Array], Array], types: Types, constants: Constants, **params: Param
 ) -> Parts:
     """The write of one large block at a constant place, as `.at[a:b]` makes, as a masked pad."""
     numbers, (operand, _, update) = params["dimension_numbers"], types

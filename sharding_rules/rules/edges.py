@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -29,7 +28,7 @@ def pad(
     *,
     results: Results,
     padding_config: Sequence[tuple[int, int, int]],
-    **_: Any,
+    **_: object,
 ) -> Rule:
     """A padded dim needs a halo; the others are parallel."""
     geometries = {
@@ -52,7 +51,7 @@ def pad(
 
 
 @register(built_in("concatenate", folded=lambda values, _: np.concatenate(values)))
-def concatenate(*operands: ShapedArray, dimension: int, **_: Any) -> Iterator[Rule]:
+def concatenate(*operands: ShapedArray, dimension: int, **_: object) -> Iterator[Rule]:
     """The joined dim exchanges edges; the others are parallel."""
     return (_concatenate(operands, dimension, count) for count in shard_counts(*operands))
 
@@ -105,7 +104,7 @@ def _concatenate(operands: Sequence[ShapedArray], dimension: int, shard_count: S
 
 
 @register(built_in("split", decomposed=decompositions.split))
-def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) -> Rule:
+def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: object) -> Rule:
     """The split dim exchanges edges; the others are parallel."""
 
     def pieces(count: int) -> list[Span]:
@@ -130,7 +129,7 @@ def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: Any) ->
 
 
 @register(built_in("rev"))
-def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
+def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: object) -> Rule:
     """Along a reversed dim, each shard swaps with its mirror image."""
 
     def mirrored(size: int) -> Factor:
@@ -148,7 +147,7 @@ def rev(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
 
 
 @register(built_in("sharded_roll"))
-def roll(operand: ShapedArray, *, shift: int, axis: int, **_: Any) -> Rule:
+def roll(operand: ShapedArray, *, shift: int, axis: int, **_: object) -> Rule:
     """`jnp.roll` along a sharded dim passes edges round the ring of shards."""
     size = operand.shape[axis]
 

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Rule, parallel_dims, whole, whole_dims
+from sharding_rules.private import Value
 from sharding_rules.registry import Results, built_in, register
 
 _POINTWISE = """
@@ -23,7 +23,7 @@ _POINTWISE = """
 
 
 @register(built_in(_POINTWISE))
-def pointwise(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
+def pointwise(*operands: ShapedArray, results: Results, **_: object) -> Rule:
     """Every dim is parallel. Scalars and dims of size 1 are broadcast."""
     return _pointwise(operands, results)
 
@@ -40,13 +40,13 @@ def _pointwise(operands: Sequence[ShapedArray], results: Results) -> Rule:
     )
 
 
-def _small_index(values: Sequence[Any], _: Sequence[int]) -> Any:
+def _small_index(values: Sequence[Value], _: Sequence[int]) -> Value:
     """An index after a conversion, if every integer dtype of 32 bits or more can hold it."""
     return values[0] if 0 <= values[0].min() <= values[0].max() < 2**31 else None
 
 
 def linear(
-    sets: Sequence[Sequence[int]], *operands: ShapedArray, results: Results, **_: Any
+    sets: Sequence[Sequence[int]], *operands: ShapedArray, results: Results, **_: object
 ) -> Rule:
     """Every dim is parallel, and partial sums of floats can pass through."""
     rule = _pointwise(operands, results)
@@ -64,26 +64,26 @@ register(built_in("convert_element_type", folded=_small_index), partial(linear, 
 
 
 @register(built_in("select_n"))
-def select_n(which: ShapedArray, *cases: ShapedArray, results: Results, **_: Any) -> Rule:
+def select_n(which: ShapedArray, *cases: ShapedArray, results: Results, **_: object) -> Rule:
     """Every dim is parallel, so the predicate and the cases meet in one sharding."""
     return linear([tuple(range(1, len(cases) + 1))], which, *cases, results=results)
 
 
 @register(built_in("igamma igammac igamma_grad_a random_gamma_grad regularized_incomplete_beta"))
-def iterated(*operands: ShapedArray, results: Results, **_: Any) -> Rule:
+def iterated(*operands: ShapedArray, results: Results, **_: object) -> Rule:
     """Every dim is parallel, and each device iterates until its own elements converge."""
     return dataclasses.replace(_pointwise(operands, results), native=False)
 
 
 @register(built_in("reshard", only_moves=True, folded=_small_index))
-def reshard(operand: ShapedArray, **_: Any) -> Rule:
+def reshard(operand: ShapedArray, **_: object) -> Rule:
     """Slices, all-to-alls and permutes come before any gather, so no whole copy is made."""
     dims = parallel_dims(operand)
     return Rule([dims], [dims], local=lambda shards, block: block, native=True, linear=[(0,)])
 
 
 @register(built_in("bitcast_convert_type random_wrap random_unwrap to_edtype from_edtype"))
-def reinterpret(operand: ShapedArray, *, results: Results, **_: Any) -> Rule:
+def reinterpret(operand: ShapedArray, *, results: Results, **_: object) -> Rule:
     """The leading dims are parallel; those that make up one element are whole."""
     (result,) = results
     shared = parallel_dims(min(operand, result, key=lambda x: x.ndim))

@@ -7,6 +7,10 @@ _CALL = NoRule("It calls a program, whose own ops are planned.")
 register(
     built_in("closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit", control="call"), _CALL
 )
+register(
+    built_in("shardable", control="call", is_described=True),
+    NoRule("It calls a `shardable` function, and holds that function's rule."),
+)
 register(built_in("remat2", control="remat"), _CALL)
 register(built_in("scan", control="scan"), _CALL)
 register(built_in("while", control="while"), _CALL)

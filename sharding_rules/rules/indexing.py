@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +10,7 @@ from jax.core import ShapedArray
 from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, whole
 from sharding_rules.kernels import blocks, indexing, slicing
 from sharding_rules.kernels.indexing import Numbers
+from sharding_rules.private import Fn
 from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules import decompositions
 
@@ -23,7 +23,7 @@ def gather(
     results: Results,
     dimension_numbers: lax.GatherDimensionNumbers,
     mode: lax.GatherScatterMode,
-    **_: Any,
+    **_: object,
 ) -> Rule:
     """Indices and full slices are parallel. The owners of an indexed dim read their rows.
 
@@ -54,7 +54,7 @@ def scatter(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
-    **_: Any,
+    **_: object,
 ) -> Rule:
     """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
@@ -76,7 +76,7 @@ def scatter(
     )
 
 
-def _register_scatter(name: str, combine: Combine | None, join: Callable[..., Any]) -> None:
+def _register_scatter(name: str, combine: Combine | None, join: Fn) -> None:
     adds, decomposed = combine == "sum", partial(decompositions.scatter, join)
     primitive = built_in(name, adds=adds, sums_in_f32=adds, decomposed=decomposed)
     register(primitive, partial(scatter, combine))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
@@ -14,7 +13,7 @@ from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules import decompositions
 
 
-def batched(rank: int, *operands: ShapedArray, results: Results, **_: Any) -> Rule:
+def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) -> Rule:
     """Batch dims are parallel; the matrix dims are whole."""
     first = operands[0]
     count = first.ndim - rank
@@ -35,21 +34,21 @@ register(built_in("lu_pivots_to_permutation"), partial(batched, 1))
 
 
 @register(built_in("triangular_solve"))
-def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: Any) -> Rule:
+def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: object) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(b, whole={b.ndim - (2 if left_side else 1)})
     return Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
 
 
 @register(built_in("tridiagonal_solve"))
-def tridiagonal_solve(*operands: ShapedArray, **_: Any) -> Rule:
+def tridiagonal_solve(*operands: ShapedArray, **_: object) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(operands[3], whole={operands[3].ndim - 2})
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
 @register(built_in("fft", decomposed=decompositions.fft))
-def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: Any) -> Rule:
+def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: object) -> Rule:
     """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)
     dims = parallel_dims(operand, whole=range(first, operand.ndim))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,7 +22,7 @@ def cumulative(
     *,
     axis: int,
     reverse: bool,
-    **_: Any,
+    **_: object,
 ) -> Rule:
     """Along the accumulated dim, each shard needs the totals of those before it."""
     dims, width = parallel_dims(operand), bits.widening(operand)
@@ -39,7 +39,7 @@ register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(id
 
 
 @register(built_in("sort"))
-def sort(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
+def sort(*operands: ShapedArray, dimension: int, **_: object) -> Rule:
     """Rows are independent; each needs its whole sorted dim."""
     dims = parallel_dims(operands[0], whole={dimension})
     local = order.sort_as_bytes if any(bits.has_two_bits(x.dtype) for x in operands) else None
@@ -47,7 +47,7 @@ def sort(*operands: ShapedArray, dimension: int, **_: Any) -> Rule:
 
 
 @register(built_in("top_k"))
-def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
+def top_k(operand: ShapedArray, *, k: int, axis: int, **_: object) -> Rule:
     """Along the searched dim, the shards pool their best values and indices."""
 
     def candidates(count: int) -> list[float]:
@@ -64,7 +64,7 @@ def top_k(operand: ShapedArray, *, k: int, axis: int, **_: Any) -> Rule:
 
 @register(built_in("approx_top_k"))
 def approx_top_k(
-    operand: ShapedArray, *, k: int, reduction_dimension: int, aggregate_to_topk: bool, **_: Any
+    operand: ShapedArray, *, k: int, reduction_dimension: int, aggregate_to_topk: bool, **_: object
 ) -> Iterator[Rule]:
     """Rows are independent. Each has its whole searched dim, unless a schedule pools the best."""
     dims = parallel_dims(operand, whole={reduction_dimension})

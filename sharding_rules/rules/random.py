@@ -1,7 +1,5 @@
 """Ops that draw many values from each key."""
 
-from typing import Any
-
 from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Rule, parallel_dims, whole
@@ -9,7 +7,7 @@ from sharding_rules.registry import Results, built_in, register
 
 
 @register(built_in("random_split raw_bits random_gamma random_poisson"))
-def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: Any) -> Rule:
+def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: object) -> Rule:
     """Keys are parallel. So are the dims drawn from one key, which XLA splits by counter."""
     shape, dims = results[0].shape, parallel_dims(results[0])
     operands = [

@@ -1,9 +1,8 @@
 """Ops that reduce dims away."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax.core import ShapedArray
@@ -12,10 +11,11 @@ from sharding_rules import avals
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.kernels import bits, order
+from sharding_rules.private import Fn, Param
 from sharding_rules.registry import Results, built_in, register
 
 
-def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """The reduced dims are a reduction; the others are parallel."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         return _merged([operand], 1, axes)
@@ -23,7 +23,7 @@ def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: 
     return Rule([dims], [kept], combine=combine, native=True, linear=[(0,)] * (combine == "sum"))
 
 
-def _reducing(dims: tuple[int, ...]) -> dict[str, Any]:
+def _reducing(dims: tuple[int, ...]) -> dict[str, Param]:
     return {"axes": dims}
 
 
@@ -33,12 +33,12 @@ register(built_in("reduce_min", on_all_dims=_reducing), partial(reduce, "min"))
 
 
 @register(built_in("reduce_prod reduce_xor"))
-def pooled(operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+def pooled(operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
     return _merged([operand], 1, axes)
 
 
-def bitwise(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+def bitwise(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """The reduced dims are a reduction for bools; for integers the shards pool their results."""
     if operand.dtype == bool:
         return reduce(combine, operand, axes=axes)
@@ -49,7 +49,7 @@ register(built_in("reduce_and"), partial(bitwise, "min"))
 register(built_in("reduce_or"), partial(bitwise, "max"))
 
 
-def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: Any) -> Rule:
+def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """Along the searched dim, the shards pool their best value and its index."""
     (axis,), (dims, kept) = axes, _reduced(operand, axes)
     width = 1 + 4 / operand.dtype.itemsize
@@ -63,7 +63,9 @@ register(built_in("argmin"), partial(arg_extreme, "min"))
 
 
 @register(built_in("reduce"))
-def general(*operands: ShapedArray, results: Results, dimensions: Sequence[int], **_: Any) -> Rule:
+def general(
+    *operands: ShapedArray, results: Results, dimensions: Sequence[int], **_: object
+) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
     return _merged(operands, len(results), dimensions, order.general_reduction)
 
@@ -72,7 +74,7 @@ def _merged(
     operands: Sequence[ShapedArray],
     count: int,
     axes: Sequence[int],
-    merge: Callable[..., Any] = order.merged_reduction,
+    merge: Fn = order.merged_reduction,
 ) -> Rule:
     shape = operands[0].shape
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -16,7 +15,7 @@ from sharding_rules.registry import Results, built_in, register
 
 @register(built_in("reshape", reshapes=True))
 def reshape(
-    operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any
+    operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: object
 ) -> Rule:
     """The factors that both shapes share, from the major end, are parallel; the rest are whole."""
     if math.prod(new_sizes) != operand.size:  # JAX itself finds out only when it lowers the op
@@ -68,7 +67,7 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     )
 )
 def broadcast_in_dim(
-    operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: Any
+    operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: object
 ) -> Rule:
     """Every dim of the result is parallel."""
     shape, dims = results[0].shape, parallel_dims(results[0])
@@ -83,7 +82,7 @@ def broadcast_in_dim(
 
 
 @register(built_in("iota"))
-def iota(*, results: Results, dimension: int, **_: Any) -> Rule:
+def iota(*, results: Results, dimension: int, **_: object) -> Rule:
     """Every dim is parallel, and each shard counts from its own first row."""
     (result,), dims = results, parallel_dims(results[0])
 
@@ -102,14 +101,14 @@ def iota(*, results: Results, dimension: int, **_: Any) -> Rule:
 
 
 @register(built_in("transpose"))
-def transpose(operand: ShapedArray, *, permutation: Sequence[int], **_: Any) -> Rule:
+def transpose(operand: ShapedArray, *, permutation: Sequence[int], **_: object) -> Rule:
     """Every dim is parallel, and takes its axes along."""
     dims = parallel_dims(operand)
     return Rule([dims], [[dims[d] for d in permutation]], native=True, linear=[(0,)])
 
 
 @register(built_in("squeeze"))
-def squeeze(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rule:
+def squeeze(operand: ShapedArray, *, dimensions: Sequence[int], **_: object) -> Rule:
     """The dims that remain are parallel."""
     dims = parallel_dims(operand, whole=dimensions)
     return Rule(
@@ -118,7 +117,7 @@ def squeeze(operand: ShapedArray, *, dimensions: Sequence[int], **_: Any) -> Rul
 
 
 @register(built_in("stack"))
-def stack(*operands: ShapedArray, axis: int, **_: Any) -> Rule:
+def stack(*operands: ShapedArray, axis: int, **_: object) -> Rule:
     """The operands' dims are parallel; the new one is whole."""
     dims = parallel_dims(operands[0])
     return Rule(
@@ -130,14 +129,14 @@ def stack(*operands: ShapedArray, axis: int, **_: Any) -> Rule:
 
 
 @register(built_in("unstack"))
-def unstack(operand: ShapedArray, *, results: Results, axis: int, **_: Any) -> Rule:
+def unstack(operand: ShapedArray, *, results: Results, axis: int, **_: object) -> Rule:
     """The dim that is taken apart is whole; the others are parallel."""
     dims = parallel_dims(operand, whole={axis})
     return Rule([dims], [dims[:axis] + dims[axis + 1 :]] * len(results), native=True, linear=[(0,)])
 
 
 @register(built_in("tile"))
-def tile(operand: ShapedArray, *, reps: Sequence[int], **_: Any) -> Rule:
+def tile(operand: ShapedArray, *, reps: Sequence[int], **_: object) -> Rule:
     """Repeated dims are whole; the others are parallel."""
     dims = parallel_dims(operand, whole={d for d, count in enumerate(reps) if count != 1})
     return Rule([dims], [dims])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from jax.core import ShapedArray
 
@@ -22,7 +21,7 @@ def static_slice(
     start_indices: Sequence[int],
     limit_indices: Sequence[int],
     strides: Sequence[int] | None,
-    **_: Any,
+    **_: object,
 ) -> Iterator[Rule]:
     """A sliced dim exchanges edges if its axes divide the slice; otherwise its owners read it."""
     ranges = list(map(range, start_indices, limit_indices, strides or [1] * operand.ndim))
@@ -46,7 +45,7 @@ def _static_slice(operand: ShapedArray, ranges: Sequence[range], shard_count: Sh
 
 @register(built_in("dynamic_slice"))
 def dynamic_slice(
-    operand: ShapedArray, *starts: ShapedArray, slice_sizes: Sequence[int], **_: Any
+    operand: ShapedArray, *starts: ShapedArray, slice_sizes: Sequence[int], **_: object
 ) -> Rule:
     """The owners of a sliced dim read their part of the window, and only the window moves."""
     dims = [
@@ -64,7 +63,7 @@ def dynamic_slice(
 
 @register(built_in("dynamic_update_slice", decomposed=decompositions.dynamic_update_slice))
 def dynamic_update_slice(
-    operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: Any
+    operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: object
 ) -> Rule:
     """The owners of a written dim each take their part of the update, which is whole there."""
     dims = [

@@ -1,8 +1,7 @@
 """Windowed reductions, and the primitives behind their derivatives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,10 +11,11 @@ from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, whole
 from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import bits, halo
 from sharding_rules.kernels.windows import Pooling, scattering_tilings
+from sharding_rules.private import Param, Params
 from sharding_rules.registry import Results, built_in, register
 
 
-def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: Any) -> Rule:
+def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: Param) -> Rule:
     """A windowed dim needs a halo, or is a reduction if one window covers it."""
     ordered = kind == "sum" or not jnp.issubdtype(operand.dtype, jnp.complexfloating)
     pooling = _pooling(operand, results[0], params, trips=(1,), reduces=ordered)
@@ -29,7 +29,7 @@ register(built_in("reduce_window_min"), partial(monoid, "min"))
 
 
 @register(built_in("reduce_window"))
-def general(*operands: ShapedArray, results: Results, **params: Any) -> Rule:
+def general(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     """A windowed dim needs a halo of every operand."""
     count = len(results)
     pooling = _pooling(operands[0], results[0], params, trips=(1,) * count)
@@ -40,7 +40,7 @@ def general(*operands: ShapedArray, results: Results, **params: Any) -> Rule:
 
 @register(built_in("select_and_gather_add"))
 def select_and_gather(
-    tangent: ShapedArray, operand: ShapedArray, *, results: Results, **params: Any
+    tangent: ShapedArray, operand: ShapedArray, *, results: Results, **params: Param
 ) -> Rule:
     """A windowed dim needs a halo of the operand and of its tangent."""
     pooling = _pooling(operand, results[0], params, trips=(1, 1))
@@ -49,7 +49,7 @@ def select_and_gather(
 
 
 @register(built_in("select_and_scatter_add"))
-def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Any) -> Rule:
+def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Param) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
     pooling = _pooling(operand, source, params, trips=(0, 1, bits.widening(operand)), scatters=True)
     local = partial(pooling.select_and_scatter, _extreme(params))
@@ -58,21 +58,21 @@ def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: 
 
 @register(built_in("select_and_scatter"))
 def select_and_scatter(
-    operand: ShapedArray, source: ShapedArray, _: ShapedArray, **params: Any
+    operand: ShapedArray, source: ShapedArray, _: ShapedArray, **params: Param
 ) -> Rule:
     """Windowed dims are whole; the others are parallel."""
     dims = [whole() if f.kernel else f for f in _pooling(operand, source, params, trips=()).dims]
     return Rule([dims, dims, []], [dims], leader=0)
 
 
-def _extreme(params: Mapping[str, Any]) -> str:
+def _extreme(params: Params) -> str:
     return "max" if params["select_prim"] is lax.ge_p else "min"
 
 
 def _pooling(
     operand: ShapedArray,
     pooled: ShapedArray,
-    params: Mapping[str, Any],
+    params: Params,
     trips: Sequence[float],
     reduces: bool = False,
     scatters: bool = False,

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sharding_rules import private, settings
+from sharding_rules.private import Fn, Tree
 
-Fn = Callable[..., Any]
 Undo = Callable[[], None]
 
 
@@ -43,7 +43,7 @@ def function_behind(value: Any) -> Any:
     return fn
 
 
-def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
+def divert(owner: Any, name: str, hook: Fn) -> Undo:
     """Makes a function call `hook(stock, ...)`, while the plugin is active.
 
     The function keeps its identity and only its code changes, so this reaches names that
@@ -66,7 +66,7 @@ def divert(owner: Any, name: str, hook: Callable[..., Any]) -> Undo:
     return undo
 
 
-def _trampoline(*args: Any, _diversion: Any, **kwargs: Any) -> Any:
+def _trampoline(*args: Tree, _diversion: Any, **kwargs: Tree) -> Any:
     # This code runs with another module's globals, so it can name none of ours.
     stock, hook, is_active = _diversion
     return hook(stock, *args, **kwargs) if is_active() else stock(*args, **kwargs)

@@ -1,8 +1,9 @@
 """Every place where the package hooks into JAX. For a new JAX release, start here."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from sharding_rules.private import Fn
 from sharding_rules.shim import patching
 from sharding_rules.shim.hooks import (
     autodiff,
@@ -41,7 +42,7 @@ class Hook(NamedTuple):
 
     target: str
     parameters: str
-    replacement: Callable[..., Any]
+    replacement: Fn
     since: Version = (0,)
     before: Version | None = None
     how: Callable[..., patching.Undo] = patching.divert

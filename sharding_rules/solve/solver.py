@@ -54,16 +54,14 @@ class Solver:
     def solved(self, start: State) -> State:
         """Returns the best mixture of two descents, which take the proposals in either order.
 
-        One tries all the axes on the batch first, as FSDP has them. The other adds them singly,
-        or in a small problem starts from the best of all even shardings.
+        One tries all the axes on the batch first, as FSDP has them. The other adds them singly.
+        In a small problem, a third starts from the best of all even shardings.
         """
-        first = self.improved(start)
-        best = (
-            first if self._only_refines else elimination.least(self._objective, first, self._axes)
-        )
-        second = self.improved(start if best is first else best, self.proposals[::-1])
-        better, other = sorted((first, second), key=self._objective.total)
-        return self._objective.mixture(better, other) if (better != other).any() else better
+        objective, descents = self._objective, (self.proposals, self.proposals[::-1])
+        better, other = sorted((self.improved(start, p) for p in descents), key=objective.total)
+        mixed = objective.mixture(better, other) if (better != other).any() else better
+        least = mixed if self._only_refines else elimination.least(objective, mixed, self._axes)
+        return self.improved(least) if objective.total(least) < objective.total(mixed) else mixed
 
     def improved(self, state: State, proposals: Sequence[Proposal] | None = None) -> State:
         """Returns a state no dearer than `state`, which no proposal improves by much."""

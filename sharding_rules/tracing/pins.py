@@ -9,23 +9,22 @@ import functools
 import inspect
 import os
 import types
-from typing import Any
 
 import jax
 from jax.interpreters import ad, batching, mlir
 
 from sharding_rules import avals, private, registry
 from sharding_rules.ir.mesh import Axes, Spec, without
-from sharding_rules.private import core
+from sharding_rules.private import Value, core
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OUR_OWN_BINDERS = ("bind_with_trace", "reshard", "lower_op", "lower_program")
-"""Under these, an op comes from a transform's rule, a hook or a lowering."""
+_OUR_OWN_BINDERS = ("bind_with_trace", "reshard", "_constrain_leaf", "lower_op", "lower")
+"""Under these functions of ours, an op comes from a transform's rule, a hook or a lowering."""
 
 
-def mark(x: Any) -> Any:
+def mark(x: Value) -> Value:
     """`x`, pinned to the sharding in its type, if the schedule could place it otherwise."""
     if not isinstance(x, core.Tracer) or (aval := avals.type_of(x)) is None or not aval.ndim:
         return x
@@ -41,12 +40,12 @@ uneven_pin_p.def_impl(uneven_pin_p.definition)
 uneven_pin_p.def_abstract_eval(lambda x, *, spec: x)
 
 
-def mark_uneven(x: Any, spec: Spec) -> Any:
+def mark_uneven(x: Value, spec: Spec) -> Value:
     """`x`, pinned to axes that do not divide its dims, if it is being traced on Explicit axes."""
     return uneven_pin_p.bind(x, spec=spec) if isinstance(x, core.Tracer) and avals.type_of(x) else x
 
 
-def _batched(operands: Any, dims: Any, *, spec: Spec) -> tuple[Any, int]:
+def _batched(operands: list[Value], dims: list[int], *, spec: Spec) -> tuple[Value, int]:
     (x,), (dim,) = operands, dims
     mapped: Axes = avals.spec_of(core.typeof(x))[dim]
     spec = without(spec, mapped)
@@ -69,7 +68,8 @@ def is_pin(eqn: core.JaxprEqn) -> bool:
 def is_stated_by_user(frame: types.FrameType | None) -> bool:
     """Whether the op that `frame` binds is sharded by the user's `reshard` or `out_sharding=`.
 
-    That is so if the outermost of the JAX functions that lead to it was given one.
+    That is so if the outermost of the JAX functions that lead to it was given one. The op itself
+    cannot tell, since JAX's functions fill in the same parameter, and there are too many to hook.
     """
     outermost = None
     while frame and (file := frame.f_code.co_filename).startswith((private.JAX_FOLDER, _PACKAGE)):

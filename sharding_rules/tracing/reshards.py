@@ -2,17 +2,16 @@
 
 import enum
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import avals, settings
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.diagnostics import policy
 from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Spec, rehomed, without
-from sharding_rules.private import core
+from sharding_rules.private import Aval, Tree, Value, core
 from sharding_rules.rules import elementwise
 
 
@@ -55,7 +54,7 @@ _UNREVIEWED = {
 """Nobody could write these by hand, or the op that they serve has been reviewed already."""
 
 
-def move(x: Any, spec: Spec | jax.P, why: Why) -> Any:
+def move(x: Value, spec: Spec | jax.P, why: Why) -> Value:
     """`x`, an array on Explicit axes, with the sharding `spec`. A `Spec` keeps its tags."""
     aval = core.typeof(x)
     spec = spec if isinstance(spec, jax.P) else avals.respecified(aval, spec)
@@ -72,20 +71,20 @@ def move(x: Any, spec: Spec | jax.P, why: Why) -> Any:
     return reshard(x, mesh, spec, why)
 
 
-def reshard(x: Any, mesh: Any, spec: jax.P, why: Why) -> Any:
+def reshard(x: Value, mesh: AbstractMesh, spec: jax.P, why: Why) -> Value:
     """As `move`, whatever the mode."""
     with jax.named_scope(why.scope):
         return jax.reshard(x, NamedSharding(mesh, spec))
 
 
-def match(x: Any, like: Any, why: Why) -> Any:
+def match(x: Value, like: Aval, why: Why) -> Value:
     """`x` with the sharding of the type `like`, if that is all that they differ in."""
     if isinstance(x, jax.Array) and avals.differ_in_sharding(core.typeof(x), like):
         return move(x, like.sharding.spec, why)
     return x
 
 
-def match_tree(tree: Any, like: Iterable[Any], why: Why) -> Any:
+def match_tree(tree: Tree, like: Iterable[Aval], why: Why) -> Tree:
     """`match` for each leaf. A tree of another size is left for stock JAX to report."""
     (leaves, structure), like = jax.tree.flatten(tree), list(like)
     if len(leaves) != len(like):
@@ -98,23 +97,23 @@ def match_tree(tree: Any, like: Iterable[Any], why: Why) -> Any:
     )
 
 
-def to(x: Any, spec: Spec, why: Why) -> Any:
+def to(x: Value, spec: Spec, why: Why) -> Value:
     """`x` with the sharding `spec`, if it is on Explicit axes. Other values pass through."""
     aval = avals.type_of(x)
     return x if aval is None or spec == avals.spec_of(aval) else move(x, spec, why)
 
 
-def respec(x: Any, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -> Any:
+def respec(x: Value, change: Callable[[core.ShapedArray, Spec], Spec], why: Why) -> Value:
     """As `to`, with the sharding that `change` makes of the type of `x` and its spec."""
     aval = avals.type_of(x)
     return x if aval is None else to(x, change(aval, avals.spec_of(aval)), why)
 
 
-def drop_axes(x: Any, axes: Iterable[str], why: Why) -> Any:
+def drop_axes(x: Value, axes: Iterable[str], why: Why) -> Value:
     return respec(x, lambda _, spec: without(spec, axes), why)
 
 
-def clear_dims(x: Any, dims: Iterable[int], why: Why = Why.WHOLE) -> Any:
+def clear_dims(x: Value, dims: Iterable[int], why: Why = Why.WHOLE) -> Value:
     """`x` with `dims` whole. Their axes move to the outermost other dims that they divide."""
 
     def cleared(aval: core.ShapedArray, spec: Spec) -> Spec:
@@ -128,7 +127,7 @@ def clear_dims(x: Any, dims: Iterable[int], why: Why = Why.WHOLE) -> Any:
     return respec(x, cleared, why)
 
 
-def onto_mesh(x: Any, mesh: Any) -> Any:
+def onto_mesh(x: Value, mesh: AbstractMesh) -> Value:
     """`x` replicated on `mesh`, if it is an array or a scalar that has no mesh yet."""
     if (
         core.valid_jaxtype(x)

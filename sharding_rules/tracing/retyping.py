@@ -15,12 +15,21 @@ import jax
 from sharding_rules import avals, private, registry
 from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Axes, Spec, with_dim, without
-from sharding_rules.private import ClosedJaxpr, core, linear_util, source_info_util, util
+from sharding_rules.private import (
+    Aval,
+    ClosedJaxpr,
+    Params,
+    Tree,
+    Value,
+    core,
+    linear_util,
+    source_info_util,
+    util,
+)
 from sharding_rules.tracing import pins, reshards
 from sharding_rules.tracing.reshards import Why
 
 Types = Sequence[core.AbstractValue]
-Params = dict[str, Any]
 
 primal_types: contextvars.ContextVar[Types | None] = contextvars.ContextVar("primals", default=None)
 """While the backward rule of a retyped `custom_vjp` is called, the new types of its arguments."""
@@ -29,7 +38,7 @@ _STATED = (None, Why.PIN, Why.CONSTRAINT, Why.SHARD_MAP, Why.RULE, Why.REF, Why.
 """The reasons for a reshard that hold whatever its operand's type is."""
 
 
-def wider(first: Any, second: Any) -> Any:
+def wider(first: Aval, second: Aval) -> Aval:
     """Returns the type with more shards, or else with more tags; on a tie, the first."""
     if not avals.differ_in_sharding(first, second):
         return first
@@ -56,12 +65,12 @@ def is_unsettled(primitive: core.Primitive, params: Params) -> bool:
     return any(any(map(avals.differ_in_sharding, sides[0], side)) for side in sides[1:])
 
 
-def scan(primitive: core.Primitive, args: Sequence[Any], params: Params) -> list[Any]:
+def scan(primitive: core.Primitive, args: Sequence[Value], params: Params) -> list[Value]:
     """Binds a scan on `args`, with its body retyped for them and its carry settled."""
     consts, carries = private.scan_counts(params)
     fixed, init, xs = util.split_list(args, [consts, carries])
 
-    def run(xs: list[Any]) -> tuple[list[Any], list[Any]]:
+    def run(xs: list[Tree]) -> tuple[list[Value], list[Value]]:
         rows = [core.mapped_leading_aval(params["length"], core.typeof(x)) for x in xs]
         body, carry = _settled(params["jaxpr"], _types(fixed), init, rows)
         results = primitive.bind(*fixed, *carry, *xs, **{**params, "jaxpr": body})
@@ -71,7 +80,7 @@ def scan(primitive: core.Primitive, args: Sequence[Any], params: Params) -> list
     return [*last, *ys]
 
 
-def while_loop(primitive: core.Primitive, args: Sequence[Any], params: Params) -> list[Any]:
+def while_loop(primitive: core.Primitive, args: Sequence[Value], params: Params) -> list[Value]:
     """Binds a while loop on `args`, with its bodies retyped for them and its carry settled."""
     tested, fixed, init = util.split_list(args, [params["cond_nconsts"], params["body_nconsts"]])
     body, carry = _settled(params["body_jaxpr"], _types(fixed), init)
@@ -83,8 +92,8 @@ def while_loop(primitive: core.Primitive, args: Sequence[Any], params: Params) -
 
 
 def cond(
-    primitive: core.Primitive, args: Sequence[Any], params: Params, is_switch: bool = False
-) -> list[Any]:
+    primitive: core.Primitive, args: Sequence[Value], params: Params, is_switch: bool = False
+) -> list[Value]:
     """Binds a conditional on `args`, with its branches retyped for them and giving one type.
 
     On a tie that is the type of a switch's first branch, or of a cond's true one, which is last.
@@ -96,7 +105,7 @@ def cond(
     return primitive.bind(*args, **{**params, "branches": fitted})
 
 
-def with_leading_dims_whole(loop: Callable[[Any], tuple[Any, Any]], xs: Any) -> tuple[Any, Any]:
+def with_leading_dims_whole(loop: Callable[[Any], tuple[Any, Any]], xs: Tree) -> tuple[Any, Any]:
     """Returns `loop(xs)`, a carry and stacked results, for a loop that steps through dim 0.
 
     The axes on that dim move off it for the loop, and come back on dim 0 of the stacked results.
@@ -113,12 +122,12 @@ def with_leading_dims_whole(loop: Callable[[Any], tuple[Any, Any]], xs: Any) -> 
     return carry, jax.tree.map(lambda y: reshards.respec(y, restored, Why.SCAN), ys)
 
 
-def _types(values: Sequence[Any]) -> list[Any]:
+def _types(values: Sequence[Value]) -> list[Aval]:
     return list(map(core.typeof, values))
 
 
 def _settled(
-    body: ClosedJaxpr, consts: Types, carry: list[Any], rows: Types = ()
+    body: ClosedJaxpr, consts: Types, carry: list[Value], rows: Types = ()
 ) -> tuple[ClosedJaxpr, list[Any]]:
     """A loop's body and its first carry, once the body no longer makes the carry more sharded."""
     while True:
@@ -130,7 +139,7 @@ def _settled(
         carry = [reshards.match(x, aval, Why.CARRY) for x, aval in zip(carry, widest, strict=True)]
 
 
-def _like(own: Types, given: Types) -> tuple[Any, ...]:
+def _like(own: Types, given: Types) -> tuple[Aval, ...]:
     """The types `own`, with the shardings of those `given`."""
     return tuple(
         a.update(sharding=b.sharding) if avals.differ_in_sharding(a, b) else a  # type: ignore[attr-defined]
@@ -138,7 +147,7 @@ def _like(own: Types, given: Types) -> tuple[Any, ...]:
     )
 
 
-def _inputs(jaxpr: ClosedJaxpr) -> tuple[Any, ...]:
+def _inputs(jaxpr: ClosedJaxpr) -> tuple[Aval, ...]:
     return tuple(var.aval for var in private.opened(jaxpr).invars)
 
 
@@ -165,23 +174,23 @@ def _retraced(
 
 
 def _traced(
-    jaxpr: core.Jaxpr, consts: Sequence[Any], inputs: Types, results: Types, why: Why
+    jaxpr: core.Jaxpr, consts: Sequence[Value], inputs: Types, results: Types, why: Why
 ) -> ClosedJaxpr:
     """`jaxpr` traced on `inputs`. If there are `results`, its own are resharded as those are."""
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: Tree) -> list[Value]:
         return reshards.match_tree(_evaluate(jaxpr, [*consts, *args]), results, why)
 
     traced = jax.make_jaxpr(run)(*inputs)
     return private.closed_like(traced, private.opened(traced).replace(debug_info=jaxpr.debug_info))
 
 
-def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     """As `eval_jaxpr`, on constants and arguments that may be sharded otherwise than it says."""
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
     pinned = {id(eqn.invars[0]) for eqn in jaxpr.eqns if pins.is_pin(eqn)}
 
-    def read(atom: core.Atom) -> Any:
+    def read(atom: core.Atom) -> Value:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
@@ -196,12 +205,12 @@ def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def _bind(primitive: core.Primitive, args: Sequence[Any], params: Params) -> list[Any]:
+def _bind(primitive: core.Primitive, args: Sequence[Value], params: Params) -> list[Value]:
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
-def _on_new_types(eqn: core.JaxprEqn, args: list[Any], is_pinned: bool) -> list[Any]:
+def _on_new_types(eqn: core.JaxprEqn, args: list[Value], is_pinned: bool) -> list[Value]:
     """The results of an equation, some of whose operands are now sharded otherwise."""
     primitive, params, facts = eqn.primitive, eqn.params, registry.facts_of(eqn.primitive)
     if facts.control in LOOPS_AND_CONDS:
@@ -223,7 +232,7 @@ def _is_outgrown(eqn: core.JaxprEqn, types: Types) -> bool:
     """Whether an op states a sharding that JAX or a hook took from the old types of its operands,
     and would now be more sharded without that.
     """
-    stated: Any = eqn.outvars[0].aval
+    stated: Aval = eqn.outvars[0].aval
     if not avals.requested(eqn.params) or avals.is_tagged(stated.sharding):
         return False
     if registry.facts_of(eqn.primitive).only_moves:
@@ -241,7 +250,7 @@ def _call_params(params: Params, types: Types) -> Params:
     body, primals = _taking(params[name], types), types[params.get("num_consts", 0) :]
     results = [var.aval for var in private.opened(body).outvars]
 
-    def rule(jaxpr: core.Jaxpr, consts: Any, inputs: Types, outputs: Types) -> tuple[Any, Any]:
+    def rule(jaxpr: core.Jaxpr, consts: Value, inputs: Types, outputs: Types) -> tuple[Any, Any]:
         traced = _traced(jaxpr, consts, _like(_inputs(jaxpr), inputs), outputs, Why.RESULT)
         return private.opened(traced), traced.consts
 
@@ -258,7 +267,7 @@ def _call_params(params: Params, types: Types) -> Params:
         residuals = [None] * (len(jaxpr.outvars) - len(results))
         return rule(jaxpr, consts, primals, [*residuals, *results])  # type: ignore[list-item]
 
-    def backward(*args: Any) -> Any:
+    def backward(*args: Tree) -> Tree:
         token = primal_types.set(primal_types.get() or primals)  # the last retyping is outermost
         try:
             return params["bwd"].call_wrapped(*args)

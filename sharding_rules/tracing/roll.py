@@ -1,12 +1,11 @@
 """The primitive that `jnp.roll` becomes along a sharded dim."""
 
 import functools
-from typing import Any
 
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
-from sharding_rules.private import dispatch
+from sharding_rules.private import Param, Value, dispatch
 from sharding_rules.registry import OwnPrimitive
 
 # jnp.roll joins two slices whose sizes the mesh rarely divides. As one op it keeps its type.
@@ -23,7 +22,7 @@ def _roll(x: Array, *, shift: int, axis: int) -> Array:
 roll_p.definition = _roll
 
 
-def _roll_batched(operands: Any, dims: Any, *, shift: int, axis: int) -> tuple[Array, int]:
+def _roll_batched(operands: Value, dims: Param, *, shift: int, axis: int) -> tuple[Array, int]:
     return roll_p.bind(operands[0], shift=shift, axis=axis + (dims[0] <= axis)), dims[0]
 
 

@@ -4,7 +4,7 @@ From 0.12.2 on, JAX turns an `unreduced` array into a stack of its terms, by rul
 types it accepts. Such an op cannot wait for its plan, so its moves are written out as it is bound.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,12 +15,12 @@ from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Axes, without
 from sharding_rules.ir.rule import Kind
 from sharding_rules.ir.strategy import Strategy
-from sharding_rules.private import core
+from sharding_rules.private import Aval, Param, Params, Tree, Value, core
 from sharding_rules.tracing import reshards, strict
 from sharding_rules.tracing.reshards import Why
 
 
-def is_involved(types: Sequence[Any], params: Mapping[str, Any]) -> bool:
+def is_involved(types: Sequence[Aval], params: Params) -> bool:
     """Whether an op takes such a stack, or asks for one. Every op is asked, so this is quick."""
     for aval in types:
         if aval.is_high:
@@ -29,7 +29,7 @@ def is_involved(types: Sequence[Any], params: Mapping[str, Any]) -> bool:
     return type(request) is jax.NamedSharding and bool(request.spec.unreduced)
 
 
-def bind(primitive: core.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
     """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
     types = list(map(core.typeof, args))
     (results, _, plan), mesh = (
@@ -72,8 +72,8 @@ def _own_partial_axes(plan: Strategy) -> Axes:
 
 def _summed_later(
     primitive: core.Primitive,
-    args: Sequence[Any],
-    params: dict[str, Any],
+    args: Sequence[Value],
+    params: dict[str, Param],
     plan: Strategy,
     axes: Axes,
     result: core.ShapedArray,
@@ -95,7 +95,7 @@ def _summed_later(
     return reshards.match(total, result, Why.RESULT)
 
 
-def _planned_specs(plan: Strategy, types: Sequence[Any], tag_others: bool) -> list[jax.P]:
+def _planned_specs(plan: Strategy, types: Sequence[Aval], tag_others: bool) -> list[jax.P]:
     """The operands as the plan computes on them. Stock may want the others marked `reduced`."""
     reduced = sum((inner.partial for inner in plan.inner_operands), ()) if tag_others else ()
     return [
@@ -104,7 +104,7 @@ def _planned_specs(plan: Strategy, types: Sequence[Any], tag_others: bool) -> li
     ]
 
 
-def _moved(x: Any, spec: jax.P, mesh: AbstractMesh) -> Any:
+def _moved(x: Value, spec: jax.P, mesh: AbstractMesh) -> Value:
     if core.typeof(x).sharding.spec == spec:
         return x
     return reshards.move(reshards.onto_mesh(x, mesh), spec, Why.OPERAND)

@@ -4,6 +4,7 @@ Whole numbers hide a sum that loses its digits. Here the yardstick is one device
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -91,23 +92,33 @@ def check(program):
 def _reference(program):
     """The results in float64, and for each how far one device is from it.
 
-    One run may be lucky, so the arguments are also moved by a unit in their last place.
+    One run may be lucky, so the arguments are also moved by a unit in their last place. And XLA may
+    keep more digits than a narrow dtype has, on one device more often than on several.
     """
-    is_float = [jnp.issubdtype(x.dtype, jnp.floating) for x in program.args]
-    pairs = list(zip(program.args, is_float, strict=True))
-    jitted, eps = jax.jit(program.fn), float(jnp.finfo(program.args[0].dtype).eps)
+    rng, eps = np.random.default_rng(0), float(jnp.finfo(program.args[0].dtype).eps)
+
+    def run(fn, change):
+        args = (change(x) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in program.args)
+        return _doubles(fn(*args))
+
+    def moved(x, size):
+        return (x * (1 + size * rng.choice([-1, 0, 1], x.shape))).astype(x.dtype)
+
+    jitted = jax.jit(program.fn)
     with jax.enable_x64(True):
-        exact = _doubles(jitted(*(x.astype(np.float64) if f else x for x, f in pairs)))
-    errors = [eps * np.abs(y).max(initial=0) for y in exact]
-    rng = np.random.default_rng(0)
-    for size in (0, eps, eps, eps):
-        moved = [
-            (x * (1 + size * rng.choice([-1, 0, 1], x.shape))).astype(x.dtype) if f else x
-            for x, f in pairs
-        ]
-        found = map(_distance, _doubles(jitted(*moved)), exact)
-        errors = list(map(max, found, errors))
-    return exact, errors
+        exact = run(jitted, lambda x: x.astype(np.float64))
+    others = [run(jitted, partial(moved, size=size)) for size in (0, eps, eps, eps)]
+    if eps > 1e-6:
+        rounding = jax.jit(program.fn, compiler_options={"xla_allow_excess_precision": False})
+        others += [run(rounding, partial(moved, size=size)) for size in (0, eps)]
+    # Float64 has nothing finer to go by. Of two runs on either side, the mean differs by rounding.
+    for size in (2.0**-36, 2.0**-37) if eps < 1e-10 else ():
+        sides = (run(jitted, partial(np.multiply, 1 + step)) for step in (size, -size))
+        others.append([(above + below) / 2 for above, below in zip(*sides, strict=True)])
+    return exact, [
+        max(eps * np.abs(want).max(initial=0), *(_distance(got, want) for got in found))
+        for want, *found in zip(exact, *others, strict=True)
+    ]
 
 
 def _doubles(tree):

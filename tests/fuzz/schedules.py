@@ -7,6 +7,7 @@ import numpy as np
 
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.schedule import Schedule
+from sharding_rules.frontend import sharing
 from sharding_rules.solve import search, subaxes
 from sharding_rules.solve.changes import Changes
 from sharding_rules.solve.objective import Objective
@@ -46,8 +47,12 @@ def random_schedule(graph, baseline, frugal, seed):
 
 @contextlib.contextmanager
 def at_random(seed):
-    """Every program that is lowered meanwhile gets a random schedule, even one of a single op."""
+    """Every program that is lowered meanwhile gets a random schedule, even one of a single op.
+
+    For an odd seed, calls share their bodies as they do in a large program.
+    """
     with (
+        mock.patch.multiple(sharing, LARGE=0, SMALLEST=1) if seed % 2 else contextlib.nullcontext(),
         mock.patch.object(search, "best", lambda *args: random_schedule(*args, seed)),
         mock.patch("sharding_rules.pipeline._is_worth_solving", lambda *_: True),
     ):

@@ -8,34 +8,44 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding_rules import avals, private, settings
-from sharding_rules.private import ad, ad_util, core, linear_util
+from sharding_rules.private import (
+    Aval,
+    ClosedJaxpr,
+    Fn,
+    Param,
+    Tree,
+    Value,
+    ad,
+    ad_util,
+    core,
+    linear_util,
+)
 from sharding_rules.shim.hooks import rows, transforms
-from sharding_rules.shim.patching import Fn
 from sharding_rules.tracing import reshards, retyping
 from sharding_rules.tracing.reshards import Why
 
 
-def _match(x: Any, like: Any, why: Why) -> Any:
+def _match(x: Value, like: Aval, why: Why) -> Value:
     if type(x) in (ad_util.Zero, ad_util.SymbolicZero) and avals.differ_in_sharding(x.aval, like):
         return type(x)(x.aval.update(sharding=like.sharding))
     return reshards.match(x, like, why)
 
 
-def _types(tree: Any) -> list[Any]:
+def _types(tree: Tree) -> list[Aval]:
     return [avals.type_of(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def _cotangent_type(aval: Any) -> Any:
+def _cotangent_type(aval: Aval) -> Aval:
     """A cotangent is `unreduced` where its primal is `reduced`, and the other way round."""
     return aval.to_ct_aval() if type(aval) is core.ShapedArray else aval
 
 
-def accumulate(stock: Fn, accumulator: Any, cotangent: Any) -> None:
+def accumulate(stock: Fn, accumulator: Any, cotangent: Value) -> None:
     """Hooks an accumulator's `accum`, where stock refuses a cotangent that is sharded otherwise."""
     stock(accumulator, _match(cotangent, accumulator.aval, Why.COTANGENT))
 
 
-def check_tangent(stock: Fn, primal: Any, tangent: Any) -> None:
+def check_tangent(stock: Fn, primal: Value, tangent: Value) -> None:
     """Hooks a check of `jax_enable_checks`, which sees a rule's tangent before it is moved.
 
     Only the sharding is waived, and only of a tangent that is about to be moved.
@@ -53,7 +63,7 @@ def never_strict() -> contextlib.AbstractContextManager[Any]:
     return settings.mode("resolve") if is_strict else contextlib.nullcontext()
 
 
-def linearized(stock: Fn, jaxpr: Any, in_avals: Any, *args: Any) -> Any:
+def linearized(stock: Fn, jaxpr: ClosedJaxpr, in_avals: Aval, *args: Tree) -> Tree:
     """Hooks `_lift_linearized`, where stock refuses tangents sharded unlike the primals.
 
     The tangents come last, after a number of arguments that varies by version.
@@ -64,7 +74,7 @@ def linearized(stock: Fn, jaxpr: Any, in_avals: Any, *args: Any) -> Any:
     )
 
 
-def check_seeds(stock: Fn, seeds: list[Any], primals: Sequence[Any]) -> None:
+def check_seeds(stock: Fn, seeds: list[Value], primals: Sequence[Value]) -> None:
     """Hooks `_vjp_check_ct_avals`, which refuses seeds sharded unlike the results.
 
     The caller goes on to use the list that it passes, so we edit that.
@@ -74,11 +84,11 @@ def check_seeds(stock: Fn, seeds: list[Any], primals: Sequence[Any]) -> None:
     stock(seeds, primals)
 
 
-def linear_transpose(stock: Fn, fun: Fn, *primals: Any, **kwargs: Any) -> Any:
+def linear_transpose(stock: Fn, fun: Fn, *primals: Value, **kwargs: Param) -> Any:
     """Hooks `linear_transpose`, whose result refuses seeds sharded unlike those of `fun`."""
-    results: list[Any] = []
+    results: list[Tree] = []
 
-    def recorded(*args: Any) -> Any:
+    def recorded(*args: Tree) -> Tree:
         out = fun(*args)
         results[:] = map(_cotangent_type, _types(out))
         return out
@@ -91,7 +101,7 @@ def linear_transpose(stock: Fn, fun: Fn, *primals: Any, **kwargs: Any) -> Any:
     )
 
 
-def _as_primal_function_typed(out: Any, primal_type: Fn) -> Any:
+def _as_primal_function_typed(out: Tree, primal_type: Fn) -> Tree:
     with contextlib.suppress(linear_util.StoreException):  # it has not been traced
         if known := primal_type():
             return reshards.match_tree(out, known[1], Why.RESULT)
@@ -108,13 +118,13 @@ def custom_jvp(
     store: Any,
     name: str,
     rule_name: str,
-    tree: Any,
+    tree: Tree,
     primal_type: Fn,
-    *args: Any,
+    *args: Tree,
 ) -> Any:
     """Hooks `_flatten_jvp`, which refuses a rule whose results are typed unlike the function's."""
 
-    def matched(*arguments: Any) -> Any:
+    def matched(*arguments: Tree) -> Tree:
         if not _is_pair(pair := rule(*arguments)):
             return pair
         primals = _as_primal_function_typed(pair[0], primal_type)
@@ -128,11 +138,11 @@ def custom_jvp(
     return stock(matched, store, name, rule_name, tree, primal_type, *args)
 
 
-def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
+def custom_vjp_forward(stock: Fn, rule: Fn, *args: Tree) -> Any:
     """Hooks `_flatten_fwd`, which refuses a rule whose result is typed unlike the function's."""
     primal_type = rows.bound(stock, (rule, *args), {}).arguments["maybe_out_type"]
 
-    def matched(*arguments: Any) -> Any:
+    def matched(*arguments: Tree) -> Tree:
         pair = rule(*arguments)
         return (
             (_as_primal_function_typed(pair[0], primal_type), pair[1]) if _is_pair(pair) else pair
@@ -141,7 +151,9 @@ def custom_vjp_forward(stock: Fn, rule: Fn, *args: Any) -> Any:
     return stock(matched, *args)
 
 
-def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], *args: Any) -> Any:
+def custom_vjp_backward(
+    stock: Fn, rule: Fn, tree: Tree, primals: Sequence[Value], *args: Tree
+) -> Any:
     """Hooks `_flatten_bwd`, which refuses cotangents that are sharded unlike their primals."""
     primals = retyping.primal_types.get() or primals
     retyping.primal_types.set(None)  # they are not those of any rule that this one calls
@@ -150,7 +162,7 @@ def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], 
     has_logs = rows.bound(stock, (rule, tree, primals, *args), {}).arguments.get("with_logs")
     likes = tree.unflatten(map(_cotangent_type, primals))
 
-    def match_all(cotangents: Any) -> Any:
+    def match_all(cotangents: Tree) -> Tree:
         if not isinstance(cotangents, tuple | list):
             return cotangents
         try:
@@ -163,7 +175,7 @@ def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], 
         except ValueError:  # stock JAX reports the structure
             return cotangents
 
-    def matched(*arguments: Any) -> Any:
+    def matched(*arguments: Tree) -> Tree:
         returned = rule(*arguments)
         if not has_logs:
             return match_all(returned)
@@ -172,7 +184,7 @@ def custom_vjp_backward(stock: Fn, rule: Fn, tree: Any, primals: Sequence[Any], 
     return stock(matched, tree, primals, *args)
 
 
-def transpose_conv(stock: Fn, cotangent: Any, lhs: Any, rhs: Any, **params: Any) -> Any:
+def transpose_conv(stock: Fn, cotangent: Value, lhs: Value, rhs: Value, **params: Param) -> Tree:
     """Hooks a conv's transpose. With batch groups, stock asks for the lhs's sharding on an array
     of another shape. If that fails, we ask for none.
     """
@@ -185,7 +197,7 @@ def transpose_conv(stock: Fn, cotangent: Any, lhs: Any, rhs: Any, **params: Any)
     return stock(cotangent, lhs, rhs, **params)
 
 
-def transpose_broadcast(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+def transpose_broadcast(stock: Fn, cotangent: Value, operand: Value, **params: Param) -> Tree:
     """Hooks a broadcast's transpose, where stock forgets to sum over a stretched dim that carries
     an axis of size 1. We take that axis off the operand's type.
     """
@@ -198,7 +210,7 @@ def transpose_broadcast(stock: Fn, cotangent: Any, operand: Any, **params: Any) 
     return stock(cotangent, operand, **params)
 
 
-def transpose_window_sum(stock: Fn, cotangent: Any, operand: Any, **params: Any) -> Any:
+def transpose_window_sum(stock: Fn, cotangent: Value, operand: Value, **params: Param) -> Tree:
     """Hooks a window sum's transpose, where stock pads to a size that the axes do not divide and
     then sums. We bind one op, which needs only a halo.
     """

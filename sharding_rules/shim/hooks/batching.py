@@ -10,13 +10,12 @@ from jax import lax
 from sharding_rules import avals, private, registry
 from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Axes, with_dim, without
-from sharding_rules.private import core
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Aval, Fn, Param, Tree, Value, core
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
 
-def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
+def mapped_axes(stock: Fn, args: list[Value], dims: Sequence[Param]) -> Any:
     """Hooks `_mapped_axis_spec`, where stock refuses mapped dims that are sharded differently.
 
     Gives every mapped dim the axes of the largest array that has any, editing `args`.
@@ -41,7 +40,7 @@ def mapped_axes(stock: Fn, args: list[Any], dims: Sequence[Any]) -> Any:
     return stock(args, dims)
 
 
-def check_unmapped(stock: Fn, axes: Axes | None, args: list[Any], dims: Sequence[Any]) -> None:
+def check_unmapped(stock: Fn, axes: Axes | None, args: list[Value], dims: Sequence[Param]) -> None:
     """Hooks `_check_ema_unmapped_args`, where stock refuses an argument that is not mapped but
     carries the mapped dim's axes. We gather those from it, editing `args`.
     """
@@ -51,7 +50,7 @@ def check_unmapped(stock: Fn, axes: Axes | None, args: list[Any], dims: Sequence
     stock(axes, args, dims)
 
 
-def broadcast(stock: Fn, x: Any, sz: Any, axis: int, mesh_axis: Any) -> Any:
+def broadcast(stock: Fn, x: Value, sz: Param, axis: int, mesh_axis: Param) -> Value:
     """Hooks `batching.broadcast`. An unmapped value gives up the axes of its new mapped dim."""
     if mesh_axis:
         x = reshards.drop_axes(
@@ -60,7 +59,7 @@ def broadcast(stock: Fn, x: Any, sz: Any, axis: int, mesh_axis: Any) -> Any:
     return stock(x, sz, axis, mesh_axis)
 
 
-def unmapped_type(stock: Fn, size: Any, dim: Any, axes: Any, aval: core.ShapedArray) -> Any:
+def unmapped_type(stock: Fn, size: Param, dim: Param, axes: Param, aval: core.ShapedArray) -> Aval:
     """Hooks `_unmap_shaped_array`. Takes vmap's axes off the other dims, so none appears twice."""
     if axes and dim is not None and (mesh := op_types.mesh_of([aval], {})):
         aval = avals.with_spec(
@@ -77,22 +76,22 @@ REDUCERS: dict[str, Fn] = {
 }
 
 
-def reduce_mapped_dims(collective: core.Primitive, args: Sequence[Any], params: Any) -> Any:
+def reduce_mapped_dims(primitive: core.Primitive, args: Sequence[Value], params: Param) -> Tree:
     """Binds a collective over a `vmap`'s axis, which by now is a dim, as a plain reduction.
 
     Stock cannot lower it on Explicit axes. Returns None for a collective over no dim.
     """
-    if not registry.facts_of(collective).collective or not avals.type_of(args[0]):
+    if not registry.facts_of(primitive).collective or not avals.type_of(args[0]):
         return None
     if not (dims := tuple(axis for axis in params["axes"] if isinstance(axis, int))):
         return None
-    reduced = REDUCERS[collective.name](args[0], dims)
+    reduced = REDUCERS[primitive.name](args[0], dims)
     names = tuple(axis for axis in params["axes"] if axis not in dims)
-    return collective.bind(reduced, **{**params, "axes": names}) if names else reduced
+    return primitive.bind(reduced, **{**params, "axes": names}) if names else reduced
 
 
 def conv(
-    stock: Fn, axis_data: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any
+    stock: Fn, axis_data: Any, operands: Sequence[Value], dims: Sequence[Param], **params: Param
 ) -> Any:
     """Hooks a conv's batching rule, where stock merges the mapped dim into the batch by a reshape
     that moves the data. We merge them in an order that leaves every shard where it is.

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,22 @@ from jax.sharding import NamedSharding
 from sharding_rules import avals, private, registry, settings
 from sharding_rules.diagnostics import policy
 from sharding_rules.inference import libraries, op_types
-from sharding_rules.private import ad, batching, core, pe
+from sharding_rules.private import (
+    Aval,
+    ClosedJaxpr,
+    Fn,
+    Param,
+    Tree,
+    Value,
+    ad,
+    batching,
+    core,
+    pe,
+)
 from sharding_rules.shim.hooks import control_flow, transforms
 from sharding_rules.shim.hooks.batching import REDUCERS, reduce_mapped_dims
 from sharding_rules.shim.hooks.transforms import Bind
-from sharding_rules.tracing import pins, reshards, roll, strict, unreduced
+from sharding_rules.tracing import described, pins, reshards, roll, strict, unreduced
 from sharding_rules.tracing.reshards import Why
 
 _ever_refused: set[str] = set()
@@ -28,23 +39,21 @@ class AbstractEval:
     Stock's rule runs first. If it refuses for the sake of sharding, the planner types the op.
     """
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: ClosedJaxpr) -> None:
         self._original = original
 
-    def __get__(self, primitive: Any, owner: type) -> Any:
+    def __get__(self, primitive: core.Primitive, owner: type) -> Any:
         if primitive is None:
             return self._original
         stock = private.stock_abstract_eval(primitive)
         return functools.partial(_evaluate, primitive, stock) if settings.is_active() else stock
 
-    def __set__(self, primitive: Any, rule: Any) -> None:
+    def __set__(self, primitive: core.Primitive, rule: Any) -> None:
         vars(primitive)["abstract_eval"] = rule
 
 
-def _evaluate(
-    primitive: core.Primitive, stock: Callable[..., Any], /, *operands: Any, **params: Any
-) -> Any:
-    results: Any
+def _evaluate(primitive: core.Primitive, stock: Fn, /, *operands: Value, **params: Param) -> Value:
+    results: Tree
     if not registry.overrides_stock(primitive):
         try:
             results, effects = stock(*operands, **params)
@@ -64,7 +73,9 @@ def _evaluate(
     return (results if primitive.multiple_results else results[0]), effects
 
 
-def _as_jaxs_ops(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def _as_jaxs_ops(
+    primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]
+) -> Tree:
     """Binds a primitive of ours as its definition, under an interpreter such as `jet` that has no
     rule for it. Returns None under any other.
     """
@@ -73,15 +84,24 @@ def _as_jaxs_ops(primitive: Any, args: Sequence[Any], params: dict[str, Any]) ->
     return reshards.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
 
 
+def _opened(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
+    """Binds the body of a described call, unless that is being staged or mapped."""
+    is_kept = type(core.trace_ctx.trace) in (pe.DynamicJaxprTrace, batching.BatchTrace)
+    if is_kept or primitive is not described.described_p:
+        return None
+    return described.described_p.definition(*args, **params)
+
+
 _TRACES = (
     *(core.EvalTrace, pe.DynamicJaxprTrace, pe.JaxprTrace),
     *(ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace),
 )
 
-_REBINDERS: dict[str, Callable[..., Any]] = {
+_REBINDERS: dict[str, Fn] = {
     **dict.fromkeys(["scan", "while", "cond"], control_flow.settle),
     **dict.fromkeys(REDUCERS, reduce_mapped_dims),
     **dict.fromkeys([roll.roll_p.name, pins.uneven_pin_p.name], _as_jaxs_ops),
+    described.described_p.name: _opened,
 }
 """By a primitive's name, what may bind other ops in its place. Each gives None if it does not."""
 
@@ -101,12 +121,12 @@ def around(stock: Bind) -> Bind:
 
     def bind_with_trace(
         primitive: core.Primitive,
-        trace: Any,
-        args: Sequence[Any],
-        types: Sequence[Any],
-        params: dict[str, Any],
+        trace: core.Trace,
+        args: Sequence[Value],
+        types: Sequence[Aval],
+        params: dict[str, Param],
         /,
-    ) -> Any:
+    ) -> Tree:
         if private.STACKS_PARTIAL_SUMS and unreduced.is_involved(types, params):
             with core.set_current_trace(trace):
                 if settings.is_active() and op_types.is_refused(primitive, types, params):
@@ -145,10 +165,10 @@ def around(stock: Bind) -> Bind:
 
 def _on_mesh_of_partial_sum(
     reshard: core.Primitive,
-    trace: Any,
-    args: Sequence[Any],
-    types: Sequence[Any],
-    params: dict[str, Any],
+    trace: core.Trace,
+    args: Sequence[Value],
+    types: Sequence[Aval],
+    params: dict[str, Param],
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     """The operand of a reshard that makes a partial sum, first brought onto the Explicit mesh.
 
@@ -174,8 +194,8 @@ def _require_plugin() -> None:
 
 
 def _with_unit_dims_whole(
-    primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
-) -> dict[str, Any] | None:
+    primitive: core.Primitive, types: Sequence[Aval], params: dict[str, Param]
+) -> dict[str, Param] | None:
     """`params` without the axes that `out_sharding` names for dims of size 1, if it names any."""
     name = avals.requested(params)
     if (

@@ -3,18 +3,17 @@
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from sharding_rules import avals, settings
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.ir.mesh import without
-from sharding_rules.private import api_util, core
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Fn, Param, Tree, Value, api_util, core
 from sharding_rules.tracing import pins
 from sharding_rules.tracing.reshards import Why
 
 
-def constrain(stock: Fn, x: Any, shardings: Any) -> Any:
+def constrain(stock: Fn, x: Value, shardings: Param) -> Tree:
     """Hooks `with_sharding_constraint`, which in stock only asserts a sharding on Explicit axes."""
     leaves, structure = jax.tree.flatten(x)
     try:
@@ -32,7 +31,7 @@ def constrain(stock: Fn, x: Any, shardings: Any) -> Any:
     )
 
 
-def _explicit_mesh(sharding: Any) -> Any:
+def _explicit_mesh(sharding: Param) -> Any:
     """The mesh that `sharding` is on, if that has Explicit axes."""
     if isinstance(sharding, NamedSharding):
         mesh, spec = sharding.mesh, sharding.spec
@@ -43,8 +42,9 @@ def _explicit_mesh(sharding: Any) -> Any:
     return mesh if mesh.explicit_axes and not (spec.unreduced or spec.reduced) else None
 
 
-def _constrain_leaf(stock: Fn, x: Any, sharding: Any, mesh: Any) -> Any:
-    aval, entries = core.typeof(x), list(getattr(sharding, "spec", sharding))
+def _constrain_leaf(stock: Fn, x: Value, sharding: Param, mesh: AbstractMesh) -> Value:
+    aval = core.typeof(x)
+    entries = list(sharding.spec if isinstance(sharding, NamedSharding) else sharding)
     free = {dim for dim, entry in enumerate(entries) if entry is PartitionSpec.UNCONSTRAINED}
     named = to_spec(
         (None if dim in free else entry for dim, entry in enumerate(entries)), aval.ndim

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from sharding_rules import avals, pipeline, private
 from sharding_rules.backend import auto_arguments, lowering
 from sharding_rules.inference import op_types
 from sharding_rules.ir.rule import RuleError
-from sharding_rules.private import core
+from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, Value, core, mlir
 from sharding_rules.reports import program_warnings
-from sharding_rules.shim.patching import Fn
 
 
-def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
+def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) -> Any:
     """Hooks `lower_jaxpr_to_module`, to first schedule a program that has Explicit axes."""
     results = options.get("result_shardings") or ()
     if pipeline.mesh_of(jaxpr, results) is None:
@@ -38,14 +37,14 @@ def lower_module(stock: Fn, name: str, jaxpr: Any, /, **options: Any) -> Any:
 def lower_op(
     stock: Fn,
     primitive: core.Primitive,
-    eqn_ctx: Any,
+    eqn_ctx: core.JaxprEqnContext,
     effects: Any,
     platform_rules: Any,
     default_rule: Any,
-    ctx: Any,
+    ctx: mlir.LoweringRuleContext,
     /,
-    *args: Any,
-    **params: Any,
+    *args: Tree,
+    **params: Param,
 ) -> Any:
     """Hooks `_uncached_lowering`, where stock leaves every op to XLA's partitioner.
 
@@ -57,7 +56,12 @@ def lower_op(
 
 
 def partition(
-    stock: Fn, cache: Any, primitive: core.Primitive, mesh: Any, eqn: Any, args: Any
+    stock: Fn,
+    cache: Any,
+    primitive: core.Primitive,
+    mesh: AbstractMesh,
+    eqn: core.JaxprEqn,
+    args: Value,
 ) -> Any:
     """Hooks the partitioner behind `jax_partitioning`, which assumes the types that stock accepts.
 

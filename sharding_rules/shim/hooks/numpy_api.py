@@ -9,16 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from sharding_rules import avals, private, settings
 from sharding_rules.avals import to_spec
 from sharding_rules.diagnostics import policy
 from sharding_rules.inference import op_types
-from sharding_rules.private import core
+from sharding_rules.private import Fn, Param, Tree, Value, core
 from sharding_rules.rules.elementwise import pointwise
 from sharding_rules.shim.hooks import rows
-from sharding_rules.shim.patching import Fn
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 from sharding_rules.tracing.roll import roll_p
@@ -36,7 +35,7 @@ def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
     return joint_sharding(types, mesh)
 
 
-def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedSharding:
+def joint_sharding(types: Sequence[core.ShapedArray], mesh: AbstractMesh) -> NamedSharding:
     """The sharding that the sum of such arrays would have."""
     result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
     plan = op_types.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
@@ -44,7 +43,7 @@ def joint_sharding(types: Sequence[core.ShapedArray], mesh: Any) -> NamedShardin
     return NamedSharding(mesh, avals.to_partition_spec(plan.results[0].spec))
 
 
-def broadcast_to(stock: Fn, arr: Any, shape: Sequence[int], sharding: Any = None) -> Any:
+def broadcast_to(stock: Fn, arr: Value, shape: Sequence[int], sharding: Param = None) -> Value:
     """Hooks `broadcast_to`, which refuses an array sharded unlike the target. We move it."""
     if sharding is None or (aval := avals.type_of(arr)) is None or aval.ndim > len(shape):
         return stock(arr, shape, sharding)
@@ -73,7 +72,7 @@ def guessing() -> Iterator[None]:
         _is_a_guess.reset(token)
 
 
-def indexed_update(stock: Fn, *args: Any, **kwargs: Any) -> Any:
+def indexed_update(stock: Fn, *args: Tree, **kwargs: Param) -> Value:
     """Hooks `_scatter_update`, where stock has XLA make an `unreduced` result, on Auto axes.
 
     XLA may count the operand once on each device. We keep the op on the Explicit axes.
@@ -90,14 +89,14 @@ def indexed_update(stock: Fn, *args: Any, **kwargs: Any) -> Any:
     return jax.reshard(stock(*call.args, **call.kwargs), sharding)
 
 
-def is_sharded(stock: Fn, arr: Any) -> bool:
+def is_sharded(stock: Fn, arr: Value) -> bool:
     """Hooks `NDIndexer.is_sharded`, by which eager indexing takes a gather where a trace takes a
     slice, and so gets another type. We have it take the slice.
     """
     return stock(arr) and avals.type_of(arr) is None
 
 
-def index_to_gather(stock: Fn, indexer: Any, *, x_sharding: Any, **kwargs: Any) -> Any:
+def index_to_gather(stock: Fn, indexer: Any, *, x_sharding: Param, **kwargs: Param) -> Any:
     """Hooks `_index_to_gather`, which guesses the indexed part's sharding. We drop a bad guess."""
     indices = [aval for aval in map(avals.type_of, jax.tree.leaves(indexer)) if aval]
     mesh = indices[0].sharding.mesh if indices else x_sharding.mesh
@@ -115,7 +114,7 @@ def index_to_gather(stock: Fn, indexer: Any, *, x_sharding: Any, **kwargs: Any) 
     return found
 
 
-def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
+def roll(stock: Fn, a: Value, shift: Param, axis: Param = None) -> Value:
     """Hooks `jnp.roll`, which in stock joins two slices. On a sharded dim we bind one op."""
     aval = avals.type_of(a)
     if aval is None or not any(avals.spec_of(aval)):
@@ -139,7 +138,7 @@ def roll(stock: Fn, a: Any, shift: Any, axis: Any = None) -> Any:
     return a
 
 
-def repeat(stock: Fn, a: Any, repeats: Any, axis: Any = None, **kwargs: Any) -> Any:
+def repeat(stock: Fn, a: Value, repeats: Param, axis: Param = None, **kwargs: Param) -> Value:
     """Hooks `jnp.repeat`, which refuses a sharded dim and leaves any other to Auto axes.
 
     We trace its plain ops, so that they are scheduled. Where stock has a type, that stands.
@@ -153,7 +152,7 @@ def repeat(stock: Fn, a: Any, repeats: Any, axis: Any = None, **kwargs: Any) -> 
 
 
 def cumulative(
-    stock: Fn, name: str, reduction: Fn, a: Any, axis: Any, *args: Any, **kwargs: Any
+    stock: Fn, name: str, reduction: Fn, a: Value, axis: Param, *args: Tree, **kwargs: Param
 ) -> Any:
     """Hooks `_cumulative_reduction`, which refuses a sharded array with no axis. We flatten it."""
     if axis is None and (aval := avals.type_of(a)) and any(avals.spec_of(aval)):
@@ -161,7 +160,7 @@ def cumulative(
     return stock(name, reduction, a, axis, *args, **kwargs)
 
 
-def attention(stock: Fn, query: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+def attention(stock: Fn, query: Value, key: Value, *args: Tree, **kwargs: Param) -> Value:
     """Hooks `dot_product_attention`, which stock refuses if shards of queries share a key head.
 
     No type can then hold the heads' axes inside it. We give the result the query's sharding.
@@ -181,7 +180,7 @@ def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
     return np.empty(array.shape, array.dtype)
 
 
-def one_hot(stock: Fn, x: Any, *args: Any, **kwargs: Any) -> Any:
+def one_hot(stock: Fn, x: Value, *args: Tree, **kwargs: Param) -> Value:
     """Hooks `_one_hot`, which wants indices sharded as `out_sharding` says. We move them."""
     if (sharding := kwargs.get("out_sharding")) is not None and isinstance(
         axis := kwargs["axis"], int

@@ -9,19 +9,20 @@ from typing import Any
 import jax
 
 from sharding_rules import avals, private
-from sharding_rules.private import core
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Aval, Fn, Tree, Value, core
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
 
-def view_type(stock: Fn, transform: Any, aval: Any) -> Any:
+def view_type(stock: Fn, transform: Any, aval: Aval) -> Aval:
     """Hooks `transform_type`, where stock refuses to index or reshape most sharded refs.
 
     The view gets the sharding that the same expression has on an array.
     """
     indices, structure = jax.tree.flatten(transform)
-    types: list[Any] = [x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices]
+    types: list[Aval] = [
+        x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices
+    ]
     if type(aval) is not core.ShapedArray or not (mesh := avals.explicit_mesh([aval, *types])):
         return stock(transform, aval)
     if not any(any(avals.spec_of(x)) for x in (aval, *types)):
@@ -38,7 +39,7 @@ def view_type(stock: Fn, transform: Any, aval: Any) -> Any:
     return view.update(sharding=found.sharding)
 
 
-def add_any_sharding(stock: Fn, ref: Any, value: Any, *indices: Any, tree: Any) -> Any:
+def add_any_sharding(stock: Fn, ref: Value, value: Any, *indices: Value, tree: Tree) -> Any:
     """Hooks `_addupdate_abstract_eval`, where stock wants the value sharded as the view is."""
     if type(value) is core.ShapedArray and avals.explicit_mesh(
         [getattr(ref, "inner_aval", None), value]
@@ -51,7 +52,7 @@ def add_any_sharding(stock: Fn, ref: Any, value: Any, *indices: Any, tree: Any) 
     return stock(ref, value, *indices, tree=tree)
 
 
-def write(stock: Fn, array: Any, value: Any, indices: Any, tree: Any) -> Any:
+def write(stock: Fn, array: Value, value: Any, indices: Value, tree: Tree) -> Value:
     """Hooks `_swap_discharge` and `_addupdate_discharge`, whose ops may change the array's type.
 
     The new contents are the last result, or the only one. They take the ref's sharding.

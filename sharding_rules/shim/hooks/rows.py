@@ -3,25 +3,24 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import jax
 
 from sharding_rules import avals
-from sharding_rules.private import core
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Fn, Param, Params, Tree, Value, core
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
-Call = Mapping[str, Any]
+Call = Params
 """A call's arguments by name, defaults included."""
 
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
-def bound(stock: Fn, args: Any, kwargs: Any) -> inspect.BoundArguments:
+def bound(stock: Fn, args: Value, kwargs: Tree) -> inspect.BoundArguments:
     call = _signature(stock).bind(*args, **kwargs)
     call.apply_defaults()
     return call
@@ -49,7 +48,7 @@ class Whole:
     ) -> None:
         self._always, self._then, self._why, self._dims = always, then, why, dims
 
-    def __call__(self, stock: Fn, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         if not any(map(avals.type_of, jax.tree.leaves((args, kwargs)))):
             return stock(*args, **kwargs)
         if not self._always:
@@ -65,7 +64,7 @@ class Whole:
                 call.arguments[name] = jax.tree.map(clear, given[name])
         return self._finished(stock(*call.args, **call.kwargs), given)
 
-    def _finished(self, result: Any, given: Call) -> Any:
+    def _finished(self, result: Tree, given: Call) -> Tree:
         name, dims = next(iter(self._dims.items()))
         if not self._then or given.get("out_sharding") or not (aval := avals.type_of(given[name])):
             return result
@@ -83,7 +82,7 @@ class Matching:
     like: str
     why: Why
 
-    def __call__(self, stock: Fn, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         call = bound(stock, args, kwargs)
         types = map(avals.type_of, jax.tree.leaves(call.arguments[self.like]))
         call.arguments[self.moved] = reshards.match_tree(
@@ -98,6 +97,6 @@ class Within:
 
     context: Callable[[], AbstractContextManager[Any]]
 
-    def __call__(self, stock: Fn, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         with self.context():
             return stock(*args, **kwargs)

@@ -6,12 +6,11 @@ from typing import Any
 from jax.sharding import NamedSharding
 
 from sharding_rules import avals
-from sharding_rules.private import core
+from sharding_rules.private import Fn, Param, core
 from sharding_rules.shim.hooks import numpy_api
-from sharding_rules.shim.patching import Fn
 
 
-def sampler_sharding(stock: Fn, out_sharding: Any, name: str, shape: Sequence[int] | None) -> Any:
+def sampler_sharding(stock: Fn, out_sharding: Param, name: str, shape: Sequence[int] | None) -> Any:
     """Hooks `canonicalize_sharding_for_samplers`, to leave dims of size 1 whole."""
     sharding = stock(out_sharding, name, shape)
     return (
@@ -22,7 +21,7 @@ def sampler_sharding(stock: Fn, out_sharding: Any, name: str, shape: Sequence[in
 
 
 def sample_sharding(
-    stock: Fn, name: str, shape: Sequence[int], out_sharding: Any, *params: Any
+    stock: Fn, name: str, shape: Sequence[int], out_sharding: Param, *params: Param
 ) -> Any:
     """Hooks `_sample_sharding`, which refuses parameters that disagree. We give their sum's."""
     if out_sharding is not None:
@@ -37,7 +36,7 @@ def sample_sharding(
 
 
 def check_params(
-    stock: Fn, name: str, shape: Sequence[int], out_sharding: Any, *params: Any
+    stock: Fn, name: str, shape: Sequence[int], out_sharding: Param, *params: Param
 ) -> None:
     """Hooks `_check_param_sharding`, to let through parameters that their consumers will move."""
     stock(name, shape, out_sharding, *(p for p in params if avals.type_of(p) is None))

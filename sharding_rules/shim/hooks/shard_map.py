@@ -5,27 +5,26 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import avals, settings
 from sharding_rules.avals import to_spec
 from sharding_rules.ir.mesh import Spec, without
-from sharding_rules.private import core
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Aval, Fn, Tree, core, mlir
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
 _manual_axes: contextvars.ContextVar[Set[str]] = contextvars.ContextVar("manual_axes")
 
 
-def note_manual_axes(stock: Fn, *args: Any) -> Any:
+def note_manual_axes(stock: Fn, *args: Tree) -> Any:
     """Hooks `_shmap_checks`, which works out the axes that a call makes manual, to note them."""
     mesh, axes = stock(*args)
     _manual_axes.set(frozenset(axes) - set(mesh.manual_axes))
     return mesh, axes
 
 
-def move_arguments(stock: Fn, f: Fn, mesh: Any, *args: Any) -> None:
+def move_arguments(stock: Fn, f: Fn, mesh: AbstractMesh, *args: Tree) -> None:
     """Hooks `_check_specs_vs_args`, after which stock refuses an argument that lies otherwise.
 
     The caller goes on to use the list of arguments that it passes, so we edit that.
@@ -46,7 +45,9 @@ def move_arguments(stock: Fn, f: Fn, mesh: Any, *args: Any) -> None:
                 arguments[index] = reshards.move(x, spec, Why.SHARD_MAP)
 
 
-def _argument_spec(aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh: Any) -> jax.P:
+def _argument_spec(
+    aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh: AbstractMesh
+) -> jax.P:
     """`wanted`, with the axes that stay Explicit kept on their dims as far as they divide them."""
     grid, own = avals.grid_of(mesh.abstract_mesh), aval.sharding.spec
     named, kept = to_spec(wanted.partitions, aval.ndim), without(avals.spec_of(aval), manual)
@@ -61,7 +62,14 @@ def _argument_spec(aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh
     return avals.tagged(tuple(spec), reduced | wanted.reduced, unreduced | wanted.unreduced)
 
 
-def lowered_sharding(stock: Fn, ctx: Any, mesh: Any, manual: Set[str], spec: Any, aval: Any) -> Any:
+def lowered_sharding(
+    stock: Fn,
+    ctx: mlir.LoweringRuleContext,
+    mesh: AbstractMesh,
+    manual: Set[str],
+    spec: Any,
+    aval: Aval,
+) -> Any:
     """Hooks `_shardy_shard_map_sharding`, where jax 0.10 gathers the axes that stay Explicit.
 
     That happens under a sharded `vmap`. We name them, as later versions do.

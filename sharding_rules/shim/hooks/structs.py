@@ -3,15 +3,14 @@
 import dis
 import inspect
 import traceback
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules.shim.patching import Fn
+from sharding_rules.private import Fn
 
 
-def equal(stock: Fn, struct: jax.ShapeDtypeStruct, other: Any) -> bool:
+def equal(stock: Fn, struct: jax.ShapeDtypeStruct, other: object) -> bool:
     """Hooks `ShapeDtypeStruct.__eq__`, in which stock counts the sharding that `eval_shape` adds.
 
     A written `==` or `!=` ignores a sharding that is only a type, and so does the check that two

@@ -8,18 +8,18 @@ import jax
 
 from sharding_rules import avals, private, registry, settings
 from sharding_rules.inference import op_types
-from sharding_rules.private import batching, core
+from sharding_rules.private import Aval, Param, Tree, Value, batching, core
 from sharding_rules.tracing import reshards, strict
 from sharding_rules.tracing.reshards import Why
 
-Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Any]], Any]
+Bind = Callable[[core.Primitive, Any, Sequence[Any], Sequence[Any], dict[str, Param]], Any]
 
 will_move_tangents = contextvars.ContextVar("will_move_tangents", default=False)
 """Whether the op that is being differentiated will have its results resharded to their types."""
 
 
 def _expected(
-    primitive: core.Primitive, types: Sequence[Any], params: dict[str, Any]
+    primitive: core.Primitive, types: Sequence[Aval], params: dict[str, Param]
 ) -> op_types.Typed | None:
     """The op's types without the transform; None if the transform's rule has the last word."""
     if not registry.rule_of(primitive) or not op_types.mesh_of(types, params):
@@ -33,10 +33,10 @@ def _expected(
 def differentiated(
     stock: Bind,
     primitive: core.Primitive,
-    trace: Any,
-    args: Sequence[Any],
-    types: Sequence[Any],
-    params: dict[str, Any],
+    trace: core.Trace,
+    args: Sequence[Value],
+    types: Sequence[Aval],
+    params: dict[str, Param],
 ) -> Any:
     """A derivative rule may compute by other ops, and so arrive at other shardings."""
     expected = _expected(primitive, types, params)
@@ -48,7 +48,7 @@ def differentiated(
     if expected is None:
         return results
 
-    def is_off(result: Any, like: core.ShapedArray) -> bool:
+    def is_off(result: Tree, like: core.ShapedArray) -> bool:
         parts = [result, result.tangent] if _belongs(result, trace) else [result]
         return any(
             isinstance(x, core.Tracer | jax.Array)
@@ -62,10 +62,10 @@ def differentiated(
 def batched(
     stock: Bind,
     primitive: core.Primitive,
-    trace: Any,
-    args: Sequence[Any],
-    types: Sequence[Any],
-    params: dict[str, Any],
+    trace: batching.BatchTrace,
+    args: Sequence[Value],
+    types: Sequence[Aval],
+    params: dict[str, Param],
 ) -> Any:
     """A batching rule sees the mapped dim, but no axis may move onto it or off it."""
     mapped = any(_belongs(x, trace) and x.batch_dim is not None for x in args)
@@ -91,7 +91,7 @@ def batched(
             raise
         results = stock(primitive, trace, args, types, avals.unrequested(params))
 
-    def is_off(result: Any, like: core.ShapedArray) -> bool:
+    def is_off(result: Tree, like: core.ShapedArray) -> bool:
         off = avals.differ_in_sharding(core.typeof(result), like)
         if (
             _belongs(result, trace)
@@ -107,7 +107,10 @@ def batched(
 
 
 def _stock_batches(
-    primitive: core.Primitive, trace: Any, args: Sequence[Any], params: dict[str, Any]
+    primitive: core.Primitive,
+    trace: batching.BatchTrace,
+    args: Sequence[Value],
+    params: dict[str, Param],
 ) -> bool:
     """Whether stock JAX accepts the mapped op, in which case its type stands."""
     values, dims = zip(*map(trace.to_batch_info, args), strict=True)
@@ -123,11 +126,11 @@ def _stock_batches(
 
 def _retyped(
     primitive: core.Primitive,
-    trace: Any,
-    results: Any,
+    trace: core.Trace,
+    results: Tree,
     expected: op_types.Typed,
     is_off: Callable[..., bool],
-) -> Any:
+) -> Tree:
     """The results, each resharded to its expected type if it `is_off`."""
     if registry.facts_of(primitive).only_moves:  # it would be resharded without end
         return results
@@ -139,5 +142,5 @@ def _retyped(
     return given if primitive.multiple_results else given[0]
 
 
-def _belongs(x: Any, trace: Any) -> bool:
+def _belongs(x: Value, trace: Any) -> bool:
     return isinstance(x, core.Tracer) and getattr(x._trace, "tag", None) is trace.tag

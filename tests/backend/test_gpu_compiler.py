@@ -13,7 +13,7 @@ import sharding_rules
 from benchmarks import real_jobs, real_suites, topologies
 from sharding_rules.testing import ConformanceTest
 from tests.helpers import XY, abstract
-from tests.test_platforms import FAMILIES
+from tests.kernels.test_platforms import FAMILIES
 
 pytestmark = [
     pytest.mark.gpu_compiler,

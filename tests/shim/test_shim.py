@@ -146,7 +146,7 @@ class CoverageTest(absltest.TestCase):
             *("errors", "private", "keys", "ir", "avals", "cost.machine", "settings", "cost"),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
             *("frontend", "backend", "pipeline", "reports", "shim", "reports.explain"),
-            *("reports.suggest", "reports.catalogue"),
+            *("reports.suggestion", "reports.suggest"),
         ]
 
         def rank(module):

@@ -3,13 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax import P, lax
+from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 import sharding_rules
 from sharding_rules import Factor, Kind, Rule, RuleError, parallel_dims, register, shardable
 from sharding_rules.testing import ConformanceTest, assert_traffic, check_rule
-from tests.helpers import XY, MeshTest, collectives, floats
+from tests.fuzz import schedules
+from tests.helpers import FAST_LINKS, XY, MeshTest, collectives, floats
 
 X, BOTH = floats(8, 16), P("x", "y")
 
@@ -173,6 +175,72 @@ class ShardableTest(ConformanceTest):
             return jax.pure_callback(np.sort, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
         self.assertConforms(host_sort, (X,), [BOTH], BOTH, transforms=())
+
+
+def tiled(x):
+    """It works on whole tiles of 16 rows, and leaves out any rest."""
+    tile = pl.BlockSpec((16, x.shape[1]), lambda i: (i, 0))
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = 2 * x_ref[...]
+
+    like, grid = jax.ShapeDtypeStruct(x.shape, x.dtype), (len(x) // 16,)
+    return pl.pallas_call(kernel, like, grid=grid, in_specs=[tile], out_specs=tile, interpret=True)(
+        x
+    )
+
+
+class ScheduledTest(ConformanceTest):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(sharding_rules.mode("resolve", machine=FAST_LINKS))
+
+    @parameterized.named_parameters(
+        ("alone", lambda fn: fn, ()),
+        ("remat", jax.checkpoint, ()),
+        ("vmap", lambda fn: jax.vmap(fn, 1, 1), (3,)),
+    )
+    def test_the_axis_stays_away_between_two_sorts(self, transform, batch):
+        wave, x = transform(shardable("m n -> m n")(jnp.sin)), floats(64, *batch, 64)
+        fn, spec = lambda x: jnp.sort(wave(jnp.sort(x))), P("x", *[None] * len(batch), "y")
+        self.assertConforms(fn, (x,), [spec], spec)
+        with jax.set_mesh(self.mesh):
+            found = collectives(fn, jax.device_put(x, spec))
+        self.assertEqual(found, {"all-to-all": 2 * 3 / 4 * x.nbytes / 8})
+
+    @parameterized.parameters(tiled, lambda x: 2 * x.reshape(-1, 16, x.shape[1]).reshape(x.shape))
+    def test_no_block_is_smaller_than_the_function_can_take(self, fn):
+        double = shardable("m n -> m n")(fn)
+        between = lambda x: jnp.sort(double(jnp.sort(x)))  # noqa: E731
+        self.assertConforms(between, (floats(64, 64),), [BOTH], BOTH, transforms=())
+
+    def test_a_variable_that_is_set_anew_after_the_call(self):
+        def fn(x):
+            for scale in np.float32([[2], [2 + 2**-20], [5]]):
+                x = jnp.sort(shardable("m n -> m n")(lambda x: x * scale)(jnp.sort(x)))  # noqa: B023
+            return x
+
+        x = floats(64, 64)
+        with jax.set_mesh(self.mesh):
+            actual = jax.jit(fn)(jax.device_put(x, BOTH))
+        np.testing.assert_array_equal(actual, fn(x))
+
+    def test_a_linear_function_is_transposed(self):
+        product, w = shardable("m k, k n -> m n")(jnp.matmul), floats(16, 4)
+
+        def fn(x, w, cotangent):
+            return jax.linear_transpose(jax.jit(lambda x: product(x, w)), x)(cotangent)[0]
+
+        self.assertConforms(fn, (X, w, floats(8, 4)), [BOTH, P("y"), P("x")], BOTH, transforms=())
+
+    @parameterized.product(seed=[0, 1, 2, 3], mapped=[False, True])
+    def test_random_schedules(self, seed, mapped):
+        product = shardable("m k, k n -> m n")(jnp.matmul)
+        fn = lambda x, w: jnp.sin(product(jnp.cos(x), w) + 1)  # noqa: E731
+        x, spec = (floats(8, 8, 16), P("x", None, "y")) if mapped else (X, BOTH)
+        with schedules.at_random(seed):
+            fn = jax.vmap(fn, (0, None)) if mapped else fn
+            self.assertConforms(fn, (x, floats(16, 8)), [spec, P("y")], transforms=("grad",))
 
 
 class BudgetTest(MeshTest):

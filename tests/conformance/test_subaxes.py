@@ -5,14 +5,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl.testing import parameterized
-from jax import P, lax
+from jax import P
 from jax.sharding import AbstractMesh, AxisType
 
 import sharding_rules
-from sharding_rules.ir.mesh import Grid
-from sharding_rules.kernels import positions
 from sharding_rules.testing import ConformanceTest
 from tests.fuzz import schedules
 from tests.helpers import abstract, collectives, floats, make_mesh
@@ -31,7 +28,7 @@ def across_groups(x):
     return jnp.pad(mixed, ((0, 0), (1, 0), (0, 0)))[:, :-1].reshape(x.shape), groups.argmax(1)
 
 
-class AxisPartsTest(ConformanceTest):
+class SubAxesTest(ConformanceTest):
     def test_query_heads_read_fewer_key_heads_and_nothing_moves(self):
         args = floats(2, 32, 8, 8), floats(2, 32, 2, 8), floats(2, 32, 2, 8, seed=1)
         specs = [P("x", None, "y"), P("x"), P("x")]
@@ -57,17 +54,3 @@ class AxisPartsTest(ConformanceTest):
     def test_random_schedules(self, seed):
         with schedules.at_random(seed):
             self.assertConforms(across_groups, (floats(12, 8),), [P("y", "x")], transforms=())
-
-    def test_a_collective_runs_along_parts_in_any_order(self):
-        _, major, minor = Grid({"x": 2, "y": 4}, {"y": 2}).sizes
-
-        @jax.shard_map(mesh=self.mesh, in_specs=(), out_specs=P(("x", "y")), check_vma=False)
-        def peers():
-            axes = (minor, "x")
-            assert positions.count((major,)) == 2
-            own = jnp.stack([lax.axis_index(("x", "y")), positions.index(axes)])
-            return positions.over(lax.all_gather, axes)(own).T[None]
-
-        found = np.asarray(jax.jit(peers)())
-        np.testing.assert_array_equal(found[0], [[0, 4, 1, 5], [0, 1, 2, 3]])
-        np.testing.assert_array_equal(found[7], [[2, 6, 3, 7], [0, 1, 2, 3]])

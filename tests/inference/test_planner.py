@@ -92,7 +92,7 @@ class InferTest(parameterized.TestCase):
             infer(lax.sin_p, np.ones(3, np.float32))
 
     def test_plans_do_not_depend_on_the_hash_seed(self):
-        code = "from tests.test_planner import every_sum; print(every_sum())"
+        code = "from tests.inference.test_planner import every_sum; print(every_sum())"
         runs = [python("-c", code, env={**os.environ, "PYTHONHASHSEED": seed}) for seed in "12"]
         self.assertEqual({run.stdout for run in runs}, {f"{every_sum()}\n"})
 

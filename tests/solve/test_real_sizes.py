@@ -16,7 +16,7 @@ MIB = 2**20
 
 DIGEST = """
 import hashlib, jax, sharding_rules.install
-from tests.test_real_sizes import AbstractMesh, AxisType, XY, prepared, real_jobs
+from tests.solve.test_real_sizes import AbstractMesh, AxisType, XY, prepared, real_jobs
 mesh = AbstractMesh((4, 4), XY, (AxisType.Explicit,) * 2)
 with jax.sharding.use_abstract_mesh(mesh):
     jitted, args = prepared(real_jobs.unrolled(2), "plugin", mesh)
