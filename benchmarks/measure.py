@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh
 import sharding_rules
 from sharding_rules.reports import hlo
 
-VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled")
+VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled", "bound")
 TURN_SECONDS = 0.05
 ROUNDS = 3
 

@@ -12,6 +12,7 @@ COLUMNS = {
     "peak": ("peak memory", format_bytes),
     "compile_seconds": ("compile, s", lambda seconds: f"{seconds:.2f}"),
     "seconds": ("run, ms", lambda seconds: f"{1000 * seconds:.2f}"),
+    "estimate": ("estimate, ms", lambda seconds: f"{1000 * seconds:.4g}"),
     "ops": ("ops", str),
     "schedule_seconds": ("scheduling, s", lambda seconds: f"{seconds:.2f}"),
     "schedule_memory": ("its memory", format_bytes),
@@ -19,6 +20,7 @@ COLUMNS = {
 }
 
 BASELINES = {
+    "bound": ["bound"],
     "estimates": ["compiled"],
     "estimates_h100": ["compiled"],
     "models": ["auto"],

@@ -10,10 +10,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import sharding_rules
-from benchmarks import measure, real_jobs, topologies
+from benchmarks import measure, optimum, real_jobs, topologies
 from benchmarks.real_jobs import XY
 from sharding_rules import pipeline, private
 from sharding_rules.ir import sharding
+from sharding_rules.reports.explain import scheduled
+from sharding_rules.solve import search
 
 
 def prepared(job, variant, mesh):
@@ -54,6 +56,24 @@ def estimates(wanted, seconds, machine="v5p", devices=None):
         predicted = {"bytes": report.total_bytes, "peak": report.peak_bytes}
         compiled = {"bytes": report.compiled.bytes, "peak": report.compiled.peak_memory}
         yield name, {"plugin": predicted, "compiled": compiled}
+
+
+def bound(wanted, seconds):
+    """The time of the search's schedule at no price on memory, and a bound below any even one's."""
+    for name in filter(wanted, real_jobs.JOBS):
+        job = real_jobs.JOBS[name]()
+        mesh = AbstractMesh(job.mesh, XY, (AxisType.Explicit,) * 2)
+        with sharding_rules.enable(), jax.sharding.use_abstract_mesh(mesh):
+            jitted, args = prepared(job, "plugin", mesh)
+            with sharding_rules.mode("resolve", machine="v5p"):
+                schedule = scheduled(jitted.trace(*args)).schedule
+            graph = schedule.graph
+            found = search.Search(
+                graph, schedule.lifetimes, schedule.model, search.axis_sets(graph)
+            )
+            ours = found.solved(0).seconds
+            least, _ = optimum.least_cost(found.objective, found.state, is_exact=False)
+        yield name, {"plugin": {"estimate": ours}, "bound": {"estimate": least}}
 
 
 def real_h100(wanted, seconds):

@@ -211,7 +211,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(real_suites.real, real_suites.real_h100),
-        *(real_suites.estimates, real_suites.estimates_h100),
+        *(real_suites.estimates, real_suites.estimates_h100, real_suites.bound),
         *(real_suites.uneven, real_suites.scheduler, real_suites.suggesting),
         *(overhead, planner, ops, models, scaling),
     )

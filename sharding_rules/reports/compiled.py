@@ -12,6 +12,8 @@ from sharding_rules.reports import hlo
 from sharding_rules.reports.rows import Compiled, Instruction, Row
 
 _SLACK = 1.1
+"""How many times the predicted bytes a line may receive, before the rest is XLA's doing."""
+
 _ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose", "device_put")}
 
 

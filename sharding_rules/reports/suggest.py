@@ -29,6 +29,7 @@ CHEAPER, DEARER = (1 / 64, 1 / 4), (4, 16, 256)
 """Factors on the price of memory: those tried if the usual price fits, and if it does not."""
 
 LARGEST_MINOR_AXIS = 16
+"""Of the meshes that are compared. Few models have more heads or experts to spread along it."""
 
 Shardings = tuple[NamedSharding, ...]
 

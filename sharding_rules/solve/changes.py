@@ -61,15 +61,6 @@ class Changes:
         """Has every device along `axes` do the same work."""
         return self._best(self._without(axes)) or self._old
 
-    def swapped(self, axes: Axes) -> Strategy:
-        """Puts two axes in each other's places, which no change to one alone could reach."""
-        if self._choice.partial or self._choice.tilings:
-            return self._old
-        other: dict[Axes, Axes] = {(first,): (second,) for first, second in (axes, axes[::-1])}
-        spec = tuple(other.get(held, held) for held in self._choice.spec)
-        used = sum(spec, ())
-        return (len(used) == len(set(used)) and self._best(Sharding(spec))) or self._old
-
     def deferred(self, axes: Axes) -> Strategy:
         """Works on partial sums along `axes`, which leaves their reduction for later."""
         old, options = self._old, self._options

@@ -65,7 +65,9 @@ def statistics(problem: Problem, group: Sequence[Member]) -> list[int]:
     """Returns the variables outside a group that work on what it is reduced to, such as a
     softmax's maximum.
 
-    Only reductions of one operand count: a dot's result is about as large as its operands.
+    Unless those give up the group's axes in the same step, some decoders send all their attention
+    scores through an all-to-all. Only reductions of one operand count: a dot's result is about as
+    large as its operands.
     """
     factors = {member.variable: member.factor for member in group}
     sizes: dict[int, int] = {}
@@ -157,6 +159,7 @@ def _members(problem: Problem, held: Class, follower: Class) -> Iterator[Member]
 
     Then every op of a stencil or of a VALID net has the same blocks, and only halos move. Pooling
     and upsampling scale a size by powers of two, so those multiples of a round size count too.
+    Without this the benchmarks' heat equation receives three times the bytes.
     """
     sizes = {v: problem.options[v].sizes[factor] for v, factor in sorted(held.items())}
     devices, anchors, extents = problem.graph.grid.devices, list[int](), {}

@@ -55,6 +55,7 @@ class Solver:
         """Returns the best mixture of two descents, which take the proposals in either order.
 
         One tries all the axes on the batch first, as FSDP has them. The other adds them singly.
+        With only the first, the benchmarks' transformers receive up to a fifth more bytes.
         In a small problem, a third starts from the best of all even shardings.
         """
         objective, descents = self._objective, (self.proposals, self.proposals[::-1])
@@ -141,7 +142,6 @@ class Solver:
         variants = max(len(options.variants) for options in problem.options)
         everywhere = [
             *itertools.product((Changes.deferred, Changes.cleared), axis_sets),
-            *((Changes.swapped, pair) for pair in itertools.combinations(self._axes, 2)),
             *((Changes.varied, turns) for turns in range(1, variants)),
         ]
         for change in everywhere if free.size else ():
