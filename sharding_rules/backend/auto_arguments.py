@@ -1,4 +1,4 @@
-"""Prepares the arguments that lie on Auto axes in ways that XLA mishandles.
+"""Prepares the arguments that are sharded on Auto axes in ways that XLA mishandles.
 
 Their types do not show those axes, so this is the one place that knows of them.
 """

@@ -112,7 +112,7 @@ def _run(
         read = params if callable(rule) else {}
         given = registry.variants(registry.as_function(rule, name), name, types, results, read)
         rules = [_completed(each, name, call, params) for each in given]
-        strategy = op_types.plan_with(lambda *_: rules[0], name, types, results, {}, mesh)
+        strategy = op_types.strategy_under(lambda *_: rules[0], name, types, results, {}, mesh)
         policy.forbid_moves(name, strategy, types)
         manual = set(mesh.explicit_axes) - strategy.op.hidden
         manual |= set(mesh.auto_axes if inspection.is_opaque(traced) else ())
@@ -196,8 +196,8 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
         jax.sharding.get_abstract_mesh(),
         Plan(strategy).operand_specs,
     )
-    pending = sum((axes for f, axes in strategy.assignment.items() if f.kind is Kind.REDUCTION), ())
-    lead: Spec = (pending,) if pending else ()
+    summed = sum((axes for f, axes in strategy.assignment.items() if f.kind is Kind.REDUCTION), ())
+    lead: Spec = (summed,) if summed else ()
     operands = [
         reshards.match(x, avals.with_spec(core.typeof(x), mesh, spec), Why.RULE)
         for x, spec in zip(given, specs, strict=True)
@@ -210,7 +210,7 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
     def on_device(*blocks: Value) -> list[Value]:
         assert rule.local
         values = rule.local(executor.shards_of(strategy, described.described_p.bind, {}), *blocks)
-        return [x[None] if pending else x for x in values]
+        return [x[None] if summed else x for x in values]
 
     values = jax.shard_map(
         on_device,
@@ -219,7 +219,7 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
         axis_names=manual,
         check_vma=False,
     )(*operands)
-    if not pending:
+    if not summed:
         return [
             reshards.to(x, s.spec, Why.RULE) for x, s in zip(values, strategy.results, strict=True)
         ]

@@ -1,4 +1,4 @@
-"""What the mode makes of a plan: strict mode's errors, and the warnings."""
+"""What the mode makes of a strategy: strict mode's errors, and the warnings."""
 
 import math
 import warnings
@@ -23,48 +23,50 @@ ShardingTypeError = core.ShardingTypeError
 _warned: set[tuple[type, SourceLine]] = set()
 
 
-def forbid_moves(name: str, plan: Strategy, operands: Sequence[core.ShapedArray]) -> None:
-    """In strict mode, raises if an op's plan reshards an operand."""
-    if settings.current().mode != "strict" or not plan.moved_operands:
+def forbid_moves(name: str, strategy: Strategy, operands: Sequence[core.ShapedArray]) -> None:
+    """In strict mode, raises if an op's strategy reshards an operand."""
+    if settings.current().mode != "strict" or not strategy.moved_operands:
         return
-    plan = _keeping_batch(plan)
-    for index in plan.moved_operands:
+    strategy = _keeping_batch(strategy)
+    for index in strategy.moved_operands:
         shown = short(operands[index])
-        need = reasons.need(plan, index, shown)
-        need = f"needs {need}" if need else f"must reshard, as {reasons.cause(plan, index, shown)}"
-        share = sum(step.share for step in plan.operand_steps[index])
-        fix = reshard_call(operand_name(index, len(operands)), plan.inner_operands[index].spec)
+        need = reasons.need(strategy, index, shown)
+        need = (
+            f"needs {need}" if need else f"must reshard, as {reasons.cause(strategy, index, shown)}"
+        )
+        share = sum(step.share for step in strategy.operand_steps[index])
+        fix = reshard_call(operand_name(index, len(operands)), strategy.inner_operands[index].spec)
         raise _forbidden(
             f"{name} at {blame(call_stack())} {need}",
-            share * plan.op.operands[index].nbytes,
+            share * strategy.op.operands[index].nbytes,
             fix,
         )
 
 
-def _keeping_batch(plan: Strategy) -> Strategy:
-    """The plan to advise: if it can be, one that leaves the first dim of the data sharded.
+def _keeping_batch(strategy: Strategy) -> Strategy:
+    """The strategy to advise: if it can be, one that leaves the first dim of the data sharded.
 
     To gather a small batch may be cheapest for one op, but the user's reshard would outlast it.
     """
-    variant = plan.op
+    variant = strategy.op
     leader = variant.rule.leader or 0
     spec = variant.operands[leader].sharding.spec
-    if not spec or is_prefix(spec[0], plan.inner_operands[leader].spec[0]):
-        return plan
+    if not spec or is_prefix(spec[0], strategy.inner_operands[leader].spec[0]):
+        return strategy
     if variant.constraints.allows(preference := variant.preferences[leader]):
         other = TypedStrategies(variant).under(
             variant.constraints.merged(preference, variant.preferences), math.inf
         )
         if other and other.moved_operands and leader not in other.moved_operands:
             return other
-    return plan
+    return strategy
 
 
-def forbid_reshard(reason: str, plan: Strategy, aval: core.ShapedArray) -> None:
+def forbid_reshard(reason: str, strategy: Strategy, aval: core.ShapedArray) -> None:
     """Raises if a reshard that a hook is about to add in strict mode would move anything."""
-    if round(plan.traffic):
+    if round(strategy.traffic):
         need = f"{reason} So {short(aval)} must be resharded at {blame(call_stack())}"
-        raise _forbidden(need, round(plan.traffic), reshard_call("x", plan.results[0].spec))
+        raise _forbidden(need, round(strategy.traffic), reshard_call("x", strategy.results[0].spec))
 
 
 def _forbidden(need: str, size: float, fix: str) -> Exception:

@@ -36,7 +36,7 @@ def unflattened(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
 
 
 def _gives_plain_scalar(eqn: core.JaxprEqn) -> bool:
-    """A partial sum, or a stated order of summing, is tied to how the flat array lies."""
+    """A partial sum, or a stated order of summing, is tied to how the flat array is sharded."""
     operands, (result,) = avals.of_equation(eqn)
     is_tagged = any(avals.is_tagged(aval.sharding) for aval in (*operands, result))
     return not result.ndim and not is_tagged and eqn.params.get("reduction_order") is None

@@ -25,7 +25,7 @@ def may_be_freed(reading: Reading, value: int) -> bool:
 
 
 def pin_ops(reading: Reading) -> list[int]:
-    """The ops that pin a value which could lie otherwise."""
+    """The ops that pin a value which could be sharded otherwise."""
     marks = (number for number, eqn in reading.equations() if pins.is_pin(eqn))
     return [n for n in marks if may_be_freed(reading, reading.graph.ops[n].results[0])]
 
@@ -42,7 +42,7 @@ def freed(
     Args:
         reading: The program. Its ops keep their numbers.
         arguments: The indices of some arguments.
-        pairs: For some arguments, the index of a result that must lie as they do.
+        pairs: For some arguments, the index of a result that must be sharded as they are.
         results: The indices of some other results.
         pinned: Some of its `pin_ops`.
     """

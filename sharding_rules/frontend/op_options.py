@@ -179,7 +179,7 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     # Devices cannot add up booleans, though the typed call does.
     if any(x.dtype == bool for x in results) or not given.is_unchanged():
         return None
-    typed = op_types.plan_with(
+    typed = op_types.strategy_under(
         lambda *_: rules[0], given.name, operands, results, {}, mesh, True, work
     )
     limits = Limits(uneven=False, accepts=functools.partial(given.accepts, operands, results))

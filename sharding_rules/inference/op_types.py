@@ -1,8 +1,8 @@
-"""The types and the plan of one op.
+"""The types and the strategy of one op.
 
 Where stock JAX types an op, that type stands. Where it refuses for the sake of sharding, the
 planner chooses. Either way the op stays in the jaxpr as it was bound, and `lowering` carries
-out the plan that leads from its operands' types to its results'.
+out the strategy that leads from its operands' types to its results'.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ Avals = tuple[core.ShapedArray, ...]
 
 
 class Typed(NamedTuple):
-    """An op's result types. `chosen` is the plan behind them, or None if they are stock's."""
+    """An op's result types. `chosen` is the strategy behind them, or None if they are stock's."""
 
     results: Avals
     effects: Any
@@ -165,12 +165,12 @@ def _plan(
     fixed: bool,
 ) -> Strategy:
     fn, work = registry.rule_of(primitive), work_of(primitive, operands, results, params)
-    return plan_with(
+    return strategy_under(
         fn or _replicated, primitive.name, operands, results, params, mesh, fixed, work
     )
 
 
-def plan_with(
+def strategy_under(
     fn: RuleFn,
     name: str,
     operands: Sequence[Aval],
@@ -192,13 +192,13 @@ def strategy_of(
 ) -> Strategy | None:
     """Returns the typed strategy of an op with these types; None if it is wholly up to stock."""
     if registry.rule_of(primitive):
-        return _planned_once(primitive, tuple(operands), tuple(results), keys.Params(params))
+        return _strategy_once(primitive, tuple(operands), tuple(results), keys.Params(params))
     if is_refused(primitive, operands, params):
-        return _planned(primitive, tuple(operands), tuple(results), keys.Params(params))
+        return _strategy(primitive, tuple(operands), tuple(results), keys.Params(params))
     return None
 
 
-def _planned(
+def _strategy(
     primitive: core.Primitive, operands: Avals, results: Avals, key: keys.Params
 ) -> Strategy | None:
     params = dict(key)
@@ -212,7 +212,7 @@ def _planned(
     return _plan(primitive, operands, results, params, mesh, fixed=True)
 
 
-_planned_once = util.cache(max_size=4096)(_planned)
+_strategy_once = util.cache(max_size=4096)(_strategy)
 
 
 def is_refused(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -> bool:
@@ -234,11 +234,11 @@ def _is_refused(primitive: core.Primitive, operands: Avals, key: keys.Params) ->
 _is_refused_once = util.cache(max_size=4096)(_is_refused)
 
 
-def _honour_no_collectives(primitive: core.Primitive, plan: Strategy) -> None:
+def _honour_no_collectives(primitive: core.Primitive, strategy: Strategy) -> None:
     forbidden = private.forbidden_axes()
-    for transfer in plan.transfers if forbidden else ():
+    for transfer in strategy.transfers if forbidden else ():
         if axes := [axis for axis in transfer.axes if axis in forbidden]:
             raise private.COLLECTIVE_ERRORS[0](
                 f"Collective across axis '{axes[0]}' is forbidden by `no_collectives`, but "
-                f"`{primitive.name}` needs one ({transfer.collective}). {reasons.reason(plan)}"
+                f"`{primitive.name}` needs one ({transfer.collective}). {reasons.reason(strategy)}"
             )

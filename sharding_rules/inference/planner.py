@@ -1,6 +1,6 @@
 """The one planner: it assigns mesh axes to a rule's factors at the least cost.
 
-The search starts from the layout of each array in turn, then tries each axis once
+The search starts from the sharding of each array in turn, then tries each axis once
 elsewhere. It names no primitive, and its outcome depends on its arguments alone.
 """
 
@@ -63,7 +63,7 @@ class _Search:
         return best
 
     def _seeds(self, preferences: list[Assignment]) -> Iterator[Assignment]:
-        """Each array's layout filled out by the others'; then with disputed axes as minor."""
+        """Each array's sharding filled out by the others'; then with disputed axes as minor."""
         constraints = self.variant.constraints
         for first in preferences or [{}]:
             yield (seed := constraints.merged(self.locked, [first, *preferences]))

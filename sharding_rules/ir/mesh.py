@@ -85,7 +85,7 @@ class Grid:
         self.sizes = {part: known[part] for axis in sizes for part in parts.get(axis, (axis,))}
         self.devices = math.prod(sizes.values())
         self._key = tuple(self.sizes.items())
-        # A plan asks these hundreds of times, and a hit in such a cache runs no Python.
+        # A strategy asks these hundreds of times, and a hit in such a cache runs no Python.
         self.count = count = functools.cache(lambda axes: math.prod(known[a] for a in axes))
         self.splitting = functools.cache(
             lambda axes: tuple(part for a in axes for part in parts.get(a, (a,)) if known[a] > 1)

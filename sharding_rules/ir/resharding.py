@@ -1,6 +1,6 @@
 """The steps that take an array from one sharding to another.
 
-A route slices first and gathers last, so that no device holds more than it does at either
+A reshard slices first and gathers last, so that no device holds more than it does at either
 end. Only dims too small for the axes that pass through them force an early gather.
 """
 
@@ -59,7 +59,7 @@ def step(grid: Grid, kind: str, axes: Axes, before: Spec, after: Spec) -> Step:
 
 
 def least_share(grid: Grid, source: Spec, target: Spec) -> float:
-    """A quick bound on a route's shares: the part of its new block that some device lacks."""
+    """A quick bound on a reshard's shares: the part of its new block that some device lacks."""
     blocks = overlaps = 1
     for old, new in zip(source, target, strict=True):
         old, new = grid.splitting(old), grid.splitting(new)
@@ -131,7 +131,7 @@ def widened(steps: Steps, factor: float) -> Steps:
 
 
 class _Walk:
-    """A route under construction."""
+    """A list of steps under construction."""
 
     def __init__(self, grid: Grid, shape: Shape, spec: Spec, goal: Spec) -> None:
         self.grid, self.shape, self.spec, self.goal = grid, shape, spec, goal

@@ -44,7 +44,7 @@ def factor(
 def windows(
     shards: Shards, dims: Sequence[Factor], geometries: Mapping[int, Geometry]
 ) -> dict[int, Window]:
-    """The window of each dim that the plan shards."""
+    """The window of each dim that the strategy shards."""
     found = {
         dim: geometries[dim].window(shards.count(f), shards.tiling(f))
         for dim, f in shards.crossed(dims)

@@ -1,4 +1,4 @@
-"""Takes one device's block along a route."""
+"""Reshards one device's block, step by step."""
 
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -12,12 +12,12 @@ from sharding_rules.kernels import blocks, collectives, exchanges, positions
 def follow(
     x: Array,
     grid: Grid,
-    route: resharding.Steps,
+    steps: resharding.Steps,
     combine: Combine = "sum",
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """Takes one device's block along `route`. It becomes a `dtype` once it has been reduced."""
-    for step in route:
+    """Returns a device's block after `steps`. It becomes a `dtype` once it has been reduced."""
+    for step in steps:
         if dtype is not None and x.dtype != dtype and step.kind not in resharding.REDUCTIONS:
             x = x.astype(dtype)
         x = _take(x, grid, step, combine)

@@ -1,4 +1,4 @@
-"""What a rule's local program knows of the plan that it runs under."""
+"""What a rule's local program knows of the strategy that it runs under."""
 
 import dataclasses
 import numbers
@@ -21,7 +21,7 @@ Bind = Fn
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """One device's view of a plan.
+    """One device's view of a strategy.
 
     Attributes:
         grid: The mesh's Explicit axes.

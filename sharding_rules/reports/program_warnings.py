@@ -42,13 +42,13 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
         size = sum(site.bytes for site in same)
         if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
             site = max(same, key=lambda site: site.bytes)
-            eqn, plan = site.equations[0], site.strategy
+            eqn, strategy = site.equations[0], site.strategy
             types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
             reason = (
                 site.why.value
                 if site.why
-                else reasons.reason(plan)
-                if plan.transfers and not plan.choice
+                else reasons.reason(strategy)
+                if strategy.transfers and not strategy.choice
                 else ""
             )
             subject, times = f"{eqn.primitive.name} of {types}", sum(s.runs for s in same)
@@ -69,9 +69,9 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
     def is_state(site: Site) -> bool:
         moves = site.operand_reshards + site.result_reshards
         moved = [site.program.reading.graph.values[move.value].shape for move in moves]
-        if (plan := site.strategy).variant and not moves:
-            moved = [plan.op.operands[i].shape for i in plan.moved_operands]
-            moved = moved or [tensor.shape for tensor in plan.op.results]
+        if (strategy := site.strategy).variant and not moves:
+            moved = [strategy.op.operands[i].shape for i in strategy.moved_operands]
+            moved = moved or [tensor.shape for tensor in strategy.op.results]
         return all(tuple(sorted(shape)) in shapes for shape in moved)
 
     others = [site for site in moving if not is_state(site)]
@@ -85,18 +85,18 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
 
 def _is_meant(site: Site) -> bool:
     """Whether the user asked for a site's gathers, or the solver chose them, as FSDP's weights."""
-    eqn, plan = site.origin.eqn, site.strategy
+    eqn, strategy = site.origin.eqn, site.strategy
     if (
         eqn is None
         or site.origin.is_boundary
         or site.why in (Why.PIN, Why.CONSTRAINT, Why.COTANGENT)
     ):
         return True
-    if plan.variant is None:
+    if strategy.variant is None:
         return (
             site.program.reading.graph.ops[site.number].options.role is Role.BOUNDARY
             or not site.operand_reshards
         )
-    if site.program.was_solved and plan.op.work.is_contraction:
+    if site.program.was_solved and strategy.op.work.is_contraction:
         return True
     return not site.why and bool(avals.requested(eqn.params))

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from sharding_rules import private
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
+from sharding_rules.cost.schedule import Schedule
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, format_bytes
 from sharding_rules.frontend import free_shardings, reader
@@ -71,8 +72,10 @@ def suggest(
         if not owners and isinstance(fn, jax.stages.Wrapped):
             donated = _own_donation(call, meshes[0])
         searches = [_Search(each, call, donated, memory_limit) for each in meshes]
-        searches.sort(key=lambda each: each.best.rank)
-        best = searches[0].refined()
+        # A trial is seldom better than the solver hopes, so most meshes need none.
+        while not (first := min(searches, key=lambda each: each.rank)).trials:
+            first.fit()
+        best = first.refined()
         if best.excess:
             raise _does_not_fit(best, call)
         with calls.entering(best.mesh):
@@ -82,8 +85,8 @@ def suggest(
         for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
     ]
     compared = {
-        trial.mesh.axis_sizes: (trial.program.schedule.seconds, trial.program.schedule.memory.peak)
-        for trial in (each.best for each in searches)
+        each.mesh.axis_sizes: (each.schedule.seconds, each.schedule.memory.peak)
+        for each in sorted(searches, key=lambda each: each.rank)
     }
     specs = call.like_args([leaf.spec for leaf in leaves])
     return Suggestion(best.mesh, call.like_args(best.shardings), specs, report, leaves, compared)
@@ -128,26 +131,38 @@ class _Search:
     Each is judged by the schedule that the program will get when it is lowered with them.
 
     Attributes:
-        best: The best so far. At first it is that of the least price, from the usual up, that fits.
+        trials: Those so far.
     """
 
     def __init__(
         self, mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
     ) -> None:
-        self._mesh, self._call, self._donated = mesh, call, donated
+        self.mesh, self._call, self._donated = mesh, call, donated
         model = devices.cost_model(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
         self._limit = limit or USABLE_MEMORY * model.machine.memory
         with calls.entering(mesh):
             self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
             self._schedule_at = alternatives.trade_off(self._freed(), model)
-        self._trials: dict[Shardings, _Trial] = {}
+        self.trials: dict[Shardings, _Trial] = {}
+
+    @property
+    def schedule(self) -> Schedule:
+        """That of the best trial or, before any, the solver's at the usual price."""
+        return self.best.program.schedule if self.trials else self._schedule_at(1)
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.best.rank if self.trials else (0, self.schedule.seconds)
+
+    def fit(self) -> None:
+        """Tries one price after another, from the usual up, until the program fits."""
         for factor in (1, *DEARER):
             if not self._at(factor)[0].excess:
                 break
 
     @property
     def best(self) -> _Trial:
-        return min(self._trials.values(), key=lambda trial: trial.rank)
+        return min(self.trials.values(), key=lambda trial: trial.rank)
 
     def refined(self) -> _Trial:
         """Returns the best trial, after those at the other prices that may help.
@@ -178,7 +193,7 @@ class _Search:
         for index, result in self._pairs.items():
             results[result] = body.invars[index].aval
         is_donated = [index in self._donated for index in range(len(start))]
-        read = reader.read(jaxpr, self._mesh.abstract_mesh, results, is_donated, True, True)
+        read = reader.read(jaxpr, self.mesh.abstract_mesh, results, is_donated, True, True)
         self._results = len(results)
         self._free = {
             index: value
@@ -192,23 +207,23 @@ class _Search:
         """The trial at a factor on the price of memory, and the seconds that the solver expects."""
         schedule = self._schedule_at(factor)
         shardings = tuple(
-            NamedSharding(self._mesh, to_partition_spec(schedule.sharding(self._free[index]).spec))
+            NamedSharding(self.mesh, to_partition_spec(schedule.sharding(self._free[index]).spec))
             if index in self._free
             else x.sharding
             for index, x in enumerate(self._start)
         )
-        if shardings not in self._trials:
-            self._trials[shardings] = self._tried(shardings)
-        return self._trials[shardings], schedule.seconds
+        if shardings not in self.trials:
+            self.trials[shardings] = self._tried(shardings)
+        return self.trials[shardings], schedule.seconds
 
     def _tried(self, shardings: Shardings) -> _Trial:
         kept: list[NamedSharding | None] = [None] * self._results
         for index, result in self._pairs.items():
             kept[result] = shardings[index]
         jitted = jax.jit(self._call.on_arrays(), out_shardings=kept, donate_argnums=self._donated)
-        with calls.entering(self._mesh):
+        with calls.entering(self.mesh):
             traced = jitted.trace(*_typed(self._call, shardings))
-            return _Trial(self._mesh, shardings, traced, explain.scheduled(traced), self._limit)
+            return _Trial(self.mesh, shardings, traced, explain.scheduled(traced), self._limit)
 
 
 def _typed(call: calls.Call, shardings: Sequence[NamedSharding]) -> list[jax.ShapeDtypeStruct]:

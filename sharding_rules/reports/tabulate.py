@@ -64,8 +64,12 @@ def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row
 
 def _method(site: Site) -> str:
     """The kernels and collectives, such as "halo + all-reduce"."""
-    plan = site.strategy
-    own = reasons.method(plan) if plan.variant else " + ".join(t.collective for t in site.transfers)
+    strategy = site.strategy
+    own = (
+        reasons.method(strategy)
+        if strategy.variant
+        else " + ".join(t.collective for t in site.transfers)
+    )
     before, after = (
         [
             "halo" if step.rows else step.kind
@@ -77,7 +81,7 @@ def _method(site: Site) -> str:
     )
     if not (before or after):
         return own
-    is_idle = not (plan.kernels or plan.transfers)
+    is_idle = not (strategy.kernels or strategy.transfers)
     return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
 
 
@@ -113,42 +117,44 @@ def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> st
 
 def _moves(site: Site) -> Iterator[Move]:
     """The arrays whose sharding changes round an op."""
-    graph, plan = site.program.reading.graph, site.strategy
+    graph, strategy = site.program.reading.graph, site.strategy
     taken = [
         (f"operand {m.operand}", graph.values[m.value].shape, m.cost.steps)
         for m in site.operand_reshards
     ]
-    if plan.variant:
-        taken += _own_steps(plan)
+    if strategy.variant:
+        taken += _own_steps(strategy)
     for move in site.result_reshards:
         value = graph.values[move.value]
         taken.append((f"result {value.index}", value.shape, move.cost.steps))
-    sizes = (plan.variant or graph).grid.sizes
+    sizes = (strategy.variant or graph).grid.sizes
     for name, shape, steps in taken:
         if steps and steps[0].before != steps[-1].after:
             yield Move(name, shape, steps[0].before, steps[-1].after, sizes)
 
 
-def _own_steps(plan: Strategy) -> Iterator[tuple[str, tuple[int, ...], Steps]]:
+def _own_steps(strategy: Strategy) -> Iterator[tuple[str, tuple[int, ...], Steps]]:
     for role, tensors, taken in (
-        ("operand", plan.op.operands, plan.operand_steps),
-        ("result", plan.op.results, plan.result_steps),
+        ("operand", strategy.op.operands, strategy.operand_steps),
+        ("result", strategy.op.results, strategy.result_steps),
     ):
         for index, (tensor, steps) in enumerate(zip(tensors, taken, strict=True)):
             yield f"{role} {index}", tensor.shape, steps
 
 
 def _stock_fix(eqn: core.JaxprEqn) -> str | None:
-    """The `reshard` or `out_sharding=` that gives stock JAX the op's own plan."""
+    """The `reshard` or `out_sharding=` that gives stock JAX the op's own strategy."""
     with eqn.ctx.manager:
         return _typed_fix(eqn)
 
 
 def _typed_fix(eqn: core.JaxprEqn) -> str | None:
     operands, results = avals.of_equation(eqn)
-    if (plan := op_types.strategy_of(eqn.primitive, operands, results, eqn.params)) is None:
+    if (strategy := op_types.strategy_of(eqn.primitive, operands, results, eqn.params)) is None:
         return None
-    inner, typed = ([each.spec for each in side] for side in (plan.inner_operands, plan.results))
+    inner, typed = (
+        [each.spec for each in side] for side in (strategy.inner_operands, strategy.results)
+    )
     if registry.facts_of(eqn.primitive).only_moves:
         return policy.reshard_call("x", typed[0])
     if any(name in eqn.params for name in avals.OUT_SHARDING_PARAMS):

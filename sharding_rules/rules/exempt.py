@@ -73,7 +73,7 @@ register(built_in(_REFS), NoRule("It works on a ref, and is lowered as ops on th
 
 register(
     built_in("dynamic_update_slice_async_done dynamic_update_slice_async_start"),
-    NoRule("It is half of a TPU's asynchronous write, whose future no plan can hold."),
+    NoRule("It is half of a TPU's asynchronous write, whose future no strategy can hold."),
 )
 
 _FOREIGN = """

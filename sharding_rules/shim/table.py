@@ -180,7 +180,7 @@ HOOKS = (
     Hook("random.core:_dirichlet", "key alpha ...", Whole(alpha=lambda call: [-1])),
     Hook("random.core:_multivariate_normal", "key mean cov ...",
          Whole(mean=lambda call: [-1], cov=lambda call: [-2, -1])),
-    # The words of one key lie on one device.
+    # The words of one key are on one device.
     Hook("random.prng:random_wrap", "base_arr * impl",
          Whole(base_arr=lambda call: range(-len(call["impl"].key_shape), 0), always=True)),
     Hook("random.core:_categorical", "key logits_arr shape batch_shape axis ...",

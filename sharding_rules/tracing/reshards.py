@@ -61,10 +61,10 @@ def move(x: Value, spec: Spec | jax.P, why: Why) -> Value:
     mesh = aval.sharding.mesh
     if why not in _UNREVIEWED and settings.current().mode == "strict":
         result = avals.with_spec(aval, mesh, spec)
-        plan = op_types.plan_with(
+        strategy = op_types.strategy_under(
             elementwise.reshard, "reshard", [aval], [result], {}, mesh, fixed=True
         )
-        policy.forbid_reshard(why.value, plan, aval)
+        policy.forbid_reshard(why.value, strategy, aval)
     if mesh.auto_axes and not aval.size and not isinstance(x, core.Tracer):
         # Beside an Auto axis, an eager op's type comes from XLA, which shards nothing empty.
         return jax.device_put(x, x.sharding.update(spec=spec))

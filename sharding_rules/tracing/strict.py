@@ -16,5 +16,5 @@ def check(primitive: core.Primitive, types: Sequence[Aval], params: Params) -> N
         return
     if registry.rule_of(primitive) or op_types.is_refused(primitive, types, params):
         results = op_types.typed(primitive, types, params).results
-        if plan := op_types.strategy_of(primitive, types, results, params):
-            policy.forbid_moves(primitive.name, plan, types)
+        if strategy := op_types.strategy_of(primitive, types, results, params):
+            policy.forbid_moves(primitive.name, strategy, types)

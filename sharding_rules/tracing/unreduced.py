@@ -1,7 +1,7 @@
 """Refused ops on `unreduced` values, where JAX rewrites those before they are lowered.
 
 From 0.12.2 on, JAX turns an `unreduced` array into a stack of its terms, by rules that assume the
-types it accepts. Such an op cannot wait for its plan, so its moves are written out as it is bound.
+types it accepts. So such an op's reshards are written out as it is bound.
 """
 
 from collections.abc import Sequence
@@ -32,38 +32,38 @@ def is_involved(types: Sequence[Aval], params: Params) -> bool:
 def bind(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
     """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
     types = list(map(core.typeof, args))
-    (results, _, plan), mesh = (
+    (results, _, strategy), mesh = (
         op_types.typed(primitive, types, params),
         op_types.mesh_of(types, params),
     )
-    assert plan and mesh
+    assert strategy and mesh
     strict.check(primitive, types, params)
     for tag_others in (False, True):
-        specs = _planned_specs(plan, types, tag_others)
+        specs = _inner_specs(strategy, types, tag_others)
         moved = [avals.with_spec(aval, mesh, spec) for aval, spec in zip(types, specs, strict=True)]
         if not op_types.is_refused(primitive, moved, params):
             break
-    else:  # stock has no way to leave the sum pending
+    else:  # stock has no way to leave the sum partial
         specs = [avals.tagged(avals.spec_of(aval), aval.sharding.spec.reduced) for aval in types]
         params = avals.unrequested(params)
-        if axes := _own_partial_axes(plan):
-            return _summed_later(primitive, args, params, plan, axes, results[0])
+        if axes := _own_partial_axes(strategy):
+            return _summed_later(primitive, args, params, strategy, axes, results[0])
     values = primitive.bind(*map(_moved, args, specs, [mesh] * len(args)), **params)
     return reshards.match_tree(values, results, Why.RESULT)
 
 
-def _own_partial_axes(plan: Strategy) -> Axes:
+def _own_partial_axes(strategy: Strategy) -> Axes:
     """The axes along which the op's result is left partial, if each device's term is just the op
     on that device's blocks.
     """
-    variant = plan.op
-    if len(variant.results) > 1 or any(inner.partial for inner in plan.inner_operands):
+    variant = strategy.op
+    if len(variant.results) > 1 or any(inner.partial for inner in strategy.inner_operands):
         return ()
     dims = [dim for tensor in variant.operands for dim in tensor.dims]
     wanted = variant.results[0].sharding.partial
     plain = (
         axes
-        for factor, axes in plan.assignment.items()
+        for factor, axes in strategy.assignment.items()
         if factor.kind is Kind.REDUCTION and not factor.kernel and set(axes) <= set(wanted)
         if all(len(dim) == 1 for dim in dims if factor in dim)
     )
@@ -74,13 +74,13 @@ def _summed_later(
     primitive: core.Primitive,
     args: Sequence[Value],
     params: dict[str, Param],
-    plan: Strategy,
+    strategy: Strategy,
     axes: Axes,
     result: core.ShapedArray,
 ) -> Any:
-    """Stacks each device's term along `axes`, since stock can leave the sum of a stack pending."""
-    mesh, others = result.sharding.mesh, set(plan.op.axes) - set(axes)
-    specs = [inner.spec for inner in plan.inner_operands]
+    """Stacks each device's term along `axes`, since stock can leave the sum of a stack partial."""
+    mesh, others = result.sharding.mesh, set(strategy.op.axes) - set(axes)
+    specs = [inner.spec for inner in strategy.inner_operands]
     moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, specs, strict=True)]
     terms = jax.shard_map(
         lambda *blocks: primitive.bind(*blocks, **params)[None],
@@ -90,17 +90,17 @@ def _summed_later(
         axis_names=set(axes),
         check_vma=False,
     )(*moved)
-    pending = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
-    total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, pending))
+    spec = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
+    total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, spec))
     return reshards.match(total, result, Why.RESULT)
 
 
-def _planned_specs(plan: Strategy, types: Sequence[Aval], tag_others: bool) -> list[jax.P]:
-    """The operands as the plan computes on them. Stock may want the others marked `reduced`."""
-    reduced = sum((inner.partial for inner in plan.inner_operands), ()) if tag_others else ()
+def _inner_specs(strategy: Strategy, types: Sequence[Aval], tag_others: bool) -> list[jax.P]:
+    """The operands as the strategy computes on them. Stock may want the others marked `reduced`."""
+    reduced = sum((inner.partial for inner in strategy.inner_operands), ()) if tag_others else ()
     return [
         avals.tagged(inner.spec, reduced if aval.ndim else (), inner.partial)
-        for aval, inner in zip(types, plan.inner_operands, strict=True)
+        for aval, inner in zip(types, strategy.inner_operands, strict=True)
     ]
 
 

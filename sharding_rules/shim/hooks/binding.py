@@ -107,7 +107,7 @@ _REBINDERS: dict[str, Fn] = {
 
 
 def around(stock: Bind) -> Bind:
-    """Wraps `Primitive.bind_with_trace`, to repair an op's `out_sharding` and to review its plan.
+    """Wraps `Primitive.bind_with_trace`, to repair an op's `out_sharding` and to check its moves.
 
     An eager op comes here again from inside its own jit.
     """

@@ -1,4 +1,4 @@
-"""Lowering, where plans are carried out."""
+"""Lowering, where strategies are carried out."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) 
         emitted = auto_arguments.prepared(program.emitted, given[constants:], options["platforms"])
     except (Warning, RuleError, pipeline.ScheduleError):
         raise
-    except Exception as error:  # what stock runs must still run, and each op has its own plan
+    except Exception as error:  # what stock runs must still run, and each op has its own strategy
         pipeline.report_failure("reading or writing it", error)
         return stock(name, jaxpr, **options)
     pipeline.announce(name, program)
@@ -48,7 +48,7 @@ def lower_op(
 ) -> Any:
     """Hooks `_uncached_lowering`, where stock leaves every op to XLA's partitioner.
 
-    An op that XLA would refuse, get wrong or gather for is lowered as its plan's `shard_map`.
+    An op that XLA would refuse, get wrong or gather for is lowered as its strategy's `shard_map`.
     """
     if (results := lowering.lower_typed(primitive, ctx, args, params)) is not None:
         return tuple(results)
@@ -65,7 +65,7 @@ def partition(
 ) -> Any:
     """Hooks the partitioner behind `jax_partitioning`, which assumes the types that stock accepts.
 
-    An op that stock would refuse passes through it, to be lowered by its plan.
+    An op that stock would refuse passes through it, to be lowered by its strategy.
     """
     if not op_types.is_refused(primitive, avals.of_equation(eqn)[0], eqn.params):
         return stock(cache, primitive, mesh, eqn, args)

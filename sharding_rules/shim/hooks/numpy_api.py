@@ -38,9 +38,9 @@ def broadcast_shardings(stock: Fn, *types: core.ShapedArray) -> Any:
 def joint_sharding(types: Sequence[core.ShapedArray], mesh: AbstractMesh) -> NamedSharding:
     """The sharding that the sum of such arrays would have."""
     result = core.ShapedArray(lax.broadcast_shapes(*(t.shape for t in types)), types[0].dtype)
-    plan = op_types.plan_with(pointwise, "broadcast", types, [result], {}, mesh)
-    policy.forbid_moves("broadcast", plan, types)
-    return NamedSharding(mesh, avals.to_partition_spec(plan.results[0].spec))
+    strategy = op_types.strategy_under(pointwise, "broadcast", types, [result], {}, mesh)
+    policy.forbid_moves("broadcast", strategy, types)
+    return NamedSharding(mesh, avals.to_partition_spec(strategy.results[0].spec))
 
 
 def broadcast_to(stock: Fn, arr: Value, shape: Sequence[int], sharding: Param = None) -> Value:

@@ -25,7 +25,7 @@ def note_manual_axes(stock: Fn, *args: Tree) -> Any:
 
 
 def move_arguments(stock: Fn, f: Fn, mesh: AbstractMesh, *args: Tree) -> None:
-    """Hooks `_check_specs_vs_args`, after which stock refuses an argument that lies otherwise.
+    """Hooks `_check_specs_vs_args`, after which stock refuses an argument sharded otherwise.
 
     The caller goes on to use the list of arguments that it passes, so we edit that.
     """
