@@ -30,13 +30,13 @@ class Program:
     """A program with its schedule.
 
     Attributes:
-        was_solved: Whether the solver was free to replace the typed schedule, if it did or not.
+        may_move: Whether the solver may move axes in it, which strict mode and Auto axes rule out.
         inner: The bodies of the ops left closed, such as a `shard_map`, by the op's number.
     """
 
     reading: Reading
     schedule: Schedule
-    was_solved: bool
+    may_move: bool
     inner: dict[int, list["Program"]]
 
     @functools.cached_property
@@ -91,7 +91,7 @@ def scheduled(
     known: dict[tuple[int, bool], Program] = {}  # a closed body may have many calls
 
     def program(jaxpr: ClosedJaxpr, is_free: bool, *stated: Sequence[Aval]) -> Program:
-        reading, schedule, was_solved = _own_schedule(jaxpr, devices, is_free, *stated)
+        reading, schedule, may_move = _own_schedule(jaxpr, devices, is_free, *stated)
         inner = {
             number: [closed(body, is_free and control != "opaque") for body in bodies]
             for number, eqn in reading.equations()
@@ -99,7 +99,7 @@ def scheduled(
             if (control := registry.facts_of(eqn.primitive).control)
             if (bodies := private.bodies(eqn))
         }
-        return Program(reading, schedule, was_solved, inner)
+        return Program(reading, schedule, may_move, inner)
 
     def closed(body: ClosedJaxpr, is_free: bool) -> Program:
         if (key := (id(body), is_free)) not in known:
@@ -133,11 +133,14 @@ def _own_schedule(
 
 
 def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
-    """Type inference has done what can be done for a single op, unless it has other variants."""
+    """Type inference has done what can be done for a single op, unless it has other variants or
+    the program reshards round it.
+    """
     options = (reading.graph.ops[number].options for number, _ in reading.equations())
     free = [each for each in options if each.is_free]
-    has_choice = any(len(each.variants) > 1 and each.typed.transfers for each in free)
-    return len(free) + bool(typed.reshards) + has_choice > 1
+    if len(free) != 1:
+        return bool(free)
+    return bool(typed.reshards or (len(free[0].variants) > 1 and free[0].typed.transfers))
 
 
 def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:

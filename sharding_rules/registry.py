@@ -80,7 +80,7 @@ _READ_AS_OTHERS = (
     *("control", "is_described", "decomposed", "on_all_dims"),
     *("is_identity", "passes_each", "places", "pins", "reshapes"),
 )
-"""The facts by which an op is read as other ops. They would skip a user's rule, so it ends them."""
+"""The facts by which an op is read as other ops. They would bypass a user's rule."""
 
 
 class BuiltIn(NamedTuple):
@@ -190,7 +190,10 @@ class Registration:
         if isinstance(primitive, BuiltIn):
             names = primitive.names
             if twice := sorted({n for n in names if n in _table or names.count(n) > 1}):
-                raise RuleError(f"There is already a built-in entry for {', '.join(twice)}.")
+                raise RuleError(
+                    f"There is already a built-in entry for {', '.join(twice)}. Change that entry, "
+                    "or override it by registering the primitive itself."
+                )
             self._entries = {n: Entry(n, fn, reason, "built-in", primitive.facts) for n in names}
         else:
             facts = facts_of(primitive)._replace(**dict.fromkeys(_READ_AS_OTHERS))  # type: ignore[arg-type]
@@ -245,7 +248,7 @@ def register(
     """Gives `primitive` a rule, which overrides both a built-in one and stock JAX's.
 
     Args:
-        primitive: core.Primitive JAX primitive on arrays. It must work on each device's blocks.
+        primitive: Any JAX primitive on arrays. It must work on each device's blocks.
         rule: Notation such as `"... m k, k n -> ... m n"`, a `Rule`, or a function from
             the operands' types and the primitive's parameters to a `Rule`. Leave it out
             to decorate such a function.
@@ -327,7 +330,7 @@ def variants(
                 f"{sorted(params)}: {error}."
             ) from None
         raise
-    rules = iter(given if isinstance(given, list | Iterator) else [given])
+    rules = iter(given if isinstance(given, list | tuple | Iterator) else [given])
     for rule in itertools.chain([next(rules, None)], rules):
         if not isinstance(rule, Rule):
             raise RuleError(f"The rule for {name} must give a Rule, but gave {rule!r}.")

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,11 @@ from absl.testing import parameterized
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import sharding_rules
-from sharding_rules import avals, settings
+from sharding_rules import avals, registry, settings
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.errors import format_bytes
 from sharding_rules.ir.mesh import Shape
+from sharding_rules.ir.rule import Rule
 from sharding_rules.private import Fn, Param, Tree, Value
 from sharding_rules.reports.report import Report
 
@@ -96,6 +98,8 @@ def check_rule(
 ) -> int:
     """Tries `fn` under every layout of its arguments against one device, simplest first.
 
+    Each variant of a user's rule is tried in turn, whether or not a schedule would take it.
+
     Args:
         fn: A function of arrays. It should apply the op whose rule is in question.
         *args: Its arguments. A dim can only be tried sharded if the mesh axes divide it.
@@ -113,19 +117,45 @@ def check_rule(
         check = _Check(fn, args, mesh, transforms, lenient=True)
         options = [list(layouts(np.shape(x), check.mesh)) for x in args]
         every = sorted(itertools.product(*options), key=functools.partial(_complexity, check.mesh))
-        for specs in every:
-            try:
-                check.run(specs, None)
-            except Exception as error:
-                types = ", ".join(
-                    jax.typeof(x).str_short(short_dtypes=True) for x in check.place(args, specs)
-                )
-                raise AssertionError(
-                    f"The smallest failing layout is {types}, on the mesh "
-                    f"{dict(check.mesh.shape)}.\n"
-                    f"{type(error).__name__}: {str(error).strip()}"
-                ) from error
+        counts, variant = {1}, 0  # how many variants the rules turn out to have
+        while variant < max(counts):
+            with _only_variant(variant, counts):
+                for specs in every:
+                    _run_naming_layout(check, specs, f", under variant {variant}" * bool(variant))
+            variant += 1
     return len(every)
+
+
+def _run_naming_layout(check: "_Check", specs: Specs, remark: str) -> None:
+    try:
+        check.run(specs, None)
+    except Exception as error:
+        placed = check.place(check.args, specs)
+        types = ", ".join(jax.typeof(x).str_short(short_dtypes=True) for x in placed)
+        raise AssertionError(
+            f"The smallest failing layout is {types}, on the mesh {dict(check.mesh.shape)}{remark}."
+            f"\n{type(error).__name__}: {str(error).strip()}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _only_variant(index: int, counts: set[int]) -> Iterator[None]:
+    """Leaves each of a user's rules one variant, and adds to `counts` how many it has."""
+    variants = registry.variants
+
+    def one(fn: registry.RuleFn, *op: Param) -> Iterator[Rule]:
+        rules = list(variants(fn, *op))
+        if registry.definition(fn).__module__.startswith("sharding_rules.rules."):
+            return iter(rules)
+        counts.add(len(rules))
+        return iter([rules[min(index, len(rules) - 1)]])
+
+    try:
+        with mock.patch.object(registry, "variants", one):
+            settings.invalidate_traces()
+            yield
+    finally:
+        settings.invalidate_traces()
 
 
 def layouts(shape: Shape, mesh: Mesh) -> Iterator[PartitionSpec]:

@@ -95,9 +95,8 @@ class _Emitter:
             return
         results, typed = list(map(self._define, op.results)), op.options.typed
         is_as_typed = (strategy.operands, strategy.results) == (typed.operands, typed.results)
-        if strategy is typed or (
-            is_as_typed and not any((*typed.operand_steps, *typed.result_steps))
-        ):
+        is_as_typed &= not any((*typed.operand_steps, *typed.result_steps))
+        if strategy is typed or (is_as_typed and strategy.variant is op.options.variants[0]):
             params = dict(self._params.get(number, eqn.params))
             self._eqns.append(eqn.replace(operands, results, params=params))
         else:

@@ -1,13 +1,14 @@
 """What can be told of a user's function from its jaxpr."""
 
-from collections.abc import Hashable, Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from sharding_rules import avals, keys, private, registry
 from sharding_rules.inference import op_types
-from sharding_rules.private import ClosedJaxpr, core
+from sharding_rules.private import ClosedJaxpr, Param, core
 
 
 def _equations(jaxpr: ClosedJaxpr) -> Iterator[core.JaxprEqn]:
@@ -22,16 +23,57 @@ def is_opaque(jaxpr: ClosedJaxpr) -> bool:
     return any(registry.lookup(eqn.primitive) is None for eqn in _equations(jaxpr))
 
 
-def fingerprint(jaxpr: ClosedJaxpr) -> Hashable:
-    """Returns a key that two jaxprs share if they print alike, and their constants are the same."""
-    bodies = [jaxpr, *(body for eqn in _equations(jaxpr) for body in private.bodies(eqn))]
-    atoms = [atom for eqn in _equations(jaxpr) for atom in eqn.invars]
-    atoms += [atom for body in bodies for atom in private.opened(body).outvars]
-    values = [atom.val for atom in atoms if isinstance(atom, core.Literal)]
-    values += [constant for body in bodies for constant in getattr(body, "consts", ())]
-    # An array on a device never changes, and may be too large to read.
-    exact = (id(x) if isinstance(x, jax.Array) else keys.exact(np.asarray(x)) for x in values)
-    return str(jaxpr), *exact
+class Fingerprint:
+    """A key that two jaxprs share only if they compute the same.
+
+    A parameter that cannot be looked into, such as a callback, must be the same object in both.
+    """
+
+    def __init__(self, jaxpr: ClosedJaxpr) -> None:
+        self._length, self._parts = len(private.opened(jaxpr).eqns), _parts(jaxpr)
+
+    def __hash__(self) -> int:
+        return self._length
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self._parts == other._parts
+
+
+def _parts(value: Param) -> object:
+    if private.is_jaxpr(value):
+        return _parts(getattr(value, "consts", ())), *_jaxpr_parts(private.opened(value))
+    if isinstance(value, jax.Array):  # it never changes, and may be too large to read
+        return id(value), value
+    if isinstance(value, tuple | list):
+        return tuple(map(_parts, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):  # as a Pallas grid is
+        return type(value), *(_parts(getattr(value, f.name)) for f in dataclasses.fields(value))
+    return keys.exact(
+        np.asarray(value) if hasattr(value, "__array__") and not isinstance(value, type) else value
+    )
+
+
+def _jaxpr_parts(jaxpr: core.Jaxpr) -> Iterator[object]:
+    numbers: dict[core.Var, int] = {}
+
+    def atoms(found: Iterable[core.Atom]) -> list[object]:
+        return [
+            (
+                x.aval,
+                _parts(x.val)
+                if isinstance(x, core.Literal)
+                else numbers.setdefault(x, len(numbers)),
+            )
+            for x in found
+        ]
+
+    yield atoms([*jaxpr.constvars, *jaxpr.invars])
+    for eqn in jaxpr.eqns:
+        # The rest of a call's parameters are its name and its derivatives, made anew in each trace.
+        is_call = registry.facts_of(eqn.primitive).control in ("call", "remat")
+        params = private.bodies(eqn) if is_call else list(eqn.params.items())
+        yield eqn.primitive, _parts(params), atoms([*eqn.invars, *eqn.outvars])
+    yield atoms(jaxpr.outvars)
 
 
 def flops(jaxpr: ClosedJaxpr) -> float:

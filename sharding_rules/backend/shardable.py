@@ -20,6 +20,7 @@ from sharding_rules.ir.mesh import Grid, Shape, Spec
 from sharding_rules.ir.notation import Notation
 from sharding_rules.ir.rule import Kind, Rule, RuleError
 from sharding_rules.ir.strategy import Strategy
+from sharding_rules.kernels import bits
 from sharding_rules.kernels.shards import Bind, Shards
 from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
@@ -54,7 +55,8 @@ def shardable(
         name = getattr(fn, "__name__", type(fn).__name__)
         run = functools.partial(_run, fn, name, parsed)
 
-        # An eager shard_map is slow. The key tells apart arguments that are equal, as 2 and 2.0.
+        # An eager shard_map is slow. The key tells apart arguments that are equal, as 2 and 2.0,
+        # and what the function makes of the variables that it closes over, which may change.
         @functools.partial(jax.jit, static_argnums=(1, 2))
         def jitted(operands: Value, rest: Any, key: Hashable) -> Tree:
             return run(operands, *rest)
@@ -67,14 +69,14 @@ def shardable(
                     f"arguments, but got {len(args)}."
                 )
             operands, rest = args[:count], (args[count:] if count else (), tuple(kwargs.items()))
-            if settings.current().mode == "off" or not op_types.mesh_of(
-                list(map(core.typeof, operands)), {}
-            ):
+            types = [] if settings.current().mode == "off" else list(map(core.typeof, operands))
+            if not op_types.mesh_of(types, {}):
                 return fn(*args, **kwargs)
             source.hide_frames()
             leaves = jax.tree.leaves(rest)
             if all(isinstance(x, str | int | float) for x in leaves) and _can_hash(rest):
-                return jitted(operands, rest, keys.exact(leaves))
+                whole, _ = _unsharded(lambda *xs: fn(*xs, *rest[0], **kwargs), types)
+                return jitted(operands, rest, (keys.exact(leaves), inspection.Fingerprint(whole)))
             return run(operands, *rest)
 
         return cast(Fn, sharded)
@@ -163,7 +165,7 @@ def _watching(rules: list[Rule], types: Sequence[Aval], shapes: list[Shape]) -> 
             )
         except Exception:  # a user's program that cannot run unsharded is left as it is typed
             return object()
-        return inspection.fingerprint(jaxpr)
+        return inspection.Fingerprint(jaxpr)
 
     before = now()
     return lambda: now() == before
@@ -233,7 +235,8 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
 def _sum(stack: jax.Array, spec: jax.P) -> jax.Array:
     if stack.dtype == bool:
         return jax.reshard(stack.any(0), spec)
-    return lax.reduce_sum(stack, (0,), out_sharding=spec)
+    wide = stack.astype(jnp.float32) if bits.may_overflow(stack) else stack
+    return lax.reduce_sum(wide, (0,), out_sharding=spec).astype(stack.dtype)
 
 
 _REDUCTIONS: dict[str, Callable[[jax.Array, jax.P], jax.Array]] = {

@@ -17,7 +17,7 @@ from sharding_rules.ir.options import Limits, Options, Role
 from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims, whole_dims
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.variant import Tensor, Work
-from sharding_rules.kernels import blocks
+from sharding_rules.kernels import bits, blocks
 from sharding_rules.private import Aval, core, util
 
 Avals = tuple[Aval, ...]
@@ -176,8 +176,10 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     """Returns the options of a call that has rules; None if it must be read as its body."""
     (operands, results), given = avals.of_equation(eqn), eqn.params["described"]
     work, rules = Work(given.flops), given.rules
-    # Devices cannot add up booleans, though the typed call does.
-    if any(x.dtype == bool for x in results) or not given.is_unchanged():
+    # A reshard would add up partial results in their own dtype, which the typed call avoids.
+    reduces = any(f.kind is Kind.REDUCTION for rule in rules for f in rule.factors)
+    is_narrow = any(x.dtype == bool or bits.may_overflow(x) for x in results)
+    if (reduces and is_narrow) or not given.is_unchanged():
         return None
     typed = op_types.strategy_under(
         lambda *_: rules[0], given.name, operands, results, {}, mesh, True, work

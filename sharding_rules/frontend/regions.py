@@ -200,10 +200,10 @@ class RegionReader:
 
     def _hold(self, entries: list[int]) -> None:
         """Keeps what the bodies read in memory until they are done with it."""
-        is_shared = not private.is_barrier(self._eqn)
+        reuses = not private.is_barrier(self._eqn)
         for op in (self._graph.ops[entry] for entry in entries):
             if len(op.operands) == 1 and (use := op.operands[0]):
-                op.operands[0] = use._replace(last=self._graph.now, is_shared=is_shared)
+                op.operands[0] = use._replace(last=self._graph.now, is_shared=reuses)
 
 
 def _input_types(scope: Scope) -> list[Aval]:

@@ -152,7 +152,7 @@ def work_of(
     """Returns what an op computes. Its partial sums in f16 and f8 are held in f32."""
     facts = registry.facts_of(primitive)
     flops = facts.flops(*operands, results=results, **params) if facts.flops else 0
-    is_narrow = facts.sums_in_f32 and results[0].dtype != jnp.bfloat16
+    is_narrow = facts.sums_in_f32 and bits.may_overflow(results[0])
     return Work(flops, facts.contracts and flops > 0, bits.widening(results[0]) if is_narrow else 1)
 
 

@@ -23,6 +23,11 @@ def widening(x: Array | jax.core.ShapedArray) -> float:
     return max(4 / x.dtype.itemsize, 1) if is_float(x) else 1
 
 
+def may_overflow(x: Array | jax.core.ShapedArray) -> bool:
+    """Whether `x` is in f16 or f8, which lack the range of f32 for a sum that is not complete."""
+    return widening(x) > 1 and x.dtype != jnp.bfloat16
+
+
 def widened(x: Array) -> Array:
     """Returns narrow floats as f32, in which a shard's partial result has room and digits."""
     return x.astype(jnp.float32) if widening(x) > 1 else x

@@ -31,7 +31,7 @@ class _Statement(NamedTuple):
 def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     """The costliest first. `names` has the name of each argument."""
     reading = program.reading
-    if not program.was_solved or not reading.top.outputs or reading.graph.grid.devices == 1:
+    if not program.may_move or not reading.top.outputs or reading.graph.grid.devices == 1:
         return []
     inputs = dict(enumerate(reading.top.inputs))
     loose = {i: v for i, v in inputs.items() if free_shardings.may_be_freed(reading, v)}

@@ -97,6 +97,6 @@ def _is_meant(site: Site) -> bool:
             site.program.reading.graph.ops[site.number].options.role is Role.BOUNDARY
             or not site.operand_reshards
         )
-    if site.program.was_solved and strategy.op.work.is_contraction:
+    if site.program.may_move and strategy.op.work.is_contraction:
         return True
     return not site.why and bool(avals.requested(eqn.params))

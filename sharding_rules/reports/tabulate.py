@@ -104,7 +104,10 @@ def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> st
             list(map(policy.with_sharding, *side))
             for side in ((operands, strategy.operands), (results, strategy.results))
         )
-        return f"For the sake of the ops around it, it runs as {signature(before, after)}."
+        options = site.program.reading.graph.ops[site.number].options
+        is_first = strategy.variant is options.variants[0]
+        why = "For the sake of the ops around it" if is_first else "By a faster variant of its rule"
+        return f"{why}, it runs as {signature(before, after)}."
     if site.why:
         return site.why.value
     if only_moves:

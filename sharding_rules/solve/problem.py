@@ -71,12 +71,13 @@ def _tied(graph: Graph) -> list[int]:
     own = [number if op.same_as is None else op.same_as for number, op in enumerate(ops)]
     if len(ops) <= LARGE:
         return own
-    bounds = {op.same_as for op in ops}
+    bounds = {op.same_as for op in ops}  # the boundaries of shared calls are tied already
     kinds: dict[object, int] = {}
     sequence = [
         kinds.setdefault(own[n] if own[n] in bounds else op.options, len(kinds))
         for n, op in enumerate(ops)
     ]
+    # A first guess ties each op to its counterpart in the first lap. Two passes then split it.
     guesses, laps = _repeats(np.array(sequence))
     producers = [[graph.values[u.value].producer for u in op.operands if u] for op in ops]
     consumers: list[list[int]] = [[] for _ in ops]
@@ -85,7 +86,8 @@ def _tied(graph: Graph) -> list[int]:
             consumers[producer].append(number)
     tied = guesses
     for neighbours, order in ((producers, range(len(ops))), (consumers, range(len(ops))[::-1])):
-        # From one lap to the next only the guess counts, or the first layer would split them all.
+        # A neighbour in another lap counts by its guess. The first layer has other producers than
+        # the second, and by its split label that would set the second apart, and so on to the last.
         before, tied, firsts = tied, list(tied), dict[tuple[object, ...], int]()
         for number in order:
             if own[number] in bounds:

@@ -43,14 +43,14 @@ class Description:
         return f"<{self.name}: {self.rules[0]}>"
 
 
-def _opened(*operands: Value, jaxpr: ClosedJaxpr, **_: object) -> list[Value]:
+def _evaluate(*operands: Value, jaxpr: ClosedJaxpr, **_: object) -> list[Value]:
     return core.jaxpr_as_fun(jaxpr)(*operands)
 
 
 described_p = OwnPrimitive("shardable")
 described_p.multiple_results = True
-described_p.definition = _opened
-described_p.def_impl(_opened)
+described_p.definition = _evaluate
+described_p.def_impl(_evaluate)
 described_p.def_abstract_eval(lambda *_, jaxpr, described: jaxpr.out_avals)
 
 
@@ -60,7 +60,7 @@ def call(typed: Fn, described: Description, operands: Sequence[Value]) -> list[V
     jaxpr = jax.make_jaxpr(typed)(*operands)
     is_closed = not any(isinstance(constant, core.Tracer) for constant in jaxpr.consts)
     if jaxpr.effects or not is_closed or private.opened(jaxpr).is_high:
-        return _opened(*operands, jaxpr=jaxpr)
+        return _evaluate(*operands, jaxpr=jaxpr)
     return described_p.bind(*operands, jaxpr=jaxpr, described=described)
 
 
@@ -69,7 +69,7 @@ def _transposed(
 ) -> list[Value]:
     def linear(*unknown: Value) -> list[Value]:
         rest = iter(unknown)
-        return _opened(
+        return _evaluate(
             *(next(rest) if ad.is_undefined_primal(x) else x for x in operands), jaxpr=jaxpr
         )
 
@@ -113,4 +113,4 @@ def define() -> None:
     """Enters `described_p` in JAX's rule tables, where it is inert unless it is bound."""
     ad.primitive_transposes[described_p] = _transposed
     batching.primitive_batchers[described_p] = _batched
-    mlir.register_lowering(described_p, mlir.lower_fun(_opened))
+    mlir.register_lowering(described_p, mlir.lower_fun(_evaluate))

@@ -9,7 +9,7 @@ from jax import P, lax
 import sharding_rules
 from sharding_rules import Factor, Kernel, Kind, Rule, RuleError, parallel_dims, shardable
 from sharding_rules.testing import ConformanceTest, check_rule
-from tests.helpers import XY, abstract, collectives, floats
+from tests.helpers import FAST_LINKS, XY, abstract, collectives, floats
 
 X = floats(8, 16)
 
@@ -56,6 +56,22 @@ def ring_rule(q, k, v):
 @shardable(ring_rule)
 def ring_attention(q, k, v):
     return jax.nn.softmax(q @ k.T) @ v
+
+
+def summing(x, axis, name, rows, ran):
+    """A rule for `cumsum`, whose kernel claims to receive so many rows, and notes that it ran."""
+    dims = parallel_dims(x)
+    dims[axis] = Factor(Kind.KERNEL, kernel=Kernel(name, lambda shards: [rows], "all-gather"))
+
+    def local(shards, block):
+        ran.append(name)
+        if not (axes := shards.axes(dims[axis])):
+            return shards.bind(block)
+        totals = lax.all_gather(block.sum(axis), axes, axis=axis)
+        earlier = lax.broadcasted_iota(np.int32, totals.shape, axis) < shards.index(dims[axis])
+        return shards.bind(block) + jnp.where(earlier, totals, 0).sum(axis, keepdims=True)
+
+    return Rule([dims], [dims], local)
 
 
 class UserKernelTest(ConformanceTest):
@@ -130,6 +146,33 @@ class UserKernelTest(ConformanceTest):
         fn = shardable(Rule([[factor]], [[factor]], local, changes.get("combine", "sum")))(jnp.sin)
         with jax.set_mesh(self.mesh), self.assertRaisesRegex(RuleError, message):
             fn(jax.device_put(np.ones(16, np.float32), P(XY)))
+
+    def test_the_fastest_variant_is_reported_and_runs(self):
+        self.enter_context(sharding_rules.mode("resolve", machine=FAST_LINKS))
+        ran = []
+
+        def rule(x, *, axis, **_):
+            return tuple(
+                summing(x, axis, name, rows, ran) for name, rows in (("slow", 20), ("fast", 3))
+            )
+
+        fn, x = lambda x: lax.cumsum(x, 1), floats(64, 256)
+        with sharding_rules.register(lax.cumsum_p, rule):
+            self.assertConforms(fn, (x,), [P("x", "y")], P("x", "y"), transforms=())
+            with jax.set_mesh(self.mesh):
+                (row,) = sharding_rules.explain(fn, jax.device_put(x, P("x", "y"))).rows
+        self.assertEqual((row.method, set(ran)), ("fast", {"fast"}))
+        self.assertStartsWith(row.reason, "By a faster variant")
+
+    def test_check_rule_tries_a_variant_that_no_schedule_takes(self):
+        def rule(x, *, axis, **_):
+            yield summing(x, axis, "right", 1, [])
+            wrong = summing(x, axis, "wrong", 2, [])
+            yield Rule(wrong.operands, wrong.results, lambda shards, block: shards.bind(block))
+
+        with sharding_rules.register(lax.cumsum_p, rule):
+            with self.assertRaisesRegex(AssertionError, r"f32\[8,16@x\].*under variant 1"):
+                check_rule(lambda x: lax.cumsum(x, 1), X)
 
     def test_something_that_is_no_rule(self):
         self.assertRaisesRegex(TypeError, "A rule is a string .* but got 3", shardable, 3)

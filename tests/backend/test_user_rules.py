@@ -225,6 +225,50 @@ class ScheduledTest(ConformanceTest):
             actual = jax.jit(fn)(jax.device_put(x, BOTH))
         np.testing.assert_array_equal(actual, fn(x))
 
+    def test_an_index_map_that_is_set_anew_after_the_call(self):
+        def copy(x_ref, out_ref):
+            out_ref[...] = x_ref[...]
+
+        def fn(x):
+            def pick(x):
+                slab = pl.BlockSpec((None, *x.shape[1:]), lambda: (k, 0, 0))
+                like = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+                return pl.pallas_call(copy, like, in_specs=[slab], interpret=True)(x)
+
+            found = []
+            for k in range(2):  # noqa: B007
+                found.append(jnp.sort(shardable("s m n -> m n", whole="s")(pick)(jnp.sort(x))))
+            return found
+
+        self.assertConforms(fn, (floats(2, 64, 64),), [P(None, "x", "y")], transforms=())
+
+    def test_a_variable_that_changes_between_calls(self):
+        scales = []
+        scaled = shardable("m n -> m n")(lambda x: x * scales[-1])
+
+        def fn(x):
+            for scale in (2, 5):
+                scales.append(scale)
+                x = scaled(x)
+            return x
+
+        self.assertConforms(fn, (X,), [BOTH], BOTH, transforms=("eager",))
+
+    def test_partial_sums_in_f16_do_not_overflow(self):
+        x = np.tile(np.float16([15000] * 8 + [-15000] * 8), (16, 1))
+        total = shardable("m n -> m")(lambda x: x.sum(1))
+        self.assertConforms(lambda x: total(x) + 1, (x,), [BOTH], transforms=("eager",))
+
+    def test_a_pallas_kernel_with_a_custom_derivative_is_scheduled(self):
+        double = jax.custom_vjp(tiled)
+        double.defvjp(lambda x: (tiled(x), None), lambda _, g: (tiled(g),))
+        fn = lambda x: jnp.sort(shardable("m n -> m n")(double)(jnp.sort(x)))  # noqa: E731
+        x = floats(128, 64)
+        self.assertConforms(fn, (x,), [BOTH], BOTH, transforms=("grad",))
+        with jax.set_mesh(self.mesh):
+            found = collectives(fn, jax.device_put(x, BOTH))
+        self.assertEqual(found, {"all-to-all": 2 * 3 / 4 * x.nbytes / 8})
+
     def test_a_linear_function_is_transposed(self):
         product, w = shardable("m k, k n -> m n")(jnp.matmul), floats(16, 4)
 

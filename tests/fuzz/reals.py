@@ -116,7 +116,7 @@ def _reference(program):
         sides = (run(jitted, partial(np.multiply, 1 + step)) for step in (size, -size))
         others.append([(above + below) / 2 for above, below in zip(*sides, strict=True)])
     return exact, [
-        max(eps * np.abs(want).max(initial=0), *(_distance(got, want) for got in found))
+        max(eps * _distance(want, 0), *(_distance(got, want) for got in found))
         for want, *found in zip(exact, *others, strict=True)
     ]
 

@@ -13,7 +13,6 @@ from sharding_rules.diagnostics import policy
 from sharding_rules.inference import libraries, op_types
 from sharding_rules.private import (
     Aval,
-    ClosedJaxpr,
     Fn,
     Param,
     Tree,
@@ -39,7 +38,7 @@ class AbstractEval:
     Stock's rule runs first. If it refuses for the sake of sharding, the planner types the op.
     """
 
-    def __init__(self, original: ClosedJaxpr) -> None:
+    def __init__(self, original: object) -> None:
         self._original = original
 
     def __get__(self, primitive: core.Primitive, owner: type) -> Any:
@@ -84,7 +83,9 @@ def _as_jaxs_ops(
     return reshards.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
 
 
-def _opened(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
+def _unless_staged(
+    primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]
+) -> Tree:
     """Binds the body of a described call, unless that is being staged or mapped."""
     is_kept = type(core.trace_ctx.trace) in (pe.DynamicJaxprTrace, batching.BatchTrace)
     if is_kept or primitive is not described.described_p:
@@ -101,7 +102,7 @@ _REBINDERS: dict[str, Fn] = {
     **dict.fromkeys(["scan", "while", "cond"], control_flow.settle),
     **dict.fromkeys(REDUCERS, reduce_mapped_dims),
     **dict.fromkeys([roll.roll_p.name, pins.uneven_pin_p.name], _as_jaxs_ops),
-    described.described_p.name: _opened,
+    described.described_p.name: _unless_staged,
 }
 """By a primitive's name, what may bind other ops in its place. Each gives None if it does not."""
 
