@@ -139,7 +139,7 @@ def required_parameters(primitive: core.Primitive) -> set[str]:
         elif inspect.isfunction(fn):
             listed = inspect.signature(fn).parameters.values()
             names |= {p.name for p in listed if p.default is p.empty}
-            pending += [inspect.getclosurevars(fn).nonlocals.get("abstract_eval")]
+            pending += map(inspect.getclosurevars(fn).nonlocals.get, ("abstract_eval", "base_ae"))
     return names
 
 

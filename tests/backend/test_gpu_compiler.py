@@ -82,8 +82,9 @@ class GpuCompilerTest(ConformanceTest):
             x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)
             return (x * x).astype(np.float32).sum()
 
-        args = self.half((6, 4096, 4096), None, XY), self.half((65536, 4096), XY)
-        each = 6 * 2 * 4096**2 * 7 // 8
+        args = self.half((6, 2048, 2048), None, XY), self.half((65536, 2048), XY)
+        # At twice the width, to keep the gathered weights is worth just about their memory.
+        each = 6 * 2 * 2048**2 * 7 // 8
         found = self.assertAsPredicted(jax.grad(loss), *args)
         self.assertEqual(found, {"all-gather": each, "reduce-scatter": each})
 

@@ -9,6 +9,7 @@ from jax._src import config, pjit
 from jax.experimental.layout import Layout
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
+from sharding_rules import shardable
 from sharding_rules.testing import ConformanceTest, assert_same_values
 from tests.fuzz import schedules
 from tests.helpers import XY, MeshTest, abstract, collectives, floats, ints, make_mesh
@@ -188,7 +189,8 @@ class FlagTest(MeshTest):
     @absltest.skipUnless(hasattr(config, "jax_partitioning"), "needs jax 0.12")
     def test_under_jax_partitioning(self):
         def fn(x, key):
-            return jax.random.bits(key, x.shape) + x, lax.cumsum(x, 1), x[:, 1:]
+            ranked = shardable("m n -> m n", whole="n")(jnp.sort)(x)
+            return jax.random.bits(key, x.shape) + x, lax.cumsum(x, 1), x[:, 1:], ranked
 
         args = ints(9, 8, 16).astype(np.uint32), jax.random.key(0)
         with jax.set_mesh(None):

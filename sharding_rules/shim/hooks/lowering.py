@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh
 
-from sharding_rules import avals, pipeline, private
+from sharding_rules import avals, pipeline, private, registry
 from sharding_rules.backend import auto_arguments, lowering
 from sharding_rules.inference import op_types
 from sharding_rules.ir.rule import RuleError
@@ -65,8 +65,9 @@ def partition(
 ) -> Any:
     """Hooks the partitioner behind `jax_partitioning`, which assumes the types that stock accepts.
 
-    An op that stock would refuse passes through it, to be lowered by its strategy.
+    An op of ours, or one that stock would refuse, passes through it to be lowered as usual.
     """
-    if not op_types.is_refused(primitive, avals.of_equation(eqn)[0], eqn.params):
+    is_ours = type(primitive) is registry.OwnPrimitive
+    if not is_ours and not op_types.is_refused(primitive, avals.of_equation(eqn)[0], eqn.params):
         return stock(cache, primitive, mesh, eqn, args)
     return primitive.bind(*args, **primitive.get_bind_params(eqn.params))
