@@ -81,12 +81,20 @@ def check(program):
         with jax.set_mesh(program.mesh):
             placed = programs.place(program.args, program.specs, program.mesh)
             actual = _doubles(jax.jit(program.fn)(*placed))
-    for got, want, error in zip(actual, exact, errors, strict=True):
+    for index, (got, want, error) in enumerate(zip(actual, exact, errors, strict=True)):
         off = _distance(got, want)
+        if off > TOLERANCE * error and math.isinf(off) and _overflows_op_by_op(program, index):
+            return "skip: overflows on one device"
         assert off <= TOLERANCE * error, f"off by {off:.3g}, and one device by {error:.3g}"
     if not any(map(math.isfinite, errors)):
         return "skip: overflows on one device"
     return "right, against float64"
+
+
+def _overflows_op_by_op(program, index):
+    """Under `jit`, XLA may cancel a large factor against its inverse before either is applied."""
+    with programs.under(program.flags), sharding_rules.mode("off"):
+        return not np.isfinite(_doubles(program.fn(*map(jnp.asarray, program.args)))[index]).all()
 
 
 def _reference(program):
