@@ -127,10 +127,9 @@ def with_sharding(aval: core.ShapedArray, sharding: Sharding) -> str:
         axes = joined(axes)
         return axes[0] if len(axes) == 1 else f"({','.join(axes)})"
 
-    tilings = sharding.tilings or (None,) * aval.ndim
     dims = (
         f"{size}{'~' if tiling else '@'}{names(axes)}" if axes else str(size)
-        for size, axes, tiling in zip(aval.shape, sharding.spec, tilings, strict=True)
+        for size, (axes, tiling) in zip(aval.shape, sharding.dims(), strict=True)
     )
     combine = "sum" if sharding.combine == "owner" else sharding.combine
     partial = f"{{{combine}:{names(sharding.partial)}}}" if sharding.partial else ""

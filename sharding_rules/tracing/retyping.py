@@ -139,8 +139,8 @@ def _settled(
         carry = [reshards.match(x, aval, Why.CARRY) for x, aval in zip(carry, widest, strict=True)]
 
 
-def _like(own: Types, given: Types) -> tuple[Aval, ...]:
-    """The types `own`, with the shardings of those `given`."""
+def sharded_like(own: Types, given: Types) -> tuple[Aval, ...]:
+    """Returns the types `own`, with the shardings of those `given`."""
     return tuple(
         a.update(sharding=b.sharding) if avals.differ_in_sharding(a, b) else a  # type: ignore[attr-defined]
         for a, b in zip(own, given, strict=True)
@@ -153,7 +153,7 @@ def _inputs(jaxpr: ClosedJaxpr) -> tuple[Aval, ...]:
 
 def _taking(jaxpr: ClosedJaxpr, types: Types) -> ClosedJaxpr:
     """`jaxpr` for arguments that are sharded as `types` are."""
-    wanted = _like(_inputs(jaxpr), types)
+    wanted = sharded_like(_inputs(jaxpr), types)
     return jaxpr if wanted == _inputs(jaxpr) else _retraced(jaxpr, wanted)
 
 
@@ -251,7 +251,7 @@ def _call_params(params: Params, types: Types) -> Params:
     results = [var.aval for var in private.opened(body).outvars]
 
     def rule(jaxpr: core.Jaxpr, consts: Value, inputs: Types, outputs: Types) -> tuple[Any, Any]:
-        traced = _traced(jaxpr, consts, _like(_inputs(jaxpr), inputs), outputs, Why.RESULT)
+        traced = _traced(jaxpr, consts, sharded_like(_inputs(jaxpr), inputs), outputs, Why.RESULT)
         return private.opened(traced), traced.consts
 
     def jvp(*zeros: bool) -> tuple[Any, ...]:

@@ -23,14 +23,10 @@ def check_types(stock: Fn, name: str, *args: Tree) -> None:
     *_, first, second = args
     if first.tree != second.tree or not any(map(avals.differ_in_sharding, first, second)):
         return stock(name, *args)
-    alike = [
-        b.update(sharding=a.sharding) if avals.differ_in_sharding(a, b) else b
-        for a, b in zip(first, second, strict=True)
-    ]
     try:
         stock(name, *args)
     except TypeError:
-        stock(name, *args[:-1], second.update(alike))
+        stock(name, *args[:-1], second.update(retyping.sharded_like(second, first)))
         _waived.set(name)
 
 
