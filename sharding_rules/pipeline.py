@@ -49,7 +49,8 @@ class Program:
                 eqn = self.reading.origins[number].eqn
                 assert eqn
                 params[number] = {name: _replaced(value, new) for name, value in eqn.params.items()}
-        if self.schedule.is_typed and not self.schedule.reshards and not params:
+        is_changed = self.schedule.reshards or params or self.reading.is_rewritten
+        if self.schedule.is_typed and not is_changed:
             return self.reading.top.jaxpr
         return emitter.emit(self.reading, self.schedule, params)
 

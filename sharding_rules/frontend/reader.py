@@ -98,8 +98,8 @@ class _Reader(Builder):
                 return refs[atom]
             return self.source(atom.aval, scope, atom, atom.val) if atom.aval.ndim else atom  # type: ignore[attr-defined]
 
-        eqns = flattening.unflattened(jaxpr) if self._decompose else jaxpr.eqns
-        self.out.is_decomposed |= eqns is not jaxpr.eqns
+        eqns = flattening.unflattened(jaxpr) if self._may_move else jaxpr.eqns
+        self.out.is_rewritten |= eqns is not jaxpr.eqns
         for eqn in eqns:
             if scope.call:
                 eqn = eqn.replace(source_info=private.nested_source(scope.call, eqn.source_info))

@@ -80,6 +80,7 @@ class Reading:
         literals: The operands that are literals.
         constants: What stands for each constant: its atom, or its value.
         is_decomposed: Whether some ops were read as the simpler ones that they are made of.
+        is_rewritten: Whether it reduces some arrays in their own shape, where the jaxpr flattens.
     """
 
     mesh: AbstractMesh
@@ -90,6 +91,7 @@ class Reading:
     literals: dict[Slot, core.Literal] = dataclasses.field(default_factory=dict)
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     is_decomposed: bool = False
+    is_rewritten: bool = False
 
     def equations(self) -> Iterator[tuple[int, core.JaxprEqn]]:
         """Gives the ops that stand for an equation of their own, each with its number."""

@@ -18,7 +18,7 @@ from sharding_rules.solve.changes import Alignment, Changes, Target
 from sharding_rules.solve.objective import Objective, State, by_pairs
 
 LEAST_GAIN = 1e-3
-"""The part of the cost that a sweep through all the proposals must save, to earn another. The
+"""The part of the cost that must be saved, to earn another turn of all the proposals. The
 cost model is far less exact than that."""
 
 Change = tuple[Callable[..., Strategy], *tuple[Hashable, ...]]
@@ -68,20 +68,21 @@ class Solver:
         """Returns a state no dearer than `state`, which no proposal improves by much."""
         objective, proposals = self._objective, proposals or self.proposals
         # A proposal is tried again only once something near its variables has changed.
-        stirred, tried, time = np.zeros(len(state), np.int64), [-1] * len(proposals), 0
-        cost, before = objective.total(state), np.inf
-        while cost < (1 - LEAST_GAIN) * before:
-            before = cost
-            for index, proposal in enumerate(proposals):
-                if stirred[proposal.variables].max() <= tried[index]:
-                    continue
-                tried[index] = time = time + 1
-                if (proposed := self.proposed(state, proposal)) is None:
-                    continue
-                mixed = objective.mixture(state, proposed)
-                if (mixed != state).any() and (new_cost := objective.total(mixed)) < cost:
-                    stirred[objective.neighbours(mixed != state)] = time
-                    state, cost = mixed, new_cost
+        stirred, tried, time, gained = np.zeros(len(state), np.int64), [-1] * len(proposals), 0, 0
+        cost = before = objective.total(state)
+        while time < gained + len(proposals):
+            index, time = time % len(proposals), time + 1
+            if stirred[proposals[index].variables].max() <= tried[index]:
+                continue
+            tried[index] = time
+            if (proposed := self.proposed(state, proposals[index])) is None:
+                continue
+            mixed = objective.mixture(state, proposed)
+            if (mixed != state).any() and (new_cost := objective.total(mixed)) < cost:
+                stirred[objective.neighbours(mixed != state)] = time
+                state, cost = mixed, new_cost
+                if cost < (1 - LEAST_GAIN) * before:
+                    gained, before = time, cost
         return state
 
     def proposed(self, state: State, proposal: Proposal) -> State | None:
