@@ -87,6 +87,11 @@ def is_tagged(sharding: Param) -> bool:
     )
 
 
+def is_sharded(aval: core.ShapedArray) -> bool:
+    """Whether a type has an axis on some dim, or a tag."""
+    return any(spec_of(aval)) or is_tagged(aval.sharding)
+
+
 def tagged(spec: Spec, reduced: Iterable[str] = (), unreduced: Iterable[str] = ()) -> jax.P:
     """`spec` with those of the tags whose axes shard no dim of it."""
     used = set(sum(spec, ()))

@@ -34,7 +34,7 @@ from jax._src.mesh import get_concrete_mesh
 from jax._src.named_sharding import DuplicateSpecError
 from jax._src.numpy.lax_numpy import _repeat as repeat
 from jax._src.state.discharge import transform_array
-from jax._src.state.types import RefEffect
+from jax._src.state.types import AccumEffect, RefEffect, WriteEffect
 
 __all__ = [
     "ad", "ad_util", "api_util", "batching", "config", "conv_general_dilated_p", "core",
@@ -278,6 +278,45 @@ def bodies(eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
     return list(filter(is_jaxpr, values))
 
 
+def equations(jaxpr: ClosedJaxpr) -> Iterator[core.JaxprEqn]:
+    """Gives the ops of a jaxpr, and of all the jaxprs within it."""
+    for eqn in opened(jaxpr).eqns:
+        yield eqn
+        for body in bodies(eqn):
+            yield from equations(body)
+
+
+def retraced(fn: Fn, types: Sequence[Aval], like: ClosedJaxpr) -> ClosedJaxpr:
+    """Returns the jaxpr of `fn`, which gives a list and may take refs, to stand in for `like`."""
+    info = opened(like).debug_info.with_unknown_names()
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(linear_util.wrap_init(fn, debug_info=info), types)
+    assert not consts
+    return closed_like(like, jaxpr)
+
+
+def bind(primitive: core.Primitive, args: Sequence[Value], params: Params) -> list[Value]:
+    """Binds an op with the parameters that its equation has. Returns a list of its results."""
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def as_bound(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Enters an equation's source line, names and context, to bind it again."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def written_inputs(jaxpr: core.Jaxpr) -> set[int]:
+    """Returns the indices of the refs among a jaxpr's arguments that it writes to."""
+    inputs = (e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect))
+    return {jaxpr.invars.index(x) if x in jaxpr.invars else x for x in inputs}
+
+
 def closed_like(original: ClosedJaxpr, jaxpr: core.Jaxpr) -> ClosedJaxpr:
     """The inverse of `opened`."""
     return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
@@ -348,6 +387,28 @@ def nested_source(
     stacks = [stack for stack in (inner.traceback, call.traceback) if stack is not None]
     traceback = functools.reduce(operator.add, stacks) if stacks else None
     return source_info_util.SourceInfo(traceback, call.name_stack + inner.name_stack)
+
+
+def block_ref(mapping: Param) -> Aval:
+    """Returns the type of the ref by which a Pallas kernel sees a block."""
+    return getattr(mapping, "transformed_block_aval", None) or mapping.block_aval
+
+
+def stated_rule(
+    params: Params, mesh: Any, operands: Sequence[Aval], results: Sequence[Aval]
+) -> Any:
+    """Returns the `SdyShardingRule` of a `custom_partitioning`, which may give it by a function."""
+    if not callable(rule := params["sharding_rule"]):
+        return rule
+    with mlir.make_ir_context(), mlir.ir.Location.unknown():
+        types = (
+            [mlir.ir.RankedTensorType.get(x.shape, mlir.dtype_to_ir_type(x.dtype)) for x in side]
+            for side in map(functools.partial(map, core.physical_aval), (operands, results))
+        )
+        rule = rule(*params["static_args"], mesh, *types)
+    rule, options = rule if isinstance(rule, list | tuple) else (rule, {})
+    parse = module("custom_partitioning_sharding_rule").str_to_sdy_sharding_rule
+    return parse(rule, **options) if isinstance(rule, str) else rule
 
 
 def scan_counts(params: Params) -> tuple[int, int]:

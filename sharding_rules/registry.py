@@ -35,6 +35,10 @@ class Facts(NamedTuple):
         control: How it runs the programs among its parameters, if it does. Those of a "closed"
             op are scheduled by themselves, and those of an "opaque" one are left as they are.
         is_described: It is a call whose parameter `described` has rules for it as one op.
+        is_kernel: It runs code that XLA cannot see into, and that takes no padding. Its own typing
+            rule may state no sharding, and has then chosen none.
+        names_axes: Its author's code is given the mesh's axes, so it cannot run on sub-axes.
+        is_foreign: Nothing is known of what it costs.
         collective: The collective that it is, inside a `shard_map`.
         only_moves: Its result is its operand, and its purpose is the sharding that it states.
         places: The same for an op without a rule, which may also change the memory space.
@@ -44,6 +48,7 @@ class Facts(NamedTuple):
         by_position: XLA can make any part of its result without the rest.
         flops: For an op that does much more than read its operands, a function that takes what
             its rule takes and gives its arithmetic.
+        accessed: The same for the bytes that it reads and writes, if it may state them.
         contracts: It is a dot or a conv, whose data leads while its weight travels.
         sums_in_f32: It adds up in f32 on one device, so its partial sums must not overflow.
         adds: It adds the operands in which it is linear, and does not scale them.
@@ -58,6 +63,9 @@ class Facts(NamedTuple):
 
     control: Control | None = None
     is_described: bool = False
+    is_kernel: bool = False
+    names_axes: bool = False
+    is_foreign: bool = False
     collective: str | None = None
     only_moves: bool = False
     places: bool = False
@@ -66,6 +74,7 @@ class Facts(NamedTuple):
     passes_each: bool = False
     by_position: bool = False
     flops: Callable[..., float] | None = None
+    accessed: Callable[..., float] | None = None
     contracts: bool = False
     sums_in_f32: bool = False
     adds: bool = False

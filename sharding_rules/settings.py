@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     machine: Machine | None = None
     schedule: bool = True
     poison: bool = False
+    only_plans: bool = False
 
 
 _settings: Any = jax.make_user_context(Settings())

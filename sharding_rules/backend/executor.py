@@ -27,12 +27,14 @@ class Op(NamedTuple):
         bind: Applies it to blocks, with its parameters as keywords.
         params: Gives those parameters inside the `shard_map`, for f32 arrays if it is passed True.
         dtypes: The dtypes of its results.
+        is_kernel: Whether XLA cannot partition it, so that Auto axes must be manual too.
     """
 
     name: str
     bind: Bind
     params: Callable[[bool], Params]
     dtypes: Sequence[jnp.dtype]
+    is_kernel: bool = False
 
 
 def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array]:
@@ -57,7 +59,7 @@ def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array
 
     manual = set(map(mesh_axis, grid.sizes)) - variant.hidden
     # No Auto axis may split a dtype that XLA's own collectives would fail on.
-    if any(map(platform.mishandles, [*op.dtypes, *(x.dtype for x in operands)])):
+    if op.is_kernel or any(map(platform.mishandles, [*op.dtypes, *(x.dtype for x in operands)])):
         manual.update(jax.sharding.get_abstract_mesh().auto_axes)
     return positions.on_devices(on_device, operands, specs[:count], specs[count:], manual)
 

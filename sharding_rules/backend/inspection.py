@@ -6,21 +6,14 @@ from collections.abc import Iterable, Iterator
 import jax
 import numpy as np
 
-from sharding_rules import avals, keys, private, registry
-from sharding_rules.inference import op_types
+from sharding_rules import keys, private, registry
 from sharding_rules.private import ClosedJaxpr, Param, core
-
-
-def _equations(jaxpr: ClosedJaxpr) -> Iterator[core.JaxprEqn]:
-    for eqn in private.opened(jaxpr).eqns:
-        yield eqn
-        for body in private.bodies(eqn):
-            yield from _equations(body)
 
 
 def is_opaque(jaxpr: ClosedJaxpr) -> bool:
     """Whether it has an op that XLA may refuse to partition, as it does a TPU kernel."""
-    return any(registry.lookup(eqn.primitive) is None for eqn in _equations(jaxpr))
+    entries = (registry.lookup(eqn.primitive) for eqn in private.equations(jaxpr))
+    return any(entry is None or entry.name == "pallas_call" for entry in entries)
 
 
 class Fingerprint:
@@ -76,22 +69,9 @@ def _jaxpr_parts(jaxpr: core.Jaxpr) -> Iterator[object]:
     yield atoms(jaxpr.outvars)
 
 
-def flops(jaxpr: ClosedJaxpr) -> float:
-    """Returns its arithmetic, with at least one operation for each element that an op gives."""
-    total = 0.0
-    for eqn in private.opened(jaxpr).eqns:
-        operands, results = avals.of_equation(eqn)
-        if registry.facts_of(eqn.primitive).control:
-            total += eqn.params.get("length", 1) * sum(map(flops, private.bodies(eqn)))
-        else:
-            work = op_types.work_of(eqn.primitive, operands, results, eqn.params)
-            total += max([work.flops, *(getattr(result, "size", 0) for result in results)])
-    return total
-
-
 def has_whole_tiles(jaxpr: ClosedJaxpr) -> bool:
     """Whether its Pallas kernels' tiles divide their arrays. A grid may leave out the rest."""
-    grids = filter(None, (eqn.params.get("grid_mapping") for eqn in _equations(jaxpr)))
+    grids = filter(None, (eqn.params.get("grid_mapping") for eqn in private.equations(jaxpr)))
     return not any(
         size % getattr(tile, "block_size", 1)
         for grid in grids

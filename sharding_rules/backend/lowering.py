@@ -41,7 +41,10 @@ def lower_typed(
                 strategy, ctx
             )
             may_fail = may_fail or _is_mishandled(strategy, primitive, mesh, [*operands, *results])
-        if _is_left_to_xla(strategy, mesh, may_fail):
+        if registry.facts_of(primitive).is_kernel:
+            if _partitions_itself(strategy, mesh) and not may_fail:
+                return None
+        elif _is_left_to_xla(strategy, mesh, may_fail):
             return None
     return lower(strategy, primitive, params, ctx, args, mesh)
 
@@ -65,9 +68,11 @@ def lower(
         with private.annotated(annotations):  # the op's metadata and `compute_on`
             return primitive.bind(*operands, **changed)
 
-    op = executor.Op(
-        primitive.name, bind, functools.partial(_local_params, params), [x.dtype for x in after]
-    )
+    def local_params(is_wide: bool) -> Params:
+        return _local_params(params, is_wide, has_reducers=not is_kernel)
+
+    is_kernel = registry.facts_of(primitive).is_kernel
+    op = executor.Op(primitive.name, bind, local_params, [x.dtype for x in after], is_kernel)
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
@@ -136,6 +141,12 @@ def _program(
     return run
 
 
+def _partitions_itself(strategy: Strategy, mesh: AbstractMesh) -> bool:
+    """Whether to leave a kernel to its own partitioning, which alone can divide it on Auto axes."""
+    steps = (*strategy.operand_steps, *strategy.result_steps)
+    return strategy.op.rule.native and bool(mesh.auto_axes) and not (strategy.kernels or any(steps))
+
+
 def _is_left_to_xla(strategy: Strategy, mesh: AbstractMesh, may_fail: bool) -> bool:
     """Whether to hand XLA's partitioner a typed op as it is.
 
@@ -200,9 +211,11 @@ def _plain(aval: ShapedArray) -> ShapedArray:
     return private.plain_storage(aval).update(sharding=aval.sharding.update(spec=spec))
 
 
-def _local_params(params: Params, is_wide: bool) -> Params:
+def _local_params(params: Params, is_wide: bool, has_reducers: bool = True) -> Params:
     """An op's parameters for the inside of a `shard_map`, and for f32 results if it `is_wide`."""
-    local = {name: _inside(value, is_wide) for name, value in avals.unrequested(params).items()}
+    local = avals.unrequested(params)
+    if has_reducers:
+        local = {name: _inside(value, is_wide) for name, value in local.items()}
     if is_wide and "preferred_element_type" in local:
         local["preferred_element_type"] = jnp.dtype(jnp.float32)
     return local

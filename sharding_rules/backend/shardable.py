@@ -24,6 +24,7 @@ from sharding_rules.kernels import bits
 from sharding_rules.kernels.shards import Bind, Shards
 from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
+from sharding_rules.rules import arithmetic
 from sharding_rules.tracing import described, reshards
 from sharding_rules.tracing.described import Description
 from sharding_rules.tracing.reshards import Why
@@ -120,7 +121,7 @@ def _run(
         manual |= set(mesh.auto_axes if inspection.is_opaque(traced) else ())
         is_unchanged = _watching(rules, types, [result.shape for result in results])
         accepts = functools.partial(_accepts, name)
-        description = Description(name, rules, inspection.flops(traced), is_unchanged, accepts)
+        description = Description(name, rules, arithmetic.of_jaxpr(traced), is_unchanged, accepts)
         typed = functools.partial(_as_typed, strategy, manual)
         values = described.call(typed, description, operands)
         return jax.tree.unflatten(jax.tree.structure(shapes), values)

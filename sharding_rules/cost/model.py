@@ -174,4 +174,4 @@ def _work(options: Options, strategy: Strategy) -> tuple[float, float]:
             if (span := factor.kernel.region(grid.count(axes))) and not span.is_aligned:
                 flops += UNALIGNED_PASSES * counts[0]
                 touched += UNALIGNED_PASSES * counts[0] * options.operands[0].itemsize
-    return flops, touched
+    return flops, max(touched, variant.work.accessed / strategy.shards)

@@ -115,7 +115,7 @@ def of_uneven_pin(mesh: AbstractMesh, aval: core.ShapedArray, spec: Spec) -> Opt
 def of_statement(mesh: AbstractMesh, grid: Grid, aval: Aval, has_operand: bool) -> Options:
     """Returns the options of an argument, a result or a pin that may have any type's sharding."""
     dims, tensors = [parallel_dims(aval)], [tensor_on(mesh, aval)]
-    limits, rule = Limits(uneven=False, is_statement=True), Rule(dims * has_operand, dims)
+    limits, rule = Limits(False, False, is_statement=True), Rule(dims * has_operand, dims)
     return Options(grid, tensors * has_operand, tensors, Role.BOUNDARY, None, [rule], limits)
 
 
@@ -145,10 +145,9 @@ def with_rule(
     params, sides, entry = dict(key), _sides(mesh, operands, results), registry.lookup(primitive)
     assert entry and entry.rule
     typed = op_types.strategy_of(primitive, operands, results, params)
-    is_static = all(map(_is_static_array, operands + results))
-    work = op_types.work_of(primitive, operands, results, params) if is_static else Work()
-    if not all(is_placeable(aval, mesh) for aval in operands + results):
-        return Options(*sides, Role.HEAVY, typed, work=work)
+    if not all(_is_static_array(x) and hasattr(x.dtype, "itemsize") for x in operands + results):
+        return Options(*sides, Role.HEAVY, typed)
+    work = op_types.work_of(primitive, operands, results, params)
     distinct: dict[str, Rule] = {}  # variants that print alike relate the same dims the same way
     for rule in registry.variants(entry.rule, entry.name, operands, results, params):
         distinct.setdefault(str(rule), rule)
@@ -156,6 +155,9 @@ def with_rule(
     role = Role.BOUNDARY if entry.facts.only_moves else _role(rules[0], work)
     is_drawn = entry.facts.by_position and private.config.threefry_partitionable.value
     is_known = rules[0].combine != "compiler" or is_drawn
+    # A library's call takes empty arrays for the operands that it is not given.
+    given = (x for x in operands + results if x.size or not entry.facts.is_kernel)
+    is_free = is_free and all(is_placeable(aval, mesh) for aval in given)
     if not is_free or not is_known or params.get("reduction_order") is not None:
         return Options(*sides, role, typed, work=work)
     linear = _deferrable(rules[0], operands, results, known)
@@ -163,8 +165,10 @@ def with_rule(
     # What a user's kernel makes of padding is unknown, and random bits go by their place.
     # Padding is masked with zeros, which one dtype lacks.
     has_zero = all(blocks.has_zero(x.dtype) for x in operands)
+    is_flexible = entry.origin == "built-in" and not is_drawn and has_zero
     limits = Limits(
-        uneven=entry.origin == "built-in" and not is_drawn and has_zero,
+        uneven=is_flexible and not entry.facts.is_kernel,
+        subaxes=is_flexible and not entry.facts.names_axes,
         deferring=bool(linear),
         adds=entry.facts.adds,
         starts_at_zero=entry.facts.adds and known[0] is Known.ZERO,
@@ -184,7 +188,7 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     typed = op_types.strategy_under(
         lambda *_: rules[0], given.name, operands, results, {}, mesh, True, work
     )
-    limits = Limits(uneven=False, accepts=functools.partial(given.accepts, operands, results))
+    limits = Limits(False, False, accepts=functools.partial(given.accepts, operands, results))
     options = Options(*_sides(mesh, operands, results), Role.HEAVY, typed, rules, limits, work)
     return options if options.is_free else None
 

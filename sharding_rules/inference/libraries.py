@@ -29,19 +29,15 @@ def retyped(
     params: Params,
 ) -> Sequence[Aval]:
     """`results`, as the op's own rule typed them, with its body's shardings if they state none."""
-    if not op_types.mesh_of(operands, params) or not any(map(_is_sharded, operands)):
+    if not op_types.mesh_of(operands, params) or not any(map(avals.is_sharded, operands)):
         return results
-    if not all(type(r) is core.ShapedArray and not _is_sharded(r) for r in results):
+    if not all(type(r) is core.ShapedArray and not avals.is_sharded(r) for r in results):
         return results
     if not any(r.ndim for r in results) or (traced := body(primitive, operands, params)) is None:
         return results
     if [r.shape for r in results] != [r.shape for r in traced.out_avals]:
         return results
     return [
-        result.update(sharding=found.sharding) if _is_sharded(found) else result
+        result.update(sharding=found.sharding) if avals.is_sharded(found) else result
         for result, found in zip(results, traced.out_avals, strict=True)
     ]
-
-
-def _is_sharded(aval: core.ShapedArray) -> bool:
-    return any(avals.spec_of(aval)) or avals.is_tagged(aval.sharding)

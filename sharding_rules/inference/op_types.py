@@ -38,9 +38,19 @@ def mesh_of(types: Sequence[Aval], params: Params) -> AbstractMesh | None:
     if mesh is None and context.explicit_axes and types:
         plain = all(type(t) is core.ShapedArray and t.sharding.mesh.empty for t in types)
         mesh = context if plain and all(core.is_constant_shape(t.shape) for t in types) else None
-    if params.get("reduction_order") is not None or not (context.empty or context == mesh):
+    # A stated order of summing, and a custom partitioning without a rule, are XLA's affair.
+    if params.get("reduction_order") is not None or params.get("sharding_rule", True) is None:
         return None
-    return mesh
+    return mesh if context.empty or context == mesh else None
+
+
+def is_unstated(
+    primitive: core.Primitive, operands: Sequence[Aval], results: Sequence[Aval]
+) -> bool:
+    """Whether stock JAX has typed a kernel's results by their shapes and dtypes alone."""
+    if not registry.facts_of(primitive).is_kernel or not avals.explicit_mesh([*operands, *results]):
+        return False
+    return any(map(avals.is_sharded, operands)) and not any(map(avals.is_sharded, results))
 
 
 def needs_no_rule(primitive: core.Primitive) -> bool:
@@ -61,7 +71,9 @@ def _typed(primitive: core.Primitive, operands: Avals, key: keys.Params) -> Type
     has_tags = any(map(avals.is_tagged, (request, *(x.sharding for x in operands))))
     if request or not registry.overrides_stock(primitive):
         try:
-            return Typed(*_stock_types(primitive, operands, params), None)
+            results, effects = _stock_types(primitive, operands, params)
+            if not is_unstated(primitive, operands, results):
+                return Typed(results, effects, None)
         except Exception as error:  # JAX refuses with many classes of error
             may_lift = not request or (has_tags and not registry.facts_of(primitive).only_moves)
             if not may_lift or not _is_refusal(error, rule):
@@ -138,7 +150,12 @@ def unsharded_types(
         auto = mesh  # layouts in types go with Explicit axes alone
     with jax.sharding.use_abstract_mesh(auto):
         plain = tuple(avals.with_spec(x, auto, jax.P()) for x in operands)
-        return _stock_types(primitive, plain, avals.unrequested(params))
+        params = avals.unrequested(params)
+        if "out_avals" in params:  # a Pallas call's, which may have been copied from an operand
+            params["out_avals"] = tuple(
+                avals.with_spec(x, auto, jax.P()) for x in params["out_avals"]
+            )
+        return _stock_types(primitive, plain, params)
 
 
 def _replicated(*operands: core.ShapedArray, results: Avals, **_: object) -> Rule:
@@ -153,7 +170,9 @@ def work_of(
     facts = registry.facts_of(primitive)
     flops = facts.flops(*operands, results=results, **params) if facts.flops else 0
     is_narrow = facts.sums_in_f32 and bits.may_overflow(results[0])
-    return Work(flops, facts.contracts and flops > 0, bits.widening(results[0]) if is_narrow else 1)
+    widening = bits.widening(results[0]) if is_narrow else 1
+    accessed = facts.accessed(*operands, results=results, **params) if facts.accessed else 0
+    return Work(flops, facts.contracts and flops > 0, widening, accessed)
 
 
 def _plan(

@@ -7,6 +7,7 @@ shard of the input, or nothing divides.
 """
 
 from sharding_rules.ir.mesh import Axes, Spec, agree, placed, rehomed, with_dim
+from sharding_rules.ir.resharding import ALL_REDUCE
 from sharding_rules.ir.rule import Factor, Kind
 from sharding_rules.ir.variant import Assignment, Constraints, Variant
 
@@ -34,6 +35,9 @@ class ResultTypes:
         """The results' specs, if the op leaves them sharded as in `computed`."""
         grid, specs = self._problem.grid, []
         for index, tensor in enumerate(self._problem.results):
+            if (like := self._problem.rule.like.get(index)) is not None:
+                specs.append(self._problem.operands[like].sharding.spec)
+                continue
             shape, spec = tensor.shape, self._settled[index]
             waiting = list(self._waiting[index])
             for axis, dim in placed(computed[index]) if waiting else ():
@@ -77,11 +81,16 @@ def _agree(claim: tuple[Factor, Axes], other: tuple[Factor, Axes]) -> bool:
 def _is_reduced(variant: Variant, axis: str) -> bool:
     """Whether every operand that carries `axis` has it on a dim that the op sums away."""
     return all(
-        any(f.kind is Kind.REDUCTION and not f.kernel for f in tensor.dims[dim])
+        any(map(_is_summed, tensor.dims[dim]))
         for tensor in variant.operands
         for dim, axes in enumerate(tensor.sharding.spec)
         if axis in axes
     )
+
+
+def _is_summed(factor: Factor) -> bool:
+    kernel = factor.kernel
+    return kernel.collective == ALL_REDUCE if kernel else factor.kind is Kind.REDUCTION
 
 
 def _largest_shard(variant: Variant, axis: str) -> int:

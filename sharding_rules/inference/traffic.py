@@ -81,10 +81,11 @@ class TypedStrategies:
         typed = self._types.specs(computed) if self._types else list(stated)
         steps = [
             resharding.with_reduction(
-                variant.grid, tensor.shape, source, target, partial, tensor.sharding.partial, is_sum
+                variant.grid, tensor.shape, computed[index], typed[index],
+                partial + variant.unreduced(index, assignment), tensor.sharding.partial, is_sum,
             )
-            for tensor, source, target in zip(variant.results, computed, typed, strict=True)
-        ]
+            for index, tensor in enumerate(variant.results)
+        ]  # fmt: skip
         return computed, typed, [resharding.widened(each, variant.work.widening) for each in steps]
 
 

@@ -50,8 +50,10 @@ def strategy(
         found.append(_sharding(grid, tensor, index, assignment, tilings, partial, "sum"))
     partial = [axis for axis in passing + summed if axis not in inside]
     kept = {factor: axes for factor, axes in assignment.items() if factor not in reduced}
-    combine = variant.rule.combine if reduced and partial else "sum"
-    found += [_sharding(grid, t, None, kept, tilings, partial, combine) for t in variant.results]
+    for index, tensor in enumerate(variant.results):
+        own = variant.unreduced(index, assignment)
+        combine = variant.rule.combine if own or (reduced and partial) else "sum"
+        found.append(_sharding(grid, tensor, None, kept, tilings, [*partial, *own], combine))
     inner = [sharding for sharding in found if sharding]
     if len(inner) < len(found):
         return None

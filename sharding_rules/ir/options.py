@@ -28,8 +28,8 @@ class Limits(NamedTuple):
     """What an op's dtypes and primitive allow or rule out, which its rule does not say.
 
     Attributes:
-        uneven: Whether it can run on shards that no type states: uneven ones, whose padding must
-            be harmless, and those of a sub-axis.
+        uneven: Whether it can run on uneven shards, whose padding must be harmless.
+        subaxes: Whether it can run on the shards of a sub-axis, which no type states either.
         deferring: Whether partial sums may pass through the operands in which it is linear.
         adds: Whether it adds those operands, and does not scale them.
         starts_at_zero: Whether the array that it adds a reduction to, as a scatter does, is zero.
@@ -39,6 +39,7 @@ class Limits(NamedTuple):
     """
 
     uneven: bool = True
+    subaxes: bool = True
     deferring: bool = False
     adds: bool = False
     starts_at_zero: bool = False
@@ -151,7 +152,9 @@ class Options:
         limits = self.limits
         if limits.pinned and choice.spec != Sharding.of(self.grid, limits.pinned).spec:
             return False
-        if not limits.uneven and (choice.tilings or any(map(has_subaxes, choice.spec))):
+        if choice.tilings and not limits.uneven:
+            return False
+        if not limits.subaxes and any(map(has_subaxes, choice.spec)):
             return False
         return limits.deferring or not choice.partial
 
@@ -184,11 +187,14 @@ Spot = tuple[int, int, int]
 
 
 def _spot(variant: Variant, factor: Factor) -> tuple[Spot, int]:
-    """The last place that holds `factor`, and its size there. An operand sizes a reduction."""
+    """The last place that holds `factor`, and its size there. An operand sizes a reduction.
+
+    A partial result does not count, since in another variant it may lack the factor.
+    """
     tensors = variant.operands if factor.kind is Kind.REDUCTION else variant.tensors
     for slot, tensor in reversed(list(enumerate(tensors))):
         for dim, factors in enumerate(tensor.dims):
-            if factor in factors:
+            if factor in factors and slot - len(variant.operands) not in variant.rule.partial:
                 size = tensor.shape[dim] if len(factors) == 1 else factor.size or 1
                 return (slot, dim, factors.index(factor)), size
     return (len(variant.operands), 0, 0), 1

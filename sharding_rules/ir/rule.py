@@ -44,7 +44,8 @@ class Kernel:
     Attributes:
         name: The method, as reports show it.
         rows: From a number of shards to the slices along this factor that a device receives,
-            of each operand and then each result; or to None if it cannot split that way.
+            of each operand and then each result; or to None if it cannot split that way. An array
+            that lacks the factor counts in blocks.
         collective: How those slices travel.
         region: From a number of shards to the span of those slices, if there is one. Another op
             that fetches the same span of the same array shares them.
@@ -128,6 +129,9 @@ class Rule:
             move and no kernel is needed.
         linear: Sets of operands in which the op is linear, such as `[(0, 1)]` for a sum and
             `[(0,), (1,)]` for a product. Partial sums can pass through one such set.
+        partial: The results that are combined over the sharded factors that they lack, as the
+            gradient of a broadcast operand is summed.
+        like: For some results, the operand whose sharding their type takes.
     """
 
     operands: Sequence[Sequence[Dim]]
@@ -138,6 +142,8 @@ class Rule:
     successors: Mapping[Factor, Factor] = dataclasses.field(default_factory=dict)
     native: bool = False
     linear: Sequence[Sequence[int]] = ()
+    partial: Sequence[int] = ()
+    like: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         def require(condition: object, field: str, expected: str) -> None:
@@ -157,6 +163,12 @@ class Rule:
         require(self.native in (True, False), "native", "True or False")
         is_linear = _is_list(self.linear, lambda g: _is_list(g, lambda i: _is_index(i, count)))
         require(is_linear, "linear", f"a list of tuples of indices of its {count} operands")
+        are_results = _is_list(self.partial, lambda i: _is_index(i, len(self.results)))
+        require(are_results, "partial", "a list of indices of its results")
+        are_pairs = isinstance(self.like, Mapping) and all(
+            _is_index(r, len(self.results)) and _is_index(i, count) for r, i in self.like.items()
+        )
+        require(are_pairs, "like", "a mapping from indices of its results to those of operands")
         if self.local is None and any(f.kind is Kind.KERNEL or f.kernel for f in factors):
             raise RuleError(
                 "A Rule with a kernel factor needs a `local` program that exchanges what crosses "

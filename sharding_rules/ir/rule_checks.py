@@ -36,7 +36,7 @@ def check_fit(rule: Rule, name: str, operands: Sequence[Shape], results: Sequenc
     for index, dims in enumerate(rule.results):
         held = {factor for dim in dims for factor in factors_of(dim)}
         for factor, (_, source) in seen.items():
-            if factor.kind is Kind.PARALLEL and factor not in held:
+            if factor.kind is Kind.PARALLEL and factor not in held and index not in rule.partial:
                 raise RuleError(
                     f"The rule for {name} makes {source} parallel, but result {index} lacks "
                     "its factor. Make it a reduction, or whole."

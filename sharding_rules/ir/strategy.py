@@ -155,8 +155,10 @@ def kernel_use(
     axes = grid.splitting(axes)
     for index, (tensor, spec, count) in enumerate(zip(variant.tensors, specs, rows, strict=False)):
         transfer = Transfer(kernel.collective, axes, 0)
-        if count and tensor.size:
-            dim = tensor.dims.index((factor,))
+        dim = next((d for d, factors in enumerate(tensor.dims) if factor in factors), None)
+        if dim is None:
+            transfer = transfer._replace(bytes=count * tensor.nbytes / grid.shards(spec))
+        elif count and tensor.size:
             across = grid.shards(spec) // grid.count(spec[dim])
             transfer = transfer._replace(bytes=count * (tensor.nbytes / tensor.shape[dim] / across))
             if kernel.region and index < len(variant.operands):

@@ -67,11 +67,13 @@ class Work(NamedTuple):
         flops: Its arithmetic on all devices together, if that is much more than reading operands.
         is_contraction: Whether it is a dot or a conv, whose data leads while its weight travels.
         widening: How many times wider than its results its partial sums are.
+        accessed: The bytes that a kernel says it reads and writes, on all devices together.
     """
 
     flops: float = 0
     is_contraction: bool = False
     widening: float = 1
+    accessed: float = 0
 
 
 class Constraints:
@@ -176,6 +178,16 @@ class Variant:
             if factor.kind is Kind.REDUCTION and not self.holders.get(factor, 0) >> index & 1
         )
         return sum(found, ()) if index in self.linear else ()
+
+    def unreduced(self, index: int, assignment: Assignment) -> Axes:
+        """Returns the axes along which result `index` alone is partial, as its rule allows."""
+        if index not in self.rule.partial:
+            return ()
+        held = sum(self.results[index].dims, ())
+        lacked = (
+            a for f, a in assignment.items() if f.kind is not Kind.REDUCTION and f not in held
+        )
+        return sum(lacked, ())
 
     def preference(self, tensor: Tensor) -> Assignment:
         """Returns the assignment under which `tensor` need not move, on the usable axes alone."""

@@ -96,7 +96,7 @@ def _add_up(collective: Callable[[Array], Array], x: Array, combine: Combine) ->
         return bits.on_parts(collective, x)
     # On a CPU, XLA aborts on a bf16 reduction where some mesh axes are still Auto.
     aborts = platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes
-    if platform.mishandles(x.dtype) or (aborts and x.dtype.itemsize < 4):
+    if platform.mishandles(x.dtype) or bits.may_overflow(x) or (aborts and x.dtype.itemsize < 4):
         return collective(x.astype(jnp.float32)).astype(x.dtype)
     return collective(x)
 

@@ -65,7 +65,8 @@ def resolving() -> Iterator[None]:
     """The plugin is on in this thread, in the mode "resolve" and without warnings of traffic."""
     machine = settings.current().machine or settings.from_environment().machine
     with switch.in_this_thread(), settings.mode("resolve", warn_bytes=math.inf, machine=machine):
-        yield
+        with settings.Override(only_plans=True):
+            yield
 
 
 def _mesh_context(arguments: Tree) -> contextlib.AbstractContextManager[Any]:

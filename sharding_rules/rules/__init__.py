@@ -1,6 +1,7 @@
 """The built-in rules, one file a family. Importing them enters them in the registry."""
 
-from sharding_rules.rules import (
+from sharding_rules.rules import (  # noqa: F401
+    attention,
     contraction,
     conv,
     edges,
@@ -9,25 +10,11 @@ from sharding_rules.rules import (
     indexing,
     linalg,
     order,
+    pallas,
+    partitioned,
     random,
     reduction,
     reshape,
     slicing,
     window,
 )
-
-__all__ = [
-    "contraction",
-    "conv",
-    "edges",
-    "elementwise",
-    "exempt",
-    "indexing",
-    "linalg",
-    "order",
-    "random",
-    "reduction",
-    "reshape",
-    "slicing",
-    "window",
-]

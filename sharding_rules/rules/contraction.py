@@ -8,7 +8,7 @@ from functools import partial
 from jax import lax
 from jax.core import ShapedArray
 
-from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
+from sharding_rules.ir.rule import Dim, Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Param
@@ -51,6 +51,32 @@ def extended_dot(
             left[a] = right[b] = whole()
     others = [whole_dims(x.ndim) for x in extras]
     return Rule([left, right, *others], [result], combine="compiler", leader=0)
+
+
+_MATMUL = ((2,), (2,)), ((0,), (0,))
+
+
+def _scaled_flops(*operands: ShapedArray, **params: Param) -> float:
+    return _flops(*operands, **{"dimension_numbers": _MATMUL, **params})
+
+
+_SCALED = {**_DOT, "flops": _scaled_flops, "is_kernel": True}
+
+
+@register(built_in("scaled_dot scaled_matmul scaled_matmul_wrapper", **_SCALED))
+def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_: object) -> Rule:
+    """As a dot. A contracted dim is divided between the blocks that share a scale."""
+    lhs, rhs = operands[:2]
+    left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs), dimension_numbers)
+    dims: list[list[Dim]] = [[*left], [*right], [*left], [*right]]
+    for pair in zip(*dimension_numbers[0], strict=True):
+        sizes = [x.shape[dim] for x, dim in zip(operands, pair * 2, strict=True)]
+        # One scale may serve the whole dim. JAX wants at least two elements for each.
+        count = math.gcd(sizes[0], sizes[0] // 2, *(size for size in sizes if size > 1)) or 1
+        blocks = Factor(Kind.REDUCTION, count)
+        for own, dim, size in zip(dims, pair * 2, sizes, strict=True):
+            own[dim] = (blocks, whole(size // count)) if size > 1 else whole()
+    return Rule(dims, [result], leader=0, native=True)
 
 
 @register(built_in("ragged_dot_general", **_DOT))

@@ -76,19 +76,11 @@ register(
     NoRule("It is half of a TPU's asynchronous write, whose future no strategy can hold."),
 )
 
-_FOREIGN = """
-    call_exported custom_partitioning debug_callback debug_print ffi_call inspect_sharding
-    io_callback pure_callback
-"""
 register(
-    built_in(_FOREIGN),
+    built_in("call_exported cudnn_fusion ffi_call io_callback pure_callback", is_foreign=True),
     NoRule("It runs code that only its author can describe; `shardable` takes that description."),
 )
-
-_LIBRARY_CALLS = """
-    cudnn_fusion dot_product_attention_bwd dot_product_attention_bwd_wrapper
-    dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
-    dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd
-    dot_product_attention_fwd_wrapper scaled_dot scaled_matmul scaled_matmul_wrapper
-"""
-register(built_in(_LIBRARY_CALLS), NoRule("It is a GPU library call with partitioning of its own."))
+register(
+    built_in("debug_callback debug_print inspect_sharding"),
+    NoRule("It shows its operands to the host, as they are typed."),
+)

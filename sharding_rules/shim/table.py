@@ -6,11 +6,13 @@ from typing import NamedTuple
 from sharding_rules.private import Fn
 from sharding_rules.shim import patching
 from sharding_rules.shim.hooks import (
+    attention,
     autodiff,
     batching,
     binding,
     constraints,
     control_flow,
+    kernels,
     lowering,
     numpy_api,
     refs,
@@ -68,6 +70,8 @@ HOOKS = (
     # One op: its type, its review, its closure under transforms, and its lowering.
     Hook("core:Primitive.abstract_eval", "self *args **params",
          binding.AbstractEval, how=patching.replace),
+    Hook("hijax:HiPrimitive.abstract_eval", "self *arg_avals **params",  # pallas_call's class
+         binding.AbstractEval, before=(0, 11, 2), how=patching.replace),
     Hook("core:Primitive.bind_with_trace", "self trace args avals params",
          binding.around, how=patching.replace),
     Hook("interpreters.mlir:_uncached_lowering",
@@ -133,6 +137,15 @@ HOOKS = (
     Hook("pjit:with_sharding_constraint", "x shardings", constraints.constrain),
     Hook("core:ShapeDtypeStruct.__eq__", "self other", structs.equal),
 
+    # Pallas, and cuDNN where there is none.
+    Hook("pallas.core:get_grid_mapping", "grid_spec in_avals in_tree in_origins out_avals ...",
+         kernels.grid_mapping),
+    Hook("pallas.pallas_call:_trace_kernel_to_jaxpr", "fun debug_info grid_mapping ...",
+         kernels.trace_kernel),
+    Hook("pallas.pallas_call:_pallas_call_batching_rule", "axis_data args dims ...", kernels.batch),
+    Hook("cudnn.fused_attention_stablehlo:check_cudnn_version", "...", kernels.cudnn_version),
+    Hook("cudnn.fused_attention_stablehlo:check_compute_capability", "...", kernels.capability),
+
     # Refs.
     Hook("state.indexing:NDIndexer.transform_type", "self x", refs.view_type),
     Hook("state.types:ReshapeTransform.transform_type", "self x", refs.view_type),
@@ -166,7 +179,10 @@ HOOKS = (
     Hook("numpy.hijax:nonzero", "a * size ...",
          Whole(a=lambda call: call["axes"] or range(call["a"].ndim))),
     Hook("array:ArrayImpl._value", "self", numpy_api.host_value),
-    Hook("nn.functions:dot_product_attention", "query key ...", numpy_api.attention),
+    Hook("nn.functions:dot_product_attention", "query key ...", attention.typed_as_query),
+    Hook("nn.functions:_dot_product_attention_xla",
+         "query key value bias mask is_causal scale q_seqlen kv_seqlen local_window_size "
+         "return_residual", attention.windowed),
     Hook("nn.functions:_one_hot", "x num_classes * dtype axis out_sharding", numpy_api.one_hot,
          since=(0, 11)),
 

@@ -23,7 +23,6 @@ from sharding_rules.private import (
     Value,
     core,
     linear_util,
-    source_info_util,
     util,
 )
 from sharding_rules.tracing import pins, reshards
@@ -194,20 +193,14 @@ def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
-        args, source = list(map(read, eqn.invars)), eqn.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+        args = list(map(read, eqn.invars))
+        with private.as_bound(eqn):
             if any(map(avals.differ_in_sharding, _types(args), avals.of_equation(eqn)[0])):
                 results = _on_new_types(eqn, args, any(id(v) in pinned for v in eqn.outvars))
             else:
-                results = _bind(eqn.primitive, args, eqn.params)
+                results = private.bind(eqn.primitive, args, eqn.params)
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def _bind(primitive: core.Primitive, args: Sequence[Value], params: Params) -> list[Value]:
-    results = primitive.bind(*args, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
 
 
 def _on_new_types(eqn: core.JaxprEqn, args: list[Value], is_pinned: bool) -> list[Value]:
@@ -216,16 +209,18 @@ def _on_new_types(eqn: core.JaxprEqn, args: list[Value], is_pinned: bool) -> lis
     if facts.control in LOOPS_AND_CONDS:
         return LOOPS_AND_CONDS[facts.control](primitive, args, params)
     if facts.control in ("call", "remat") and not private.states_placement(params):
-        return _bind(primitive, args, _call_params(params, _types(args)))
+        return private.bind(primitive, args, _call_params(params, _types(args)))
     if registry.rule_of(primitive):
         if is_pinned or not _is_outgrown(eqn, _types(args)):
-            return _bind(primitive, args, params)
-        return args if facts.only_moves else _bind(primitive, args, avals.unrequested(params))
+            return private.bind(primitive, args, params)
+        return (
+            args if facts.only_moves else private.bind(primitive, args, avals.unrequested(params))
+        )
     types, results = avals.of_equation(eqn)
     holds_types = facts.control or any(core.jaxprs_in_params(params))
     if holds_types or not all(type(result) is core.ShapedArray for result in results):
         args = [reshards.match(x, aval, Why.TRACED) for x, aval in zip(args, types, strict=True)]
-    return _bind(primitive, args, params)
+    return private.bind(primitive, args, params)
 
 
 def _is_outgrown(eqn: core.JaxprEqn, types: Types) -> bool:

@@ -60,11 +60,14 @@ def _evaluate(primitive: core.Primitive, stock: Fn, /, *operands: Value, **param
             if op_types.needs_no_rule(primitive) or not op_types.mesh_of(operands, params):
                 raise
         else:
-            if registry.lookup(primitive):
+            if (entry := registry.lookup(primitive)) and not entry.facts.is_kernel:
                 return results, effects
             listed = results if primitive.multiple_results else [results]
-            results = libraries.retyped(primitive, operands, listed, params)
-            return (results if primitive.multiple_results else results[0]), effects
+            if not entry:
+                listed = libraries.retyped(primitive, operands, listed, params)
+            elif op_types.mesh_of(operands, params):
+                listed = op_types.typed(primitive, operands, params).results
+            return (listed if primitive.multiple_results else listed[0]), effects
     elif not op_types.mesh_of(operands, params):
         return stock(*operands, **params)
     results, effects, _ = op_types.typed(primitive, operands, params)

@@ -160,19 +160,6 @@ def cumulative(
     return stock(name, reduction, a, axis, *args, **kwargs)
 
 
-def attention(stock: Fn, query: Value, key: Value, *args: Tree, **kwargs: Param) -> Value:
-    """Hooks `dot_product_attention`, which stock refuses if shards of queries share a key head.
-
-    No type can then hold the heads' axes inside it. We give the result the query's sharding.
-    """
-    result, aval = stock(query, key, *args, **kwargs), avals.type_of(query)
-    if aval is None or min(aval.ndim, np.ndim(key)) < 2:
-        return result
-    if np.shape(key)[-2] % avals.shard_count(aval, -2) == 0:
-        return result
-    return jax.tree.map(lambda x: reshards.match(x, aval, Why.RESULT), result)
-
-
 def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
     """Hooks `Array._value`, where jax 0.10 cannot assemble an empty array from its shards."""
     if array.size or array.is_deleted() or avals.type_of(array) is None:

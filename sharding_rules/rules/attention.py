@@ -1,0 +1,207 @@
+"""cuDNN's fused attention."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from jax.core import ShapedArray
+
+from sharding_rules import avals
+from sharding_rules.ir import spans
+from sharding_rules.ir.rule import Dim, Factor, Kernel, Kind, Rule, whole, whole_dims
+from sharding_rules.kernels import attention as kernels
+from sharding_rules.kernels.attention import Attention
+from sharding_rules.private import Param, Params
+from sharding_rules.registry import Results, built_in, register
+
+BACKWARD = 2.5
+"""The backward call's arithmetic over the forward one's: five products, of which one is redone."""
+
+
+def _flops(passes: float, *operands: ShapedArray, results: Results, **params: Param) -> float:
+    """Two products, over the pairs of a query and a key that the mask lets through."""
+    (query, key, value), dim = operands[:3], _length_dim(params)
+    queries, keys, window = query.shape[dim], key.shape[dim], params.get("sliding_window_length")
+    if "mask_type" in params and operands[8].ndim == 4:  # the keys are in pages
+        keys *= operands[8].shape[2]
+    pairs = queries * keys
+    if _is_causal(params):
+        reach = min(window or keys, keys, queries)
+        pairs = queries * reach - reach * (reach - 1) // 2
+    rows = query.shape[0] * query.shape[3 - dim]
+    return passes * 2 * rows * pairs * (query.shape[3] + value.shape[3])
+
+
+def _length_dim(params: Params) -> int:
+    return 1 + params["layout"]  # BTNH is 0, and BNTH 1
+
+
+def _is_causal(params: Params) -> bool:
+    return (
+        params["use_causal_mask"]
+        if "use_causal_mask" in params
+        else "CAUSAL" in params["mask_type"].name
+    )
+
+
+class _Dims:
+    """The factors of an attention's arrays. Query heads are key heads, and then a group of each."""
+
+    def __init__(
+        self, query: ShapedArray, key: ShapedArray, dim: int, kinds: Sequence[Kind]
+    ) -> None:
+        heads, shared = query.shape[3 - dim], key.shape[3 - dim]
+        self._dim, self.batch, self.key_heads = dim, Factor(kinds[0]), Factor(kinds[1], shared)
+        group = Factor(kinds[1], heads // shared)
+        self.heads: Dim = (self.key_heads, group) if heads > shared else self.key_heads
+
+    def queries(self, length: Factor) -> list[Dim]:
+        return self._ordered(length, self.heads)
+
+    def keys(self, length: Factor) -> list[Dim]:
+        return self._ordered(length, self.key_heads)
+
+    def _ordered(self, length: Dim, heads: Dim) -> list[Dim]:
+        return [self.batch, *((length, heads) if self._dim == 1 else (heads, length)), whole()]
+
+
+def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
+    """Batch and heads are parallel. The length takes a ring, gathered keys, or a window's halo."""
+    (query, key, value, bias), mask = operands[:4], params["mask_type"].name
+    is_backward, dim = "is_training" not in params, _length_dim(params)
+    is_packed, is_paged = operands[6].ndim == 2, operands[8].ndim == 4
+    # Dropout, ALiBi and a `score_mod` go by an element's place in the whole array. The rows of a
+    # packed call's logsumexp go by the segments of the whole batch, and any page may be any row's.
+    is_placed = params["dropout_rate"] or mask == "ALIBI"
+    is_placed = is_placed or params.get("score_mod") or params.get("score_mod_jaxpr")
+    is_mixed = is_placed or is_packed or is_paged
+    splits_heads = not is_placed and not (is_packed and params.get("inner"))
+    dims = _Dims(
+        query,
+        key,
+        dim,
+        [Kind.WHOLE if is_mixed else Kind.PARALLEL, Kind.PARALLEL if splits_heads else Kind.WHOLE],
+    )
+    op = Attention(
+        dim, is_backward, _is_causal(params), "PADDING" in mask, params["variadic_args"][0],
+        params["sliding_window_length"],
+    )  # fmt: skip
+
+    def rule(length: Factor, shares_keys: bool, local: Param) -> Rule:
+        queries, keys = dims.queries(length), dims.keys(length if shares_keys else whole())
+        totals = [whole() if is_packed else dims.batch, dims.heads, length]
+        described: list[Sequence[Dim]] = [whole_dims(x.ndim) for x in operands]
+        described[:3] = queries, keys, keys
+        if op.has_bias:
+            outer = zip(
+                bias.shape,
+                (dims.batch, dims.heads),
+                (query.shape[0], query.shape[3 - dim]),
+                strict=False,
+            )
+            described[3] = [
+                *(f if size == full else whole() for size, f, full in outer),
+                length,
+                whole(),
+            ]
+        if op.is_padded and not is_mixed:
+            described[4:6] = [dims.batch], [dims.batch]
+        if is_backward:
+            described[10:13] = totals, queries, queries
+        gives = described[: len(results)] if is_backward else [queries, totals][: len(results)]
+        like = {i: i for i in range(len(results))} if is_backward else {0: 0}
+        return Rule(
+            described, gives, local and partial(local, op, length), leader=0, native=True,
+            partial=list(range(1, len(results))) * is_backward,
+            like={i: j for i, j in like.items() if results[i].shape == operands[j].shape},
+        )  # fmt: skip
+
+    rules = [] if is_mixed else [rule(*way) for way in _ways(op, operands, results)]
+    yield from rules or [rule(whole(), False, None)]
+
+
+def _ways(
+    op: Attention, operands: Sequence[ShapedArray], results: Results
+) -> Iterator[tuple[Factor, bool, Param]]:
+    """For each way to divide the queries: its factor, whether keys have it too, and its program."""
+    key = operands[1]
+    queries, keys, heads = operands[0].shape[op.dim], key.shape[op.dim], key.shape[3 - op.dim]
+    if (op.is_causal and queries != keys) or (op.window and not op.is_causal):
+        return  # cuDNN does not say how it aligns such masks
+
+    def factor(name: str, moved: Param) -> Factor:
+        def rows(count: int) -> list[float] | None:
+            """`moved` gives the rows of each array by the query, by the key, and of their gradients."""
+            if (found := moved(count)) is None:
+                return None
+            by_query, by_key, of_query, of_key = found
+            taken = [by_query, by_key, by_key] + [0] * (len(operands) - 3)
+            if not op.is_backward:
+                return taken + [of_query] * len(results)
+            taken[10:13] = [by_query] * 3
+            return [*taken, of_query, of_key, of_key]
+
+        return Factor(Kind.KERNEL, kernel=Kernel(name, rows))
+
+    def half(count: int) -> int | None:
+        """What a causal chunk swaps, for balance; None if it cannot be halved."""
+        return (
+            None if op.is_causal and queries // count % 2 else op.is_causal * queries // count // 2
+        )
+
+    def ring(count: int) -> Param:
+        passed, swapped = keys - keys // count, half(count)
+        return (
+            None if swapped is None else (swapped, passed + swapped, swapped, 2 * passed + swapped)
+        )
+
+    def halo(count: int) -> Param:
+        rows = spans.rows(op.halo(keys, count))
+        return 0, rows, 0, 2 * rows  # gradients are summed in f32
+
+    def gathered(count: int) -> Param:
+        # Where the shards outnumber the heads, the length is sharded since the keys do not fit.
+        is_too_many = count > heads and keys >= queries and avals.shard_count(key, op.dim) > 1
+        if op.has_bias:  # which is larger than the keys anyway
+            return None if queries // count % 2 else (0, 0, 0, 0)
+        return None if is_too_many or (swapped := half(count)) is None else (swapped, 0, swapped, 0)
+
+    ways = [(factor("gathered keys", gathered), False, kernels.on_all_keys)]
+    if op.window and not op.has_bias:
+        ways = [(factor("halo", halo), True, kernels.with_halo)]
+    elif not op.has_bias:
+        is_first = avals.shard_count(key, op.dim) > 1 or avals.shard_count(operands[0], op.dim) == 1
+        ways.insert(not is_first, (factor("ring", ring), True, kernels.ring))
+    yield from ways
+
+
+def fp8_attention(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
+    """Batch and heads are parallel, and the largest magnitudes are taken over all of them."""
+    dims = _Dims(*operands[:2], _length_dim(params), [Kind.PARALLEL] * 2)
+    if dims.heads is not dims.key_heads:  # a key's gradient cannot be summed in fp8
+        dims.heads = (dims.key_heads, whole(dims.heads[1].size))  # type: ignore[index]
+    queries, keys, totals = (
+        dims.queries(whole()),
+        dims.keys(whole()),
+        [dims.batch, dims.heads, whole()],
+    )
+    if "is_training" in params:
+        taken, gives, maxima = (
+            [queries, keys, keys],
+            [queries, whole_dims(4), whole_dims(4), totals],
+            [1, 2],
+        )
+    else:
+        taken, maxima = [queries, keys, keys, queries, queries, totals], [3, 4, 5, 6]
+        gives = [queries, keys, keys, *(whole_dims(4) for _ in maxima)]
+    scales = [whole_dims(x.ndim) for x in operands[len(taken) :]]
+    like = {i: i for i in range(maxima[0])}
+    return Rule([*taken, *scales], gives[: len(results)], None, "max", 0, partial=maxima, like=like)
+
+
+for _stage, _passes in (("fwd", 1), ("bwd", BACKWARD)):
+    _facts = {"is_kernel": True, "flops": partial(_flops, _passes)}
+    _name, _fp8 = f"dot_product_attention_{_stage}", f"dot_product_attention_fp8_{_stage}"
+    # An eager call binds the inner primitive, whose packed offsets count elements.
+    register(built_in(_name, **_facts), partial(attention, inner=True))
+    register(built_in(f"{_name}_wrapper", **_facts), attention)
+    register(built_in(f"{_fp8} {_fp8}_wrapper", **_facts), fp8_attention)

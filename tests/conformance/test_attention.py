@@ -1,0 +1,281 @@
+"""Fused attention, with plain JAX standing in for cuDNN, and windows in the default one."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import P
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.sharding import AbstractMesh, AxisType
+
+import sharding_rules
+from benchmarks import cudnn_stand_in
+from sharding_rules.testing import ConformanceTest, assert_traffic
+from tests.helpers import XY, abstract, collectives, floats, make_mesh
+
+fused = partial(jax.nn.dot_product_attention, implementation="cudnn")
+causal = partial(fused, is_causal=True)
+BATCH, HEADS, LENGTH, LONG = P(XY), P("x", None, "y"), P("x", "y"), P(None, XY)
+
+
+def halves(*shape, seed=0):
+    return floats(*shape, seed=seed).astype(np.float16)
+
+
+def qkv(batch=2, length=64, heads=2, key_heads=None, keys=None):
+    shapes = (length, heads), *[(keys or length, key_heads or heads)] * 2
+    return [halves(batch, *shape, 8, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+def padded(fn, queries, keys):
+    lengths = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
+    return partial(fn, **{name: n and np.int32(n) for name, n in lengths.items()})
+
+
+def methods(fn, args, specs, mesh):
+    types = [abstract(mesh, x.shape, *s, dtype=x.dtype) for x, s in zip(args, specs, strict=True)]
+    return " ".join(row.method for row in sharding_rules.explain(fn, *types).rows)
+
+
+class FusedTest(ConformanceTest):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(cudnn_stand_in.installed())
+
+    @parameterized.named_parameters(
+        ("batch", causal, qkv(8), [BATCH] * 3),
+        ("heads", fused, qkv(heads=4), [HEADS] * 3),
+        ("operands_disagree", causal, qkv(8, heads=4), [HEADS, BATCH, LENGTH]),
+        ("shards_share_a_key_head", causal, qkv(heads=8, key_heads=2), [HEADS, P("x"), P("x")]),
+        ("one_key_head", fused, qkv(heads=4, key_heads=1), [HEADS, P("x"), P("x")]),
+        ("lengths", padded(fused, [64, 9], [5, 33]), qkv(heads=4), [HEADS] * 3),
+    )
+    def test_the_result_is_sharded_as_the_query(self, fn, args, specs):
+        self.assertConforms(fn, args, specs, specs[0])
+
+    @parameterized.named_parameters(
+        ("shared_by_the_batch", (1, 4), P(None, "y")),
+        ("shared_by_the_heads", (2, 1), P("x")),
+        ("shared_by_all", (1, 1), P()),
+    )
+    def test_the_gradient_of_a_bias_is_summed(self, shape, spec):
+        args = [*qkv(heads=4), halves(*shape, 64, 64)]
+        self.assertConforms(fused, args, [HEADS] * 3 + [spec], HEADS, transforms=["grad"])
+
+    @parameterized.named_parameters(
+        ("ring", fused, qkv(1), [LONG] * 3, "ring"),
+        ("ring_of_other_keys", fused, qkv(1, keys=128), [LONG] * 3, "ring"),
+        ("causal_ring", causal, qkv(1), [LONG] * 3, "ring"),
+        ("ring_of_grouped_heads", causal, qkv(1, heads=3, key_heads=1), [LONG] * 3, "ring"),
+        ("padded_ring", padded(fused, [64, 21, 3], [1, 30, 64]), qkv(3), [LONG] * 3, "ring"),
+        (
+            "padded_causal_ring",
+            padded(causal, [64, 21, 3], [1, 30, 64]),
+            qkv(3),
+            [LONG] * 3,
+            "ring",
+        ),
+        ("all_keys", fused, qkv(1, keys=12), [LONG, P(), P()], "gathered keys"),
+        ("all_causal_keys", causal, qkv(1), [LONG, P(), P()], "gathered keys"),
+        (
+            "all_padded_keys",
+            padded(causal, [40, 64, 1], [64, 7, 9]),
+            qkv(3),
+            [LONG, P(), P()],
+            "gathered keys",
+        ),
+        (
+            "bias",
+            causal,
+            [*qkv(1), halves(1, 2, 64, 64)],
+            [LONG] * 3 + [P(None, None, XY)],
+            "all-gather",
+        ),
+        (
+            "bias_and_window",
+            partial(causal, local_window_size=(9, 0)),
+            [*qkv(1), halves(1, 1, 64, 64)],
+            [LONG] * 3 + [P(None, None, XY)],
+            "all-gather",
+        ),
+        ("window", partial(causal, local_window_size=(4, 0)), qkv(1), [LONG] * 3, "halo"),
+        (
+            "window_over_shards",
+            partial(causal, local_window_size=(19, 0)),
+            qkv(1),
+            [LONG] * 3,
+            "halo",
+        ),
+        (
+            "padded_window",
+            padded(partial(causal, local_window_size=(4, 0)), [64, 21, 3], [64, 21, 9]),
+            qkv(3),
+            [LONG] * 3,
+            "halo",
+        ),
+        ("heads_take_the_axes", causal, qkv(1, heads=8), [LONG] * 3, "all-to-all"),
+        ("odd_shards", causal, qkv(1, 24), [LONG] * 3, "all-gather"),
+    )
+    def test_a_sharded_length(self, fn, args, specs, method):
+        with sharding_rules.mode("resolve", schedule=False):
+            self.assertIn(method, methods(fn, args, specs, self.mesh))
+            self.assertConforms(fn, args, specs, LONG, transforms=["grad"])
+
+    @parameterized.parameters((1, 2), (1, 3), (2, 3))
+    def test_a_ring_of_few_shards_with_heads_first(self, *shape):
+        fn = partial(
+            cudnn.dot_product_attention,
+            mask_type=cudnn.MaskType.CAUSAL,
+            qkv_layout="BNTH",
+            scale=0.3,
+        )
+        args, spec = [x.swapaxes(1, 2) for x in qkv(1, 24, 1)], P(None, None, XY)
+        self.assertConforms(fn, args, [spec] * 3, spec, mesh=make_mesh(shape), transforms=["grad"])
+
+    def test_a_scheduled_ring_holds_half_as_much_on_twice_the_devices(self):
+        def scratch(count):
+            x = abstract(make_mesh((1, count)), (1, 8192, 2, 64), None, "y", dtype=jnp.bfloat16)
+            gradient = jax.grad(lambda *xs: causal(*xs).astype(np.float32).var(), (0, 1, 2))
+            with jax.set_mesh(x.sharding.mesh):
+                report = sharding_rules.explain(gradient, x, x, x, compiled=True)
+            self.assertNotIn("all-gather", report.by_collective)
+            return report.compiled.scratch_memory
+
+        self.assertLess(scratch(8), 0.55 * scratch(4))
+
+    def test_dropout_goes_by_the_place_in_the_whole_array(self):
+        fn = partial(cudnn.dot_product_attention, dropout_rate=0.5, scale=0.3)
+        self.assertConforms(fn, qkv(heads=4), [HEADS] * 3, HEADS, transforms=["grad"])
+
+    def test_pages_stay_whole(self):
+        table, lengths = np.int32([3, 0, 2, 1]).reshape(2, 1, 2, 1), np.int32([5, 8])
+        args = halves(2, 8, 4, 8), halves(4, 4, 4, 8), halves(4, 4, 4, 8, seed=1)
+
+        def fn(q, k, v):
+            return cudnn.paged_attention(
+                q, k, v, lengths, lengths, table, table, mask_type=cudnn.MaskType.PADDING
+            )
+
+        self.assertConforms(fn, args, [HEADS] * 3, HEADS, transforms=[])
+
+    def test_packed_sequences_divide_only_their_heads(self):
+        lengths, offsets = np.int32([[32, 32]] * 2), np.int32([[0, 32, 64]] * 2)
+        fn = partial(
+            cudnn.dot_product_attention,
+            q_seqlen=lengths,
+            kv_seqlen=lengths,
+            q_offsets=offsets,
+            kv_offsets=offsets,
+        )
+        self.assertEqual(methods(fn, qkv(heads=4), [P(None, None, "y")] * 3, self.mesh), "")
+        self.assertIn("all-", methods(fn, qkv(heads=4), [P("x")] * 3, self.mesh))
+
+    def test_fp8_takes_its_maxima_over_all_shards(self):
+        scales = dict.fromkeys(cudnn.fp8_params_keys, np.ones((1, 1, 1, 1), np.float32))
+
+        def fn(*args):
+            q, k, v = (x.astype(jnp.float8_e4m3fn) for x in args)
+            attend = partial(cudnn.dot_product_attention, key=k, value=v, use_fp8=True, scale=0.05)
+            (output, *maxima), backward = jax.vjp(lambda q, s: attend(q, fp8_params=s), q, scales)
+            of_query, of_scales = backward((output, *maxima))
+            return (
+                output.astype(np.float32),
+                maxima,
+                of_query.astype(np.float32),
+                of_scales["amax_dK"],
+            )
+
+        args = [floats(2, 128, 4, 128, seed=seed) for seed in range(3)]
+        self.assertConforms(fn, args, [HEADS] * 3, transforms=[])
+
+    def test_beside_an_auto_axis(self):
+        mesh = make_mesh(auto="y")
+        self.assertConforms(causal, qkv(heads=4), [HEADS] * 3, mesh=mesh, transforms=["grad"])
+        self.assertConforms(
+            causal, qkv(1, heads=1), [P(None, "x")] * 3, mesh=mesh, transforms=["grad"]
+        )
+
+
+class PlanTest(ConformanceTest):
+    """These have no stand-in: a plan needs no cuDNN."""
+
+    def plan(self, fn, length, heads=32, key_heads=8):
+        mesh = AbstractMesh((64,), ("x",), (AxisType.Explicit,))
+        q, k = (
+            abstract(mesh, (1, length, n, 128), None, "x", dtype=jnp.bfloat16)
+            for n in (heads, key_heads)
+        )
+        with sharding_rules.mode("resolve", machine="h100"):
+            return sharding_rules.explain(fn, q, k, k)
+
+    def test_no_device_holds_a_million_keys(self):
+        gradient = jax.grad(lambda *xs: causal(*xs).astype(np.float32).var(), (0, 1, 2))
+        self.assertLess(self.plan(gradient, 2**20).peak_bytes, 2**20 * 8 * 128 * 2)
+
+    @parameterized.parameters(
+        (fused, 1), (causal, 1 / 2), (partial(causal, local_window_size=(1023, 0)), 1 / 64)
+    )
+    def test_the_mask_decides_the_arithmetic(self, fn, share):
+        flops = 4 * 2**32 * 32 * 128 / 64 * share
+        self.assertAlmostEqual(self.plan(fn, 2**16).flops / flops, 1, delta=0.02)
+
+    def test_a_real_trace_still_asks_for_cudnn(self):
+        self.plan(causal, 2**10)
+        with self.assertRaisesRegex((RuntimeError, NotImplementedError), "cuDNN|cuda|translation"):
+            jax.jit(causal)(*qkv())
+
+
+class WindowTest(ConformanceTest):
+    @parameterized.named_parameters(
+        ("both_sides", dict(local_window_size=(3, 2))),
+        ("causal", dict(local_window_size=5, is_causal=True)),
+        ("over_shards", dict(local_window_size=(17, 8))),
+        ("own_key_alone", dict(local_window_size=0)),
+        ("residual", dict(local_window_size=3, return_residual=True)),
+        (
+            "queries_that_see_no_key",
+            dict(
+                local_window_size=3,
+                key_value_seq_lengths=np.int32([20, 0]),
+                query_seq_lengths=np.int32([50, 64]),
+            ),
+        ),
+    )
+    def test_the_default_implementation(self, options):
+        args = [x.astype(np.float32) for x in qkv(heads=4, key_heads=2)]
+        self.assertConforms(
+            partial(jax.nn.dot_product_attention, **options), args, [LONG] * 3, LONG
+        )
+
+    def test_only_a_halo_moves(self):
+        fn = partial(jax.nn.dot_product_attention, local_window_size=(16, 8))
+        x = abstract(self.mesh, (1, 1024, 2, 16), None, XY)
+        assert_traffic(fn, x, x, x, at_most=2 * 24 * 128)
+        with jax.set_mesh(self.mesh):
+            self.assertEqual(collectives(fn, x, x, x), {"collective-permute": 2 * 24 * 128})
+
+
+class ScaledDotTest(ConformanceTest):
+    @parameterized.product(
+        fn=[
+            jax.nn.scaled_matmul,
+            lambda a, b, c, d: jax.lax.scaled_dot(
+                a,
+                b,
+                lhs_scale=c,
+                rhs_scale=d,
+                dimension_numbers=(((2,), (2,)), ((0,), (0,))),
+                preferred_element_type=np.float32,
+            ),
+        ],
+        specs=[
+            (P("x", "y"), P("x"), P("x", "y")),
+            (P(None, "x", "y"), P(None, None, "y"), P(None, "x", None)),
+        ],
+    )
+    def test_it_is_a_dot(self, fn, specs):
+        lhs, rhs = (floats(2, n, 128).astype(jnp.float8_e4m3fn) for n in (8, 4))
+        scales = [np.exp2(floats(2, n, 4).round()).astype(jnp.float8_e8m0fnu) for n in (8, 4)]
+        self.assertConforms(fn, [lhs, rhs, *scales], specs[:2] * 2, specs[2], transforms=["eager"])
