@@ -6,7 +6,8 @@ Checks for rules and traffic budgets are in `sharding_rules.testing`.
 
 from sharding_rules import rules  # noqa: F401  It fills the registry.
 from sharding_rules.backend.shardable import shardable
-from sharding_rules.cost.machine import Link, Machine
+from sharding_rules.cost.links import Link, Torus
+from sharding_rules.cost.machine import Machine
 from sharding_rules.diagnostics.policy import ShardingTypeError
 from sharding_rules.errors import (
     DoesNotFitError,
@@ -30,7 +31,7 @@ from sharding_rules.shim.switch import disable, enable, is_enabled
 
 __all__ = [  # noqa: RUF022
     # Switching.
-    "enable", "disable", "is_enabled", "mode", "Machine", "Link",
+    "enable", "disable", "is_enabled", "mode", "Machine", "Link", "Torus",
     # Choosing shardings, and seeing what moves.
     "suggest", "Suggestion", "explain", "Report", "infer", "Plan",
     # Rules of your own.

@@ -1,15 +1,18 @@
-"""The command line: `python -m sharding_rules run script.py` and `... rules`."""
+"""The command line: `python -m sharding_rules run script.py`, `... rules` and `... measure`."""
 
 import argparse
 import contextlib
 import functools
+import math
 import os
 import runpy
 import sys
 import traceback
 from collections.abc import Sequence
 
-from sharding_rules import UnsupportedJaxError, enable, pipeline
+import jax
+
+from sharding_rules import Machine, UnsupportedJaxError, enable, pipeline
 from sharding_rules.reports import catalogue, explain, tabulate, text
 from sharding_rules.reports.report import Report
 
@@ -27,14 +30,43 @@ def main(argv: Sequence[str] | None = None) -> None:
     run.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     rules = commands.add_parser("rules", help="list each primitive with its rule")
     rules.add_argument("--markdown", action="store_true", help="as the manual's page")
+    measure = commands.add_parser("measure", help="time these devices, and print their Machine")
+    measure.add_argument(
+        "axes", nargs="*", type=_axis, help="the mesh, as in data=8 model=4; by default one axis x"
+    )
+    measure.add_argument(
+        "--distributed", action="store_true", help="first call jax.distributed.initialize()"
+    )
     options = parser.parse_args(argv)
     if options.command == "run":
         _run(options.script, options.args, options.report)
+    elif options.command == "measure":
+        _measure(dict(options.axes), options.distributed)
     elif options.markdown:
         print(catalogue.markdown(), end="")
     else:
         with contextlib.suppress(BrokenPipeError):
             print(catalogue.text(), flush=True)
+
+
+def _axis(text: str) -> tuple[str, int]:
+    name, _, size = text.partition("=")
+    if not (name and size.isdecimal() and int(size)):
+        raise argparse.ArgumentTypeError(
+            f"an axis is a name and a size, as in data=8, not {text!r}"
+        )
+    return name, int(size)
+
+
+def _measure(sizes: dict[str, int], distributed: bool) -> None:
+    if distributed:
+        jax.distributed.initialize()
+    sizes = sizes or {"x": jax.device_count()}
+    if (count := math.prod(sizes.values())) > jax.device_count():
+        sys.exit(f"sharding_rules: the mesh has {count} devices, but JAX has {jax.device_count()}")
+    machine = Machine.measure(jax.make_mesh(tuple(sizes.values()), tuple(sizes)))
+    if jax.process_index() == 0:
+        print(machine)
 
 
 def _run(script: str, args: Sequence[str], report: bool) -> None:

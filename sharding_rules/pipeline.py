@@ -12,11 +12,15 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from sharding_rules import avals, private, registry, settings
 from sharding_rules.backend import emitter
 from sharding_rules.cost.devices import cost_model
-from sharding_rules.cost.schedule import Schedule
+from sharding_rules.cost.forecast import Forecast
+from sharding_rules.cost.memory import Buffer, Usage
+from sharding_rules.cost.model import CostModel, Time
+from sharding_rules.cost.schedule import Schedule, Totals
 from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend import op_options, reader
 from sharding_rules.frontend.structure import Reading
-from sharding_rules.private import Aval, ClosedJaxpr
+from sharding_rules.inference import libraries
+from sharding_rules.private import Aval, ClosedJaxpr, core
 from sharding_rules.solve import search
 
 MOST_OPS = 500_000
@@ -32,24 +36,76 @@ class Program:
     Attributes:
         may_move: Whether the solver may move axes in it, which strict mode and Auto axes rule out.
         inner: The bodies of the ops left closed, such as a `shard_map`, by the op's number.
+        scratch: The bytes that such an op, or a `shardable` function, holds while it runs.
     """
 
     reading: Reading
     schedule: Schedule
     may_move: bool
     inner: dict[int, list["Program"]]
+    scratch: dict[int, float]
+
+    def trips(self, number: int) -> int:
+        """Returns how often one run of a closed op runs its bodies."""
+        eqn = self.reading.origins[number].eqn
+        length = eqn.params.get("length") if eqn else None
+        return length if isinstance(length, int) else 1
+
+    def taken(self, number: int) -> list["Program"]:
+        """Returns the bodies of a closed op that count: all, or the slowest branch of a cond."""
+        eqn, bodies = self.reading.origins[number].eqn, self.inner[number]
+        if eqn and registry.facts_of(eqn.primitive).control == "cond":
+            return [max(bodies, key=lambda body: body.forecast.totals.time.total)]
+        return bodies
+
+    @functools.cached_property
+    def forecast(self) -> Forecast:
+        """What a report expects of it, with what its closed ops do inside."""
+        return Forecast(self.schedule, self.inside)
+
+    @functools.cached_property
+    def inside(self) -> dict[int, Totals]:
+        """The figures of one run of each closed op's bodies."""
+        found = {}
+        for number in self.inner:
+            rows = [(*b.forecast.totals.time, b.forecast.totals.bytes) for b in self.taken(number)]
+            *time, size = (self.trips(number) * sum(column) for column in zip(*rows, strict=True))
+            found[number] = Totals(Time(*time), size)
+        return found
+
+    @functools.cached_property
+    def memory(self) -> Usage:
+        """The bytes in use at each op, with what the ops hold inside."""
+        schedule, ops = self.schedule, self.reading.graph.ops
+        inside = [
+            Buffer(ops[n].results[0], schedule.chosen[n].results[0], size, n, n, "scratch")
+            for n, size in self.scratch.items()
+            if size and ops[n].results
+        ]
+        return (
+            Usage(schedule.graph, schedule.memory.buffers + inside) if inside else schedule.memory
+        )
+
+    @property
+    def own_scratch(self) -> float:
+        """The most that it holds beyond its arguments and results."""
+        end = len(self.reading.graph.ops) - 1
+        return max(self.memory.peak - self.memory.timeline[end], 0)
 
     @functools.cached_property
     def emitted(self) -> ClosedJaxpr:
         """The jaxpr to lower, which is the program's own if the schedule changes nothing in it."""
         params = {}
         for number, bodies in self.inner.items():
-            new = {id(body.reading.top.jaxpr): body.emitted for body in bodies}
+            eqn = self.reading.origins[number].eqn
+            assert eqn
+            own = (body for body in bodies if registry.facts_of(eqn.primitive).control)
+            new = {id(body.reading.top.jaxpr): body.emitted for body in own}
             if any(id(jaxpr) != key for key, jaxpr in new.items()):
-                eqn = self.reading.origins[number].eqn
-                assert eqn
                 params[number] = {name: _replaced(value, new) for name, value in eqn.params.items()}
-        is_changed = self.schedule.reshards or params or self.reading.is_rewritten
+        is_changed = (
+            self.schedule.reshards or params or self.reading.is_rewritten or self.reading.routes
+        )
         if self.schedule.is_typed and not is_changed:
             return self.reading.top.jaxpr
         return emitter.emit(self.reading, self.schedule, params)
@@ -90,17 +146,23 @@ def scheduled(
         is_free: False keeps the typed schedule.
     """
     known: dict[tuple[int, bool], Program] = {}  # a closed body may have many calls
+    model = cost_model(mesh_of(jaxpr, out_shardings) or _NO_MESH, devices)
 
     def program(jaxpr: ClosedJaxpr, is_free: bool, *stated: Sequence[Aval]) -> Program:
-        reading, schedule, may_move = _own_schedule(jaxpr, devices, is_free, *stated)
-        inner = {
-            number: [closed(body, is_free and control != "opaque") for body in bodies]
-            for number, eqn in reading.equations()
-            if not reading.graph.ops[number].options.is_free
-            if (control := registry.facts_of(eqn.primitive).control)
-            if (bodies := private.bodies(eqn))
-        }
-        return Program(reading, schedule, may_move, inner)
+        reading, schedule, may_move = _own_schedule(jaxpr, model, is_free, *stated)
+        inner, scratch = {}, {}
+        for number, eqn in reading.equations():
+            options, facts = reading.graph.ops[number].options, registry.facts_of(eqn.primitive)
+            if options.is_free and facts.is_described:
+                held = closed(eqn.params["jaxpr"], False).scratch.values()
+                scratch[number] = (
+                    max(held, default=0) * options.typed.shards / schedule.chosen[number].shards
+                )
+            elif not options.variants and (bodies := _bodies(eqn, facts)):
+                is_own = facts.control not in ("opaque", None)
+                inner[number] = [closed(body, is_free and is_own) for body in bodies]
+                scratch[number] = max(body.own_scratch for body in inner[number])
+        return Program(reading, schedule, may_move, inner, scratch)
 
     def closed(body: ClosedJaxpr, is_free: bool) -> Program:
         if (key := (id(body), is_free)) not in known:
@@ -110,9 +172,19 @@ def scheduled(
     return program(jaxpr, is_free and settings.current().schedule, out_shardings, donated)
 
 
+def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
+    """The programs that a closed op runs. Another library's op may be lowered as one."""
+    if facts.control or registry.lookup(eqn.primitive):
+        return private.bodies(eqn) if facts.control else []
+    with eqn.ctx.manager, contextlib.suppress(*private.REFUSALS):
+        body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, by_default=True)
+        return [private.expanded(body)] if body else []
+    return []
+
+
 def _own_schedule(
     jaxpr: ClosedJaxpr,
-    devices: Mesh | None,
+    model: CostModel,
     is_free: bool,
     out_shardings: Sequence[object] = (),
     donated: Sequence[bool] = (),
@@ -123,10 +195,12 @@ def _own_schedule(
     # Beside an Auto axis, only XLA knows how the arrays are really sharded.
     frugal = settings.current().mode == "strict" or bool(mesh.auto_axes)
     may_move = is_free and not frugal
-    read = functools.partial(reader.read, jaxpr, mesh, results, donated, may_move)
+    read = functools.partial(
+        reader.read, jaxpr, mesh, results, donated, may_move, out_shardings=out_shardings
+    )
     finer = read(decompose=may_move)
     reading = read() if finer.is_decomposed else finer
-    typed = search.typed(reading.graph, cost_model(mesh, devices))
+    typed = search.typed(reading.graph, model)
     if is_free and _is_worth_solving(reading, typed):
         if (solved := _solved(finer, typed, frugal)) is not typed:
             return dataclasses.replace(finer, graph=solved.graph), solved, may_move

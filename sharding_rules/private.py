@@ -143,10 +143,11 @@ def required_parameters(primitive: core.Primitive) -> set[str]:
     return names
 
 
-def lowered_function(primitive: core.Primitive) -> Fn | None:
-    """The `f` of a primitive whose only lowering is `mlir.lower_fun(f)`."""
+def lowered_function(primitive: core.Primitive, by_default: bool) -> Fn | None:
+    """The `f` of a primitive whose only lowering, or else default one, is `mlir.lower_fun(f)`."""
     entry = mlir._lowerings.get(primitive)
-    if entry is None or any(primitive in t for t in mlir._platform_specific_lowerings.values()):
+    has_others = any(primitive in table for table in mlir._platform_specific_lowerings.values())
+    if entry is None or (has_others and not by_default):
         return None
     if getattr(entry.rule, "__code__", None) is not mlir.lower_fun(id).__code__:
         return None

@@ -49,6 +49,7 @@ class Facts(NamedTuple):
         flops: For an op that does much more than read its operands, a function that takes what
             its rule takes and gives its arithmetic.
         accessed: The same for the bytes that it reads and writes, if it may state them.
+        expands: The same for the bytes of the dense copies that XLA makes, but on a TPU.
         contracts: It is a dot or a conv, whose data leads while its weight travels.
         sums_in_f32: It adds up in f32 on one device, so its partial sums must not overflow.
         adds: It adds the operands in which it is linear, and does not scale them.
@@ -75,6 +76,7 @@ class Facts(NamedTuple):
     by_position: bool = False
     flops: Callable[..., float] | None = None
     accessed: Callable[..., float] | None = None
+    expands: Callable[..., float] | None = None
     contracts: bool = False
     sums_in_f32: bool = False
     adds: bool = False

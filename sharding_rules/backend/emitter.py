@@ -8,11 +8,13 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import jax
+from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, keys, private, registry
 from sharding_rules.backend import steps
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import op_options
+from sharding_rules.frontend.other_mesh import Route
 from sharding_rules.frontend.structure import Body, Constant, Control, Reading, Slot
 from sharding_rules.ir import strategy as strategies
 from sharding_rules.ir.options import Role
@@ -84,6 +86,8 @@ class _Emitter:
 
     def _op(self, number: int) -> None:
         op, strategy = self._graph.ops[number], self._schedule.chosen[number]
+        if route := self._reading.routes.get(number):
+            return self._route(number, route)
         if (eqn := self._reading.origins[number].eqn) is None:
             constant = self._reading.constants[op.results[0]]
             assert isinstance(constant, Constant)
@@ -103,6 +107,18 @@ class _Emitter:
             is_call = registry.facts_of(eqn.primitive).is_described  # its rule holds the function
             task = steps.Run(strategy, eqn.primitive, keys.Params({} if is_call else eqn.params))
             self._step(task, operands, results, eqn.source_info, eqn.ctx)
+
+    def _route(self, number: int, route: Route) -> None:
+        """A value is renamed onto the finer mesh, which moves nothing, and resharded there."""
+        op, eqn = self._graph.ops[number], self._reading.origins[number].eqn
+        assert op.operands[0]
+        given = self._operand((number, 0), self._reading.types[op.operands[0].value])
+        source, renamed = eqn and eqn.source_info, core.Var(route.types[0])
+        with jax.sharding.use_abstract_mesh(mesh := route.types[0].sharding.mesh):
+            context = core.current_jaxpr_eqn_context()
+        self._step(None, [given], [renamed], source, context)
+        task, result = steps.Run(route.strategy), self._define(op.results[0])
+        self._step(task, [renamed], [result], source, context, mesh)
 
     def _define(self, value: int) -> core.Var:
         aval = self._stored(self._reading.types[value], self._schedule.sharding(value))
@@ -156,11 +172,12 @@ class _Emitter:
         results: list[core.Var],
         source: Source,
         context: core.JaxprEqnContext | None = None,
+        mesh: AbstractMesh | None = None,
     ) -> None:
         hoisted = isinstance(task, Constant) and self._hoisted.get(id(task.value))
         params = {
             "task": task,
-            "mesh": self._mesh,
+            "mesh": mesh or self._mesh,
             "types": tuple(var.aval for var in results),
             "holder": private.holder(*hoisted) if hoisted else None,
         }

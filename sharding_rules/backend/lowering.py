@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from sharding_rules import avals, private, registry
 from sharding_rules.backend import executor
+from sharding_rules.frontend.op_options import is_on_host
 from sharding_rules.inference import op_types
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Kind
@@ -134,7 +135,7 @@ def _program(
         for x, aval in zip(executor.execute(rest, op, operands), ctx.avals_out, strict=True):
             spec = _plain(aval).sharding.spec
             x = x if spec.unreduced else jax.reshard(x, spec)  # every op's lowering states its type
-            is_stored = leaves_host and _is_on_host(aval)
+            is_stored = leaves_host and is_on_host(aval)
             values.append(jax.device_put(x, jax.memory.Space.Host) if is_stored else x)
         return values
 
@@ -198,11 +199,7 @@ def _types(ctx: mlir.LoweringRuleContext) -> tuple[Sequence[private.Aval], Seque
 def _leaves_host(strategy: Strategy, ctx: mlir.LoweringRuleContext) -> bool:
     """Whether an op's operands must first go to an accelerator, for a collective or a kernel."""
     cooperates = bool(strategy.transfers or strategy.kernels)
-    return cooperates and not platform.is_cpu() and any(map(_is_on_host, _types(ctx)[0]))
-
-
-def _is_on_host(aval: ShapedArray) -> bool:
-    return aval.memory_space is jax.memory.Space.Host
+    return cooperates and not platform.is_cpu() and any(map(is_on_host, _types(ctx)[0]))
 
 
 def _plain(aval: ShapedArray) -> ShapedArray:

@@ -3,30 +3,27 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from sharding_rules.cost import chips, measuring
+from sharding_rules.cost.links import Levels, Link, Network, Torus
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+RATES = ("8bit", "float32", "high", "highest", "float64")
+"""The kinds of arithmetic other than 16-bit products, fastest first."""
 
 
-class Link(NamedTuple):
-    """What joins the devices along a mesh axis.
-
-    Attributes:
-        bandwidth: The bytes a second that one device can receive over it.
-        latency: The seconds that any collective takes to start.
-        hop: The further seconds for each device that a message passes on a ring.
-    """
-
-    bandwidth: float
-    latency: float
-    hop: float = 0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Machine:
     """One device's speed and memory, and its links to the others. It never changes a type.
 
+    It prints as the Python that makes it.
+
     Attributes:
-        flops: Its arithmetic in dots and convs, in operations a second.
+        flops: Its peak arithmetic in bf16 dots and convs, in operations a second.
         memory: Its memory, in bytes.
         memory_bandwidth: In bytes a second.
         link: The link along a mesh axis that stays within a host, or a TPU slice.
@@ -35,6 +32,15 @@ class Machine:
             None stands for all of them.
         axes: The links of particular mesh axes, by name. They override both of the others.
         name: What reports call it.
+        efficiency: The share of `flops` that it reaches.
+        memory_efficiency: The share of `memory_bandwidth` that it reaches.
+        rates: As multiples of `flops`, its peak in "8bit", in "float32" at the default precision,
+            at "high" and at "highest", and in "float64". One that is left out is the one before.
+        overlap: The share of a collective's time that arithmetic hides, where it can.
+        torus: The shape of a TPU's slice. None stands for a switch.
+        host_link: The link to host memory. By default it is `link`.
+        host_memory: One device's share of that memory, in bytes; None if it is not known.
+        stands_in_for: The `device_kind` of an unknown device that it is taken for.
     """
 
     flops: float
@@ -45,26 +51,55 @@ class Machine:
     host_size: int | None = None
     axes: Mapping[str, Link] = dataclasses.field(default_factory=dict, hash=False)
     name: str = "custom"
+    efficiency: float = 1
+    memory_efficiency: float = 1
+    rates: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    overlap: float = 0
+    torus: Torus | None = None
+    host_link: Link | None = None
+    host_memory: float | None = None
+    stands_in_for: str | None = None
 
     def __post_init__(self) -> None:
+        def require(condition: bool, field: str, expected: str) -> None:
+            _require(condition, field, expected, getattr(self, field))
+
         for field in ("flops", "memory", "memory_bandwidth"):
-            _require(_is_amount(getattr(self, field)), field, "above zero", getattr(self, field))
-        _require(isinstance(self.axes, Mapping), "axes", "a dict of Links by axis name", self.axes)
-        object.__setattr__(self, "axes", dict(self.axes))
-        links = {"link": self.link, "network": self.network or self.link}
+            require(_is_amount(getattr(self, field)), field, "above zero")
+        for field in ("efficiency", "memory_efficiency"):
+            require(_is_amount(getattr(self, field), 1), field, "above zero and at most 1")
+        require(self.overlap == 0 or _is_amount(self.overlap, 1), "overlap", "from 0 to 1")
+        require(
+            self.host_memory is None or _is_amount(self.host_memory), "host_memory", "above zero"
+        )
+        require(isinstance(self.axes, Mapping), "axes", "a dict of Links by axis name")
+        are_rates = isinstance(self.rates, Mapping) and set(self.rates) <= set(RATES)
+        are_rates = are_rates and all(map(_is_amount, self.rates.values()))
+        require(are_rates, "rates", f"a dict from some of {RATES} to numbers above zero")
+        for field in ("axes", "rates"):
+            object.__setattr__(self, field, dict(getattr(self, field)))
+        links = {
+            name: getattr(self, name) or self.link for name in ("link", "network", "host_link")
+        }
         for field, link in (links | {f"axes[{a!r}]": k for a, k in self.axes.items()}).items():
             is_link = isinstance(link, Link) and _is_amount(link.bandwidth)
             is_link = is_link and all(x == 0 or _is_amount(x) for x in link[1:])
             _require(
                 is_link, field, "a Link with a bandwidth above zero and no negative time", link
             )
-        size = self.host_size
-        is_size = size is None or (isinstance(size, int) and size > 0)
-        _require(is_size, "host_size", "None or a positive integer", size)
+        size, torus = self.host_size, self.torus
+        require(size is None or _is_count(size), "host_size", "None or a positive integer")
+        is_torus = isinstance(torus, Torus) and all(map(_is_count, torus))
+        require(torus is None or is_torus, "torus", "None or a Torus of positive integers")
+
+    def __repr__(self) -> str:
+        fields = dataclasses.fields(self)
+        given = ((f.name, v) for f in fields if (v := getattr(self, f.name)) not in (f.default, {}))
+        return "".join(["Machine(\n", *(f"    {name}={value!r},\n" for name, value in given), ")"])
 
     @staticmethod
     def named(name: str) -> "Machine":
-        """One of "v5e", "v5p", "v6e", "a100", "h100", "b200" and "cpu"."""
+        """Returns a built-in machine, such as "h100" or "v5p". An unknown name lists them all."""
         if not isinstance(name, str):
             raise TypeError(f'Machine.named takes a name, such as "h100", but got {name!r}.')
         if name.lower() not in _KNOWN:
@@ -73,22 +108,54 @@ class Machine:
 
     @staticmethod
     def of_device(kind: str | None) -> "Machine":
-        """The machine for a JAX `device_kind`: by default "v5p", but "h100" for an unknown GPU."""
-        text = (kind or "tpu").lower()
-        return _KNOWN[next((name for part, name in _DEVICE_KINDS if part in text), "h100")]
+        """Returns the machine for a JAX `device_kind`, or one that stands in; "v5p" for None."""
+        name, is_known = chips.of_kind(kind) if kind else ("v5p", True)
+        return _KNOWN[name] if is_known else dataclasses.replace(_KNOWN[name], stands_in_for=kind)
 
-    def links(self, sizes: Mapping[str, int], crossing: Collection[str] | None) -> dict[str, Link]:
-        """The link of each axis of a mesh. If `crossing` is None, `host_size` says which cross."""
-        found, span = {}, 1
+    @staticmethod
+    def measure(mesh: "Mesh", *, progress: bool = True) -> "Machine":
+        """Times products, copies and each axis's collectives on a mesh's devices.
+
+        It takes under a minute. Every process must call it, and all get the same machine.
+
+        Args:
+            mesh: A mesh of real devices.
+            progress: Whether the first process draws a progress bar on `stderr`.
+        """
+        figures, kind = measuring.figures(mesh, progress), mesh.devices.flat[0].device_kind
+        nominal = Machine.of_device(kind)
+        known = {"memory": nominal.memory, "overlap": nominal.overlap, "link": nominal.link}
+        rates = {k: v for k, v in nominal.rates.items() if k == "8bit"} | figures.pop("rates")
+        return Machine(**{**known, **figures}, rates=rates, name=f"{kind}, measured")
+
+    def rate(self, kind: str | None) -> float:
+        """Returns the operations a second that it reaches in one of `RATES`, or else in bf16."""
+        slower = RATES[1 : RATES.index(kind) + 1] if kind in RATES[1:] else (kind,)
+        share = next((self.rates[each] for each in slower[::-1] if each in self.rates), 1)
+        return self.flops * self.efficiency * share
+
+    def network_of(self, sizes: Mapping[str, int], slices: Mapping[str, int] | None) -> Network:
+        """Returns the links of a mesh.
+
+        `slices` says how many hosts or slices each axis crosses. If it is None, `host_size` does.
+        """
+        levels: dict[str, Levels] = {}
+        room = self.host_size or math.prod(sizes.values())
         for axis, size in reversed(list(sizes.items())):
-            span *= size
-            crosses = span > (self.host_size or math.inf) if crossing is None else axis in crossing
-            found[axis] = self.axes.get(axis) or (crosses and self.network) or self.link
-        return found
+            near = max(n for n in range(1, min(size, room) + 1) if size % n == 0)
+            room = room // size or 1
+            near = near if slices is None else max(size // slices[axis], 1)
+            both = [(self.link, near), (self.network or self.link, size // near)]
+            levels[axis] = [(self.axes[axis], size)] if axis in self.axes else both
+        return Network(levels, self.torus, self.link)
 
 
-def _is_amount(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+def _is_amount(value: object, most: float = math.inf) -> bool:
+    return isinstance(value, numbers.Real) and 0 < float(value) <= most and math.isfinite(value)
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value > 0
 
 
 def _require(condition: bool, field: str, expected: str, value: object) -> None:
@@ -96,36 +163,4 @@ def _require(condition: bool, field: str, expected: str, value: object) -> None:
         raise ValueError(f"A Machine's {field} must be {expected}, but is {value!r}.")
 
 
-def _chip(
-    name: str, tflops: float, gib: float, tbps: float, link: Link, network: float, host: int | None
-) -> Machine:
-    return Machine(
-        name=name,
-        flops=tflops * 1e12,
-        memory=gib * 2**30,
-        memory_bandwidth=tbps * 1e12,
-        link=link,
-        network=Link(network * 1e9, 2e-5),
-        host_size=host,
-    )
-
-
-_KNOWN = {
-    machine.name: machine
-    for machine in (
-        # An axis of a TPU is a ring, on which a device receives from both sides.
-        _chip("v5e", 197, 16, 0.82, Link(2 * 45e9, 1e-6, 1e-6), 3.125, None),
-        _chip("v5p", 459, 96, 2.46, Link(2 * 90e9, 1e-6, 1e-6), 6.25, None),
-        _chip("v6e", 920, 32, 1.64, Link(2 * 90e9, 1e-6, 1e-6), 12.5, None),
-        _chip("a100", 312, 80, 2.0, Link(300e9, 1e-5), 25, 8),
-        _chip("h100", 990, 80, 3.35, Link(450e9, 1e-5), 50, 8),
-        _chip("b200", 2250, 192, 8, Link(900e9, 1e-5), 50, 8),
-        # Measured on 8 devices that share 2 cores. They meet for a collective, which is slow.
-        Machine(name="cpu", flops=12e9, memory=2**40, memory_bandwidth=7e9, link=Link(2e9, 1e-4)),
-    )
-}
-
-_DEVICE_KINDS = (
-    *(("cpu", "cpu"), ("v5 lite", "v5e"), ("v5e", "v5e"), ("v6", "v6e"), ("tpu", "v5p")),
-    *(("a100", "a100"), ("b200", "b200")),
-)
+_KNOWN = {name: Machine(name=name, **figures) for name, figures in chips.CHIPS.items()}

@@ -1,7 +1,7 @@
 """Which values take memory on a device, and for how long."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,8 @@ class Lifetimes:
 
     Attributes:
         shares: For each op, the parts of its arithmetic and of its bytes that it is charged for.
-        held: The values that take memory of their own.
+        held: The values that take device memory of their own.
+        offloaded: Those that take host memory.
         ends: For each value, the last time that it is needed.
     """
 
@@ -45,10 +46,9 @@ class Lifetimes:
             (GENERATED_SHARE, GENERATED_SHARE) if generated else (1, FUSED_SHARE if fused else 1)
             for fused, generated in zip(is_fused, is_generated, strict=True)
         ]
-        values = enumerate(graph.values)
-        self.held = [
-            n for n, value in values if value.holds_memory and not is_fused[value.producer]
-        ]
+        own = [n for n, v in enumerate(graph.values) if v.holds_memory and not is_fused[v.producer]]
+        self.held = [number for number in own if not graph.values[number].is_on_host]
+        self.offloaded = [number for number in own if graph.values[number].is_on_host]
 
 
 def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:
@@ -61,14 +61,18 @@ def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:
 
 
 class Buffer(NamedTuple):
-    """A value, or a resharded copy of one, with its bytes on a device and when it takes them."""
+    """Some bytes on a device, and when they are taken.
+
+    Attributes:
+        kind: Whether they hold a value, a resharded copy of it, or the scratch of its producer.
+    """
 
     value: int
     sharding: Sharding
     bytes: float
     first: int
     last: int
-    is_copy: bool = False
+    kind: Literal["value", "copy", "scratch"] = "value"
 
 
 class Usage:
@@ -81,7 +85,7 @@ class Usage:
     """
 
     def __init__(self, graph: Graph, buffers: list[Buffer]) -> None:
-        self._buffers, length = buffers, len(graph.ops) + 2
+        self.buffers, length = buffers, len(graph.ops) + 2
         sizes, firsts, lasts = np.reshape([buffer[2:5] for buffer in buffers], (-1, 3)).T
         changes = np.bincount(firsts.astype(int), sizes, length)
         changes -= np.bincount(lasts.astype(int) + 1, sizes, length)
@@ -99,6 +103,6 @@ class Usage:
         return [
             buffer
             for start, time in zip(self._starts, self.peak_times, strict=True)
-            for buffer in self._buffers
+            for buffer in self.buffers
             if start <= buffer.first <= time <= buffer.last
         ]

@@ -1,12 +1,14 @@
-"""The one cost model. The solver minimises the sum of these times, and a report prints it."""
+"""The one cost model. The solver minimises the sum of these times, and a report prints them."""
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from sharding_rules.cost.machine import Link, Machine
+from sharding_rules.cost.links import Network
+from sharding_rules.cost.machine import Machine
 from sharding_rules.ir import resharding
-from sharding_rules.ir.mesh import Axes, Grid, Shape, SubAxis, mesh_axis
+from sharding_rules.ir.mesh import Grid, Shape
 from sharding_rules.ir.options import Options, Role
 from sharding_rules.ir.resharding import Steps
 from sharding_rules.ir.rule import Kind
@@ -27,7 +29,7 @@ at offsets of its own, which XLA cannot fuse. It fills a block, and reads, selec
 
 
 class Time(NamedTuple):
-    """Seconds on one device. Memory traffic counts as arithmetic, and neither part overlaps."""
+    """Seconds on one device. Memory traffic counts as arithmetic."""
 
     arithmetic: float = 0
     communication: float = 0
@@ -42,13 +44,17 @@ class OpCost(NamedTuple):
 
     Attributes:
         flops: Its arithmetic, with at least one operation for each element.
-        touched: The bytes that it reads and writes.
+        computing: The seconds of that.
+        touching: The seconds for which it reads and writes memory.
         communication: The seconds of its own collectives.
+        offloading: The seconds on the link to host memory.
     """
 
     flops: float
-    touched: float
+    computing: float
+    touching: float
     communication: float
+    offloading: float
 
 
 class ReshardCost(NamedTuple):
@@ -69,20 +75,14 @@ class CostModel:
 
     Args:
         machine: The hardware.
-        sizes: The size of each mesh axis.
-        links: The link along each.
+        network: Its links along the mesh's axes.
     """
 
-    def __init__(
-        self, machine: Machine, sizes: Mapping[str, int], links: Mapping[str, Link]
-    ) -> None:
-        self.machine, self._sizes, self._links = machine, sizes, links
+    def __init__(self, machine: Machine, network: Network) -> None:
+        self.machine, self._collective = machine, functools.cache(network.seconds)
+        self._bandwidth = machine.memory_bandwidth * machine.memory_efficiency
         self._ops: dict[Strategy, OpCost] = {}
         self._reshards: dict[tuple[Grid, Shape, float, Sharding, Sharding], ReshardCost] = {}
-
-    def arithmetic(self, flops: float, touched: float) -> float:
-        """Returns the seconds for so many operations, and so many bytes read and written."""
-        return flops / self.machine.flops + touched / self.machine.memory_bandwidth
 
     def communication(self, found: Iterable[Transfer]) -> float:
         """Returns the seconds for some collectives, one after another."""
@@ -91,8 +91,15 @@ class CostModel:
     def op(self, options: Options, strategy: Strategy) -> OpCost:
         """Returns the cost of one of an op's strategies."""
         if (known := self._ops.get(strategy)) is None:
-            waiting = self.communication(strategy.transfers)
-            known = self._ops[strategy] = OpCost(*_work(options, strategy), waiting)
+            (flops, touched), work, machine = _work(options, strategy), options.work, self.machine
+            host = machine.host_link or machine.link
+            known = self._ops[strategy] = OpCost(
+                flops,
+                flops / machine.rate(work.rate),
+                touched / self._bandwidth,
+                self.communication(strategy.transfers),
+                work.offloaded and host.latency + work.offloaded / host.bandwidth,
+            )
         return known
 
     def reshard(
@@ -110,38 +117,17 @@ class CostModel:
             is_halo = all(step.rows and step.rows[1].is_aligned for step in steps)
             is_slice = all(step.kind == resharding.SLICE for step in steps)
             written = 0 if is_slice else FUSED_SHARE if is_halo else 1
-            time = Time(
-                self.arithmetic(passes * count, (passes + written) * held),
-                self.communication(found),
+            busy = (
+                passes * count / self.machine.rate(None)
+                + (passes + written) * held / self._bandwidth
             )
+            time = Time(busy, self.communication(found))
             # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
             # But a block with a halo stands in for the block, as where a kernel fetches the halo.
             if is_halo:
                 held = max(held - block_bytes(grid, shape, itemsize, source), 0)
             known = self._reshards[key] = ReshardCost(steps, found, time, held)
         return known
-
-    def _collective(self, kind: str, axes: Axes, received: float) -> float:
-        """A gather or a reduction crosses the slowest link first, while the data is least."""
-        sizes: dict[str, int] = {}
-        for axis in axes:
-            size = axis.size if isinstance(axis, SubAxis) else self._sizes.get(axis, 1)
-            sizes[mesh_axis(axis)] = sizes.get(mesh_axis(axis), 1) * size
-        known = sorted((self._links[axis], size) for axis, size in sizes.items() if size > 1)
-        if not received or not known:
-            return 0
-        start = max(link.latency for link, _ in known)
-        if kind == resharding.PERMUTE:
-            return start + max(link.hop for link, _ in known) + received / known[0][0].bandwidth
-        seconds, done, count = start, 1, math.prod(size for _, size in known)
-        for link, size in known:
-            if kind == resharding.ALL_TO_ALL:
-                part = (1 - 1 / size) / done / (1 - 1 / count)
-            else:
-                part = done * (size - 1) / (count - 1)
-            seconds += link.hop * size / 2 + received * part / link.bandwidth
-            done *= size
-        return seconds
 
 
 def block_bytes(grid: Grid, shape: Shape, itemsize: float, sharding: Sharding) -> float:

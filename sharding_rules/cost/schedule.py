@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sharding_rules.cost.memory import Buffer, Lifetimes, Usage
 from sharding_rules.cost.model import CostModel, ReshardCost, Time, block_bytes
 from sharding_rules.ir.graph import Graph, Region
+from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy, Transfer
 
@@ -97,11 +98,14 @@ class Schedule:
     def time(self, number: int) -> Time:
         """Returns the time of one run of an op, without the reshards on its edges."""
         strategy, own = self.chosen[number], self.own_transfers[number]
-        flops, touched, waiting = self.model.op(self.graph.ops[number].options, strategy)
-        if len(own) < len(strategy.transfers):
-            waiting = self.model.communication(own)
+        cost = self.model.op(self.graph.ops[number].options, strategy)
+        waiting = (
+            cost.communication
+            if len(own) == len(strategy.transfers)
+            else self.model.communication(own)
+        )
         computed, written = self.lifetimes.shares[number]
-        return Time(self.model.arithmetic(flops * computed, touched * written), waiting)
+        return Time(cost.computing * computed + cost.touching * written, waiting + cost.offloading)
 
     @functools.cached_property
     def _by_region(self) -> dict[Region, list[float]]:
@@ -114,42 +118,70 @@ class Schedule:
         for region, time, transfers in (*ops, *edges):
             sums = found.setdefault(region, [0, 0, 0])
             sums[0] += time.arithmetic
+            sums[1] += time.communication
             if transfers:
-                sums[1] += time.communication
                 sums[2] += sum(transfer.bytes for transfer in transfers)
         return found
 
-    def totals(self, as_reported: bool = False) -> Totals:
-        """Returns the sums over the program. A report counts a loop of unknown length once."""
+    @functools.cached_property
+    def totals(self) -> Totals:
+        """The sums that the solver counts: all communication is exposed, and all branches run."""
         rows = self._by_region.items()
         arithmetic, communication, size = (
-            sum(row[column] * (r.count if as_reported else r.runs) for r, row in rows)
-            for column in range(3)
+            sum(row[column] * region.runs for region, row in rows) for column in range(3)
         )
         return Totals(Time(arithmetic, communication), size)
 
     @property
     def seconds(self) -> float:
         """The time of one run, as the solver counts it."""
-        return self.totals().time.total
+        return self.totals.time.total
 
     @functools.cached_property
     def memory(self) -> Usage:
-        """The bytes in use at each op."""
+        """The bytes of device memory in use at each op."""
         return Usage(self.graph, list(self._buffers()))
 
-    def _buffers(self) -> Iterator[Buffer]:
-        graph, grid, ends = self.graph, self.graph.grid, self.lifetimes.ends
-        size_of = functools.cache(functools.partial(block_bytes, grid))
-        for number in self.lifetimes.held:
-            value, sharding = graph.values[number], self.sharding(number)
+    @property
+    def host_memory(self) -> Usage:
+        """The same for one device's share of host memory."""
+        return Usage(self.graph, list(self._values(self.lifetimes.offloaded, self.lifetimes.ends)))
+
+    def _values(self, numbers: Sequence[int], ends: Sequence[int]) -> Iterator[Buffer]:
+        size_of = functools.cache(functools.partial(block_bytes, self.graph.grid))
+        for number in numbers:
+            value, sharding = self.graph.values[number], self.sharding(number)
             size = size_of(value.shape, value.itemsize, sharding)
             yield Buffer(number, sharding, size, value.born, ends[number])
-        for edge in self.reshards:
-            yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, edge.last, True)
+
+    def _buffers(self) -> Iterator[Buffer]:
+        graph, grid, ends = self.graph, self.graph.grid, list(self.lifetimes.ends)
+        renamed = set[tuple[int, int]]()  # a boundary's result takes over its operand's memory
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
+            if op.options.role is Role.BOUNDARY and op.results and op.operands:
+                use, result = op.operands[0], graph.values[op.results[-1]]
+                if (
+                    use
+                    and result.holds_memory
+                    and not (strategy.transfers or op.options.work.offloaded)
+                ):
+                    renamed.add((use.value, number))
+                    if (
+                        ends[use.value] == number
+                        and self.sharding(use.value) == strategy.operands[0]
+                    ):
+                        ends[use.value] -= 1
             for index in strategy.moved_operands if strategy.transfers else ():
-                if use := op.operands[index]:  # a typed op holds what it has resharded
+                if (use := op.operands[index]) and op.options.role is not Role.BOUNDARY:
+                    # A typed op holds what it has resharded.
                     tensor, spec = strategy.op.operands[index], strategy.inner_operands[index].spec
                     size = tensor.nbytes / strategy.op.grid.shards(spec)
-                    yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, True)
+                    yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, "copy")
+            if (size := op.options.work.expanded) and not (
+                strategy.assignment or self.model.machine.torus
+            ):
+                yield Buffer(op.results[0], strategy.results[0], size, number, number, "scratch")
+        yield from self._values(self.lifetimes.held, ends)
+        for edge in self.reshards:
+            last = edge.last - ((edge.value, edge.last) in renamed)
+            yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, last, "copy")

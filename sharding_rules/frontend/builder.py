@@ -37,7 +37,8 @@ class Scope:
 
     def inside(self, eqn: core.JaxprEqn, jaxpr: ClosedJaxpr, trips: float = 1) -> "Scope":
         """Returns the scope of a new region, which `eqn` runs so many times."""
-        return Scope(Body(jaxpr), Region([(self.region, trips)]), (*self.outer, eqn))
+        self.region.children.append([region := Region([(self.region, trips)])])
+        return Scope(Body(jaxpr), region, (*self.outer, eqn))
 
 
 class Builder:
@@ -75,6 +76,8 @@ class Builder:
         self.out.types += results
         values = [ref if isinstance(ref, int) else None for ref in operands]
         op = self.graph.add(options, values, scope.region)
+        for value, aval in zip(op.results, results, strict=True):
+            self.graph.values[value].is_on_host = op_options.is_on_host(aval)
         for index, ref in enumerate(operands):
             if isinstance(ref, core.Literal):
                 self.note_literal(self.graph.now - 1, index, ref)

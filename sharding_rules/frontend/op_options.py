@@ -18,6 +18,7 @@ from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.variant import Tensor, Work
 from sharding_rules.kernels import bits, blocks
+from sharding_rules.rules import arithmetic
 from sharding_rules.private import Aval, core, util
 
 Avals = tuple[Aval, ...]
@@ -86,7 +87,17 @@ def _sides(
 
 def fixed(mesh: AbstractMesh, operands: Avals, results: Avals) -> Options:
     """Returns the options of a boundary whose values are sharded as their types say."""
-    return Options(*_sides(mesh, operands, results), Role.BOUNDARY)
+    sides, crossing = _sides(mesh, operands, results), 0.0
+    if len(operands) == len(results):
+        for source, target, tensor in zip(operands, results, sides[2], strict=True):
+            if is_on_host(source) != is_on_host(target):
+                crossing += tensor.nbytes / sides[0].shards(tensor.sharding.spec)
+    return Options(*sides, Role.BOUNDARY, work=Work(offloaded=crossing))
+
+
+def is_on_host(aval: Aval) -> bool:
+    """Whether a value is in host memory."""
+    return getattr(aval, "memory_space", None) is jax.memory.Space.Host
 
 
 @util.cache(max_size=4096)
@@ -179,7 +190,8 @@ def with_rule(
 def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     """Returns the options of a call that has rules; None if it must be read as its body."""
     (operands, results), given = avals.of_equation(eqn), eqn.params["described"]
-    work, rules = Work(given.flops), given.rules
+    rate = arithmetic.rate(operands, None, is_product=True)
+    work, rules = Work(given.flops, rate=rate, is_product=True), given.rules
     # A reshard would add up partial results in their own dtype, which the typed call avoids.
     reduces = any(f.kind is Kind.REDUCTION for rule in rules for f in rule.factors)
     is_narrow = any(x.dtype == bool or bits.may_overflow(x) for x in results)
@@ -194,7 +206,7 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
 
 
 def _role(rule: Rule, work: Work) -> Role:
-    if not rule.native or work.flops:
+    if not rule.native or work.is_product:
         return Role.HEAVY
     held = {factor for result in rule.results for dim in result for factor in factors_of(dim)}
     reduces = any(f.kind is not Kind.WHOLE and f not in held for f in rule.factors)

@@ -13,7 +13,14 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, keys, private, registry, settings
-from sharding_rules.frontend import flattening, mapped_loops, op_options, sharing
+from sharding_rules.frontend import (
+    flattening,
+    free_shardings,
+    mapped_loops,
+    op_options,
+    other_mesh,
+    sharing,
+)
 from sharding_rules.frontend.builder import Builder, Ref, Scope, may_be_index
 from sharding_rules.frontend.op_options import Known
 from sharding_rules.frontend.regions import RegionReader, SharedCall
@@ -33,6 +40,7 @@ def read(
     donated: Sequence[bool] = (),
     may_move: bool = False,
     decompose: bool = False,
+    out_shardings: Sequence[object] = (),
 ) -> Reading:
     """Returns the graph of a program on `mesh`.
 
@@ -43,6 +51,7 @@ def read(
         donated: For each argument, whether a result may reuse its memory.
         may_move: Whether the solver may shard values otherwise than their types say.
         decompose: Whether to read an op as the simpler ones that its entry says it is made of.
+        out_shardings: Those that jit was given. They count here if they are on another mesh.
     """
     reader, body = _Reader(mesh, jaxpr, may_move, decompose), private.opened(jaxpr)
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
@@ -53,18 +62,29 @@ def read(
         atom.aval if not results or reader.any_unplaced([ref]) else results[index]
         for index, (atom, ref) in enumerate(zip(body.outvars, outputs, strict=True))
     ]
+    for index, target in enumerate(out_shardings):
+        if (moved := reader.to_other_mesh(outputs[index], target, None, scope)) is not None:
+            outputs[index], results[index] = moved, reader.out.types[moved]
     sink = reader.sink(outputs, results, None, scope)
     scope.body.outputs = [(sink, slot) for slot in range(len(outputs))]
 
-    spare = [
-        graph.values[v].shape for v, is_donated in zip(inputs, donated, strict=False) if is_donated
-    ]
+    given = dict.fromkeys(ref for ref in outputs if isinstance(ref, int))
+    spare = {
+        index: (
+            graph.values[value].shape,
+            graph.values[value].itemsize,
+            graph.values[value].is_on_host,
+        )
+        for index, (value, is_donated) in enumerate(zip(inputs, donated, strict=False))
+        if is_donated and value not in given
+    }
     for value in inputs:
         graph.values[value].born, graph.values[value].lasts = 0, graph.now
-    for ref in dict.fromkeys(r for r in outputs if isinstance(r, int) and r >= len(inputs)):
-        if graph.values[ref].shape in spare:
-            spare.remove(graph.values[ref].shape)
-            graph.values[ref].holds_memory = False
+    made = [graph.values[r] for r in given if r >= len(inputs)]
+    pairs = free_shardings.paired(spare, [(v.shape, v.itemsize, v.is_on_host) for v in made])
+    for result in pairs.values():
+        made[result].holds_memory = False
+    reader.out.unpaired = [index for index in spare if index not in pairs]
     return reader.out
 
 
@@ -89,6 +109,18 @@ class _Reader(Builder):
         outputs = self._equations(jaxpr, [*consts, *inputs], scope)
         scope.region.end = self.graph.now
         return outputs
+
+    def to_other_mesh(
+        self, ref: Ref, target: object, eqn: core.JaxprEqn | None, scope: Scope
+    ) -> int | None:
+        """Adds the reshard of a value to a sharding, if that is on another mesh that we can reach."""
+        if not isinstance(ref, int) or self.any_unplaced([ref]):
+            return None
+        if (route := other_mesh.route(self.mesh, self.out.types[ref], target)) is None:
+            return None
+        self.out.routes[self.graph.now] = route
+        scope.body.steps.append(self.graph.now)
+        return self.add(route.options, [ref], route.types[1:], eqn, scope).results[0]
 
     def _equations(self, jaxpr: core.Jaxpr, inputs: Sequence[Ref], scope: Scope) -> list[Ref]:
         refs = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
@@ -230,6 +262,9 @@ class _Reader(Builder):
                 if (known := scope.known.get(key)) is not None:
                     return known
         elif facts.places:  # the operands take our steps, and leave the op nothing to move
+            for index, target in enumerate(eqn.params["devices"]):
+                if (value := self.to_other_mesh(operands[index], target, eqn, scope)) is not None:
+                    operands[index], types[index] = value, self.out.types[value]
             ends = zip(operands, types, results, strict=True)
             moved = (r if self._is_a_reshard(ref, x, r) else x for ref, x, r in ends)
             options = self.fixed(tuple(moved), tuple(results))

@@ -76,6 +76,7 @@ class RegionReader:
 
     def cond(self, operands: list[Ref]) -> list[int]:
         branches = [self._scope.inside(self._eqn, jaxpr) for jaxpr in self._eqn.params["branches"]]
+        self._scope.region.children[-len(branches) :] = [[branch.region for branch in branches]]
         index = [self._eqn.invars[0].aval]
         self._entries.append((self._builder.sink(operands[:1], index, self._eqn, self._scope), 0))
         results = self._branches(operands[1:], branches)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh
 
+from sharding_rules.frontend.other_mesh import Route
 from sharding_rules.ir.graph import Graph
 from sharding_rules.private import Aval, ClosedJaxpr, Value, core
 
@@ -81,6 +82,8 @@ class Reading:
         constants: What stands for each constant: its atom, or its value.
         is_decomposed: Whether some ops were read as the simpler ones that they are made of.
         is_rewritten: Whether it reduces some arrays in their own shape, where the jaxpr flattens.
+        routes: For the ops that only take a value to another mesh, the way there.
+        unpaired: The indices of the donated arguments whose memory no result can reuse.
     """
 
     mesh: AbstractMesh
@@ -92,6 +95,8 @@ class Reading:
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     is_decomposed: bool = False
     is_rewritten: bool = False
+    routes: dict[int, Route] = dataclasses.field(default_factory=dict)
+    unpaired: list[int] = dataclasses.field(default_factory=list)
 
     def equations(self) -> Iterator[tuple[int, core.JaxprEqn]]:
         """Gives the ops that stand for an equation of their own, each with its number."""

@@ -13,11 +13,18 @@ from sharding_rules.inference import op_types
 from sharding_rules.private import Aval, ClosedJaxpr, Params, core
 
 
-def body(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -> ClosedJaxpr | None:
-    """The closed jaxpr that another library's op on Explicit axes is lowered as, if any."""
+def body(
+    primitive: core.Primitive, operands: Sequence[Aval], params: Params, by_default: bool = False
+) -> ClosedJaxpr | None:
+    """Returns the closed jaxpr that another library's op on Explicit axes is lowered as, if any.
+
+    With `by_default`, some platforms may have a lowering of their own.
+    """
     if registry.lookup(primitive) or not avals.explicit_mesh(operands):
         return None
-    if primitive in private.jax_primitives() or not (fn := private.lowered_function(primitive)):
+    if primitive in private.jax_primitives() or not (
+        fn := private.lowered_function(primitive, by_default)
+    ):
         return None
     return jax.make_jaxpr(lambda *args: fn(*args, **params))(*operands)
 

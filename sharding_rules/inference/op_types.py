@@ -20,6 +20,7 @@ from sharding_rules.ir.variant import Variant, Work, linear_operands
 from sharding_rules.kernels import bits
 from sharding_rules.private import Aval, Params, core, util
 from sharding_rules.registry import RuleFn
+from sharding_rules.rules import arithmetic
 
 Avals = tuple[core.ShapedArray, ...]
 
@@ -168,11 +169,19 @@ def work_of(
 ) -> Work:
     """Returns what an op computes. Its partial sums in f16 and f8 are held in f32."""
     facts = registry.facts_of(primitive)
-    flops = facts.flops(*operands, results=results, **params) if facts.flops else 0
+    flops, accessed, expanded = (
+        count(*operands, results=results, **params) if count else 0
+        for count in (facts.flops, facts.accessed, facts.expands)
+    )
     is_narrow = facts.sums_in_f32 and bits.may_overflow(results[0])
-    widening = bits.widening(results[0]) if is_narrow else 1
-    accessed = facts.accessed(*operands, results=results, **params) if facts.accessed else 0
-    return Work(flops, facts.contracts and flops > 0, widening, accessed)
+    widening, is_product = (
+        bits.widening(results[0]) if is_narrow else 1,
+        facts.contracts or facts.is_kernel,
+    )
+    rate = arithmetic.rate(operands, params.get("precision"), is_product) if flops else None
+    return Work(
+        flops, facts.contracts and flops > 0, widening, accessed, is_product, rate, expanded
+    )
 
 
 def _plan(

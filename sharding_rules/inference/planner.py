@@ -111,7 +111,8 @@ class _Search:
         return self.variant.grid.count(sum(assignment.values(), ()))
 
     def _work(self, assignment: Assignment) -> float:
-        return self.variant.work.flops / self._devices(assignment) / FLOPS_PER_BYTE
+        work = self.variant.work
+        return work.is_product * work.flops / self._devices(assignment) / FLOPS_PER_BYTE
 
     def _improved(self, best: Strategy) -> Strategy:
         locked = set(sum(self.locked.values(), ()))

@@ -8,7 +8,7 @@ inside it are different edges, and each is counted as often as its region runs.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sharding_rules.ir.mesh import Grid, Shape
@@ -30,11 +30,13 @@ class Region:
     Attributes:
         callers: For each place that runs it, that place's region and the loop's length there: 1
             if it is no loop, and infinite if the length is unknown.
+        children: The regions that it is the first to run. A cond's branches are one list.
         start: The time of its first op. An op's time is its index in the graph.
         end: The time just after its last.
     """
 
     callers: list[tuple["Region", float]] = dataclasses.field(default_factory=list)
+    children: list[list["Region"]] = dataclasses.field(default_factory=list)
     start: int = 0
     end: int = 0
 
@@ -48,6 +50,17 @@ class Region:
     def count(self) -> int:
         """How often a report counts it, which is once for a loop of unknown length."""
         return sum(r.count * (int(n) if n < math.inf else 1) for r, n in self.callers) or 1
+
+    def dearest(self, own: Mapping["Region", float]) -> tuple[float, list["Region"]]:
+        """Returns what it costs, with only the dearest branch of each cond, and those regions.
+
+        `own` has the cost of each region's own ops.
+        """
+        total, taken = own.get(self, 0), [self]
+        for branches in self.children:
+            cost, within = max((r.dearest(own) for r in branches), key=lambda found: found[0])
+            total, taken = total + cost, taken + within
+        return total, taken
 
     @functools.cached_property
     def copies(self) -> int:
@@ -64,6 +77,7 @@ class Value:
         born: When it starts to take memory.
         lasts: The time until which it takes memory even if nothing uses it.
         holds_memory: False if it shares the memory of another value, as a loop's carry does.
+        is_on_host: Whether it is in host memory.
         is_zero: Whether it is known to be +0 throughout, and so is also a partial sum.
     """
 
@@ -75,6 +89,7 @@ class Value:
     born: int
     lasts: int
     holds_memory: bool = True
+    is_on_host: bool = False
     is_zero: bool = False
 
 

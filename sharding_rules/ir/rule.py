@@ -53,6 +53,7 @@ class Kernel:
             results to the tiling in which each operand must then arrive, or to None if it cannot.
         takes_tail: Whether it works in a tiling whose only padding is at the end of the dim.
         is_sparse: Whether it touches only a small part of the arrays that hold the factor.
+        overlaps: Whether the slices travel while it computes, as those of a ring do.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Kernel:
     reach: Callable[[int, Tiling], Sequence[Tiling] | None] | None = None
     takes_tail: bool = False
     is_sparse: bool = False
+    overlaps: bool = False
 
     def __post_init__(self) -> None:
         _require(isinstance(self.name, str), "A Kernel's name", "a string", self.name)

@@ -38,6 +38,7 @@ class KernelUse(NamedTuple):
     name: str
     axes: Axes
     transfers: list[Transfer]
+    overlaps: bool
 
     @property
     def is_idle(self) -> bool:
@@ -124,9 +125,11 @@ class Strategy:
 
 
 @functools.lru_cache(maxsize=4096)
-def reshard(grid: Grid, shape: Shape, source: Sharding, target: Sharding) -> Strategy:
+def reshard(
+    grid: Grid, shape: Shape, source: Sharding, target: Sharding, itemsize: float = 1
+) -> Strategy:
     """Returns the strategy of the op that only reshards an array, which is what an edge runs as."""
-    dims, tensors = [whole_dims(len(shape))], [Tensor(shape, 1, source)]
+    dims, tensors = [whole_dims(len(shape))], [Tensor(shape, itemsize, source)]
     variant = Variant(grid, Rule(dims, dims, lambda _, block: block), tensors, tensors)
     ends, steps = (target,), [steps_between(grid, shape, source, target)]
     return Strategy((source,), ends, variant, {}, ends, ends, steps, [()], choice=target)
@@ -165,4 +168,4 @@ def kernel_use(
                 part = spec, dim, kernel.region(grid.count(axes))
                 transfer = transfer._replace(operand=index, part=part)
         found.append(transfer)
-    return KernelUse(kernel.name, axes, found)
+    return KernelUse(kernel.name, axes, found, kernel.overlaps)

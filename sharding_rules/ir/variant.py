@@ -68,12 +68,20 @@ class Work(NamedTuple):
         is_contraction: Whether it is a dot or a conv, whose data leads while its weight travels.
         widening: How many times wider than its results its partial sums are.
         accessed: The bytes that a kernel says it reads and writes, on all devices together.
+        is_product: Whether that arithmetic is a contraction's or a kernel's.
+        rate: Which of a machine's `rates` it runs at; None for that of bf16.
+        expanded: The bytes of the dense copies that XLA makes for it, elsewhere than on a TPU.
+        offloaded: The bytes that a device sends to host memory, or fetches from there.
     """
 
     flops: float = 0
     is_contraction: bool = False
     widening: float = 1
     accessed: float = 0
+    is_product: bool = False
+    rate: str | None = None
+    expanded: float = 0
+    offloaded: float = 0
 
 
 class Constraints:

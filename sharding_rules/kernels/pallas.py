@@ -13,6 +13,7 @@ from jax import Array, lax
 from sharding_rules import private
 from sharding_rules.ir.rule import Factor
 from sharding_rules.kernels import platform
+from sharding_rules.kernels.blocks import select, zero
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import ClosedJaxpr, Param, Params, Value, core
 
@@ -26,12 +27,14 @@ class Split(NamedTuple):
     Attributes:
         factor: Its size is the most shards that the axis can have.
         dims: For each blocked array that the axis steps through, by its index, that dim.
+        scratch: The indices of the results that have one block, which the last step leaves.
         needs_offset: Whether the kernel or an index map uses the position for anything else.
     """
 
     axis: int
     factor: Factor
     dims: Mapping[int, int]
+    scratch: Sequence[int]
     needs_offset: bool
 
 
@@ -60,15 +63,20 @@ def call(splits: Sequence[Split], shards: Shards, *blocks: Array) -> list[Array]
     if cost := params["cost_estimate"]:
         count = math.prod(shards.count(split.factor) for split in splits)
         params["cost_estimate"] = type(cost)(*(n // count for n in dataclasses.astuple(cost)))
-    if not (moved := [split for split in splits if split.needs_offset]):
-        return shards.bind(*blocks, **params)
-    offsets = [shards.index(split.factor) * grid[split.axis] for split in moved]
-    padded = jnp.pad(jnp.stack(offsets).astype(jnp.int32), (0, -len(moved) % _OFFSETS))
-    place = len(blocks) - mapping.num_inputs
-    return shards.bind(*blocks[:place], padded, *blocks[place:], **_offset(params, moved, padded))
+    if moved := [split for split in splits if split.needs_offset]:
+        offsets = [shards.index(split.factor) * grid[split.axis] for split in moved]
+        padded = jnp.pad(jnp.stack(offsets).astype(jnp.int32), (0, -len(moved) % _OFFSETS))
+        place = len(blocks) - mapping.num_inputs
+        blocks, params = (*blocks[:place], padded, *blocks[place:]), _offset(params, moved, padded)
+    results = list(shards.bind(*blocks, **params))
+    for split in splits:
+        is_last = shards.index(split.factor) == shards.count(split.factor) - 1
+        for index in (index - mapping.num_inputs for index in split.scratch):
+            results[index] = select(is_last, results[index], zero(results[index]))
+    return results
 
 
-def _offset(params: Params, moved: Sequence[Split], offsets: Array) -> Params:
+def _offset(params: Params, moved: Sequence[Split], offsets: Array) -> dict[str, Param]:
     """The parameters of a call that takes the first step of each axis in `moved` as an operand.
 
     That operand follows the prefetched scalars, and on a TPU is one of them.

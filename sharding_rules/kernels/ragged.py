@@ -1,11 +1,20 @@
 """A ragged dot whose rows, groups or both are sharded."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from sharding_rules.ir.rule import Factor, Rule
-from sharding_rules.kernels import blocks
+from sharding_rules.kernels import blocks, platform
 from sharding_rules.kernels.shards import Shards
+from sharding_rules.private import Tree
+
+LEAST_TILE, TILES_PER_GROUP = 128, 4
+"""A tile has rows enough for a fast product. A group's last tile is partly wasted, so it has a few."""
+
+Places = Sequence[int | None]
+"""The dim of the rows in the lhs, the rhs and the result, where they have one."""
 
 
 def dot(
@@ -13,31 +22,88 @@ def dot(
 ) -> Array:
     """`rule` says which dims hold the factors of the `rows` and of the `groups`.
 
-    A shard of the rows takes its part of each group. A shard of the groups rotates its first row
-    to the front, since the op counts from there, and gives zeros for the rows of other groups.
+    A shard of the rows takes its part of each group. A shard of the groups gives zeros for the rows
+    of other groups.
     """
-    places = [
-        list(dims).index(rows) if rows in dims else None
-        for dims in (*rule.operands[:2], *rule.results)
-    ]
-    length = lhs.shape[places[0] or 0]
-    if shards.axes(rows):
-        ends = jnp.cumsum(sizes, -1, shards.index_type) - shards.index(rows) * length
-        sizes = jnp.diff(jnp.clip(ends, 0, length), prepend=0).astype(sizes.dtype)
+    arrays = (*rule.operands[:2], *rule.results)
+    places = [list(dims).index(rows) if rows in dims else None for dims in arrays]
+    length, dtype = lhs.shape[places[0] or 0], sizes.dtype
+    bounds = jnp.cumulative_sum(sizes, axis=-1, dtype=shards.index_type, include_initial=True)
+    bounds = jnp.clip(bounds - shards.index(rows) * length, 0, length)
+    count = sizes.shape[-1] // shards.count(groups)
+    bounds = lax.dynamic_slice_in_dim(bounds, shards.index(groups) * count, count + 1, -1)
+    numbers = shards.params["ragged_dot_dimension_numbers"]
+    is_plain = sizes.ndim == 1 and None in places and shards.params.get("group_offset") is None
+    # Elsewhere than on a TPU, XLA multiplies every row by every group, in a copy for each.
+    if is_plain and not platform.is_tpu() and count > 2 and lhs.size and rhs.size:
+        return tiled(shards, numbers, places, lhs, rhs, bounds)
     if not shards.axes(groups):
-        return shards.bind(lhs, rhs, sizes)
-    count = len(sizes) // shards.count(groups)
-    first = shards.index(groups) * count
-    bounds = jnp.minimum(
-        jnp.cumulative_sum(sizes, dtype=shards.index_type, include_initial=True), length
-    )
-    bounds = lax.dynamic_slice_in_dim(bounds, first, count + 1)
+        return shards.bind(lhs, rhs, jnp.diff(bounds).astype(dtype) if shards.axes(rows) else sizes)
+    # The op counts from the first row, so this shard's first is rotated there.
     lhs, rhs = (
         x if dim is None else jnp.roll(x, -bounds[0], dim)
         for x, dim in zip((lhs, rhs), places, strict=False)
     )
-    result = shards.bind(lhs, rhs, jnp.diff(bounds).astype(sizes.dtype))
+    result = shards.bind(lhs, rhs, jnp.diff(bounds).astype(dtype))
     if (dim := places[2]) is None:
         return result
     is_own = blocks.along(shards.arange(length) < bounds[-1] - bounds[0], dim, result.ndim)
     return jnp.roll(blocks.select(is_own, result, blocks.zero(result)), bounds[0], dim)
+
+
+def tiled(
+    shards: Shards, numbers: lax.RaggedDotDimensionNumbers, places: Places, lhs: Array, rhs: Array,
+    bounds: Array,
+) -> Array:  # fmt: skip
+    """The op as a loop of plain dots, each on a tile of rows within one group.
+
+    Group i has the rows from `bounds[i]` to `bounds[i + 1]`.
+    """
+    left, right, out = places
+    assert left is not None
+    length, (shape,), params = lhs.shape[left], shards.shapes, shards.params
+    wanted = length // (len(bounds) - 1) // TILES_PER_GROUP // LEAST_TILE * LEAST_TILE
+    tile = min(max(wanted, LEAST_TILE), length)
+    counts = -(-jnp.diff(bounds) // tile)
+    ends = jnp.cumsum(counts)
+    dtype = params["preferred_element_type"] or jnp.result_type(lhs, rhs)
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    wide = jnp.float32 if is_narrow and out is None else dtype
+
+    def product(a: Array, b: Array, dims: lax.DotDimensionNumbers) -> Array:
+        return lax.dot_general(a, b, dims, params["precision"], preferred_element_type=wide)
+
+    def step(index: Array, carry: Tree) -> Tree:
+        result, total = carry
+        group = jnp.sum(ends <= index)
+        number = index - ends[group] + counts[group]
+        first = bounds[group] + number * tile
+        start = jnp.minimum(first, length - tile)
+        row = start + lax.iota(start.dtype, tile)
+        is_own = (row >= first) & (row < bounds[group + 1])
+
+        def cut(x: Array, dim: int) -> Array:
+            return lax.dynamic_slice_in_dim(x, start, tile, dim)
+
+        def own(x: Array, dim: int, other: Array) -> Array:
+            return blocks.select(blocks.along(is_own, dim, x.ndim), x, other)
+
+        if out is not None:
+            (held,) = numbers.rhs_group_dimensions
+            kept = (
+                tuple(d - (d > held) for d in dims) for _, dims in numbers.dot_dimension_numbers
+            )
+            dims = tuple(zip((d for d, _ in numbers.dot_dimension_numbers), kept, strict=True))
+            part = product(cut(lhs, left), lax.dynamic_index_in_dim(rhs, group, held, False), dims)  # type: ignore[arg-type]
+            return lax.dynamic_update_slice_in_dim(
+                result, own(part, out, cut(result, out)), start, out
+            ), total
+        assert right is not None
+        a, b = (own(cut(x, d), d, blocks.zero(x)) for x, d in ((lhs, left), (rhs, right)))
+        total = jnp.where(number > 0, total, 0) + product(a, b, numbers.dot_dimension_numbers)
+        return lax.dynamic_update_index_in_dim(result, total.astype(dtype), group, 0), total
+
+    total = jnp.zeros(shape[1:], wide) if out is None else None
+    return lax.fori_loop(
+        jnp.zeros_like(ends[-1]), ends[-1], step, (jnp.zeros(shape, dtype), total)
+    )[0]

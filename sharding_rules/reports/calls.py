@@ -11,16 +11,18 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
+from sharding_rules import private
 from sharding_rules.private import Fn, Params, Tree, Value
 
-_ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
+_ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
 
 
 class Call:
     """Leaves that are not arrays, such as an Equinox module's functions, stay as they are.
 
     Attributes:
-        arrays: The arrays among the arguments' leaves.
+        arrays: The arrays among the arguments' leaves. A ref stands there as the type of its array.
+        refs: The indices of those.
         names: The name of each, such as `params['embed']`.
         owners: For each, the position or the keyword of its argument.
     """
@@ -31,6 +33,16 @@ class Call:
         self._leaves = [leaf for _, leaf in found]
         paths = [path for path, leaf in found if isinstance(leaf, _ARRAYS)]
         self.arrays: list[Any] = [leaf for leaf in self._leaves if isinstance(leaf, _ARRAYS)]
+        self.refs = [
+            i
+            for i, x in enumerate(self.arrays)
+            if isinstance(x, jax.Ref) or getattr(x, "is_ref", False)
+        ]
+        for index in self.refs:
+            ref = self.arrays[index]
+            self.arrays[index] = jax.ShapeDtypeStruct(
+                ref.shape, ref.dtype, sharding=ref.sharding if mesh_of(ref) else None
+            )
         self.owners = [path[1].key if path[0].idx else path[1].idx for path in paths]
         titles = dict[Any, str](enumerate(itertools.islice(_parameters(fn), len(args))))
         self.names = [
@@ -39,16 +51,36 @@ class Call:
         ]
 
     def on_arrays(self) -> Callable[..., list[jax.Array]]:
-        """A function from values for `arrays` to the arrays among the results."""
+        """A function from values for `arrays` to the arrays among the results.
+
+        Those start with the new values of what the call updates in place: refs, and the leaves of
+        mutable trees such as Flax NNX's modules.
+        """
 
         @functools.wraps(self._fn, ["__name__"], [])
         def fn(*arrays: Any) -> list[jax.Array]:
-            args, kwargs = self._rebuilt(arrays, lambda leaf: leaf)
+            given = [jax.new_ref(x) if i in self.refs else x for i, x in enumerate(arrays)]
+            args, kwargs = self._rebuilt(given, lambda leaf: leaf)
             results = jax.tree.leaves(self._fn(*args, **kwargs))
-            return [leaf for leaf in results if isinstance(leaf, jax.Array)]
+            old = set(map(id, (*self._leaves, *arrays, *results)))
+            updated = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in old]
+            updated = [x[...] if isinstance(x, jax.Ref) else x for x in updated]
+            return [leaf for leaf in updated + results if isinstance(leaf, jax.Array)]
 
         del fn.__wrapped__  # JAX would take the signature from it
         return fn
+
+    def donated(self, types: Sequence[Value]) -> list[int]:
+        """Returns the indices of the refs, and of the arrays that a jitted function donates.
+
+        `types` stands for `arrays`.
+        """
+        if not isinstance(self._fn, jax.stages.Wrapped):
+            return self.refs
+        body = private.opened(jax.make_jaxpr(self.on_arrays())(*types))
+        flags = (zip(e.invars, e.params.get("donated_invars", ()), strict=False) for e in body.eqns)
+        donated = {id(var) for pairs in flags for var, is_donated in pairs if is_donated}
+        return [i for i, var in enumerate(body.invars) if id(var) in donated or i in self.refs]
 
     def like_args(self, values: Sequence[Value]) -> tuple[Tree, ...]:
         """Trees like the positional arguments, with `values` for the arrays and None elsewhere."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sharding_rules import avals
 from sharding_rules.avals import to_partition_spec
+from sharding_rules.cost.forecast import Forecast
 from sharding_rules.diagnostics import folding, source
 from sharding_rules.frontend import free_shardings
 from sharding_rules.frontend.structure import Reading
@@ -49,11 +50,11 @@ def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     groups = [statement.ops for statement in statements]
     held, others = alternatives.each_alone(program.schedule, graph, groups, MOST_CAUSES)
     # The search may have found a schedule that differs from the program's, with all of them held.
-    stated = [schedule.totals(as_reported=True) for schedule in (program.schedule, held)]
+    stated = [program.forecast.totals, Forecast(held, program.inside).totals]
     seconds, size = min(each.time.total for each in stated), min(each.bytes for each in stated)
     found = []
     for index, other in others:
-        (name, type_, ops), totals = statements[index], other.totals(as_reported=True)
+        (name, type_, ops), totals = statements[index], Forecast(other, program.inside).totals
         specs = (other.chosen[op].results[0] for op in ops if other.chosen[op] != held.chosen[op])
         commonest = collections.Counter(sharding.spec for sharding in specs).most_common(1)
         if commonest and seconds - totals.time.total > LEAST_SAVING * seconds:

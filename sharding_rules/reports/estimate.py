@@ -14,7 +14,7 @@ from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import largest, sites
+from sharding_rules.reports import caveats, largest, sites
 
 _SPANS = 240
 """How many points the chart of memory has."""
@@ -53,19 +53,31 @@ class Estimate:
     """One run of a program on one device.
 
     Attributes:
-        by_line: Where the time goes, the dearest line first.
+        by_line: Where the time goes, the dearest line first. Hidden communication is left out.
+        hidden: The seconds of that.
         flops: Its arithmetic, with at least one operation for each element that an op computes.
         repeated: The share of `flops` that it would be spared if no two devices did the same work.
+        useful: The arithmetic of its products, less what a remat or another device repeats.
         memory: The bytes in use over the run, in program order: the most in each of some spans.
         largest: The largest values at the peak.
+        host_bytes: The most host memory that it holds.
+        caveats: What it does not know, and what else may mislead, a sentence each.
     """
 
     machine: Machine
     by_line: Mapping[SourceLine, Time]
+    hidden: float
     flops: float
     repeated: float
+    useful: float
     memory: Sequence[int]
     largest: Sequence[Held]
+    host_bytes: int
+    caveats: Sequence[str]
+
+    @property
+    def mfu(self) -> float:
+        return self.useful / self.machine.flops / (self.time.total or 1)
 
     @property
     def time(self) -> Time:
@@ -77,7 +89,9 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.machine.memory
+        return self.peak_bytes <= self.machine.memory and self.host_bytes <= (
+            self.machine.host_memory or math.inf
+        )
 
     def to_dict(self) -> dict[str, object]:
         return {
@@ -85,6 +99,10 @@ class Estimate:
             "seconds": self.time.total,
             "arithmetic_seconds": self.time.arithmetic,
             "communication_seconds": self.time.communication,
+            "hidden_seconds": self.hidden,
+            "mfu": self.mfu,
+            "host_bytes": self.host_bytes,
+            "caveats": list(self.caveats),
             "flops": self.flops,
             "repeated_share": self.repeated,
             "peak_bytes": self.peak_bytes,
@@ -97,21 +115,35 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
     """Adds up a scheduled program's time, arithmetic and memory. `names` are its arguments'."""
     callers = source.call_stack()
     times = collections.defaultdict[SourceLine, np.ndarray](lambda: np.zeros(2))
-    flops = repeated = 0.0
-    for site in sites.of(program):
-        if any(time := site.time(program)):
-            times[site.line(callers)] += time
-        flops += site.flops * site.runs
-        if variant := site.strategy.variant:
-            repeated += site.flops * site.runs * (1 - site.strategy.shards / variant.grid.devices)
-    timeline = program.schedule.memory.timeline
+    flops = repeated = useful = hidden = 0.0
+    found = list(sites.of(program))
+    for site in (site for site in found if site.is_timed):
+        if any(time := site.time):
+            times[site.line(callers)] += (
+                time.arithmetic,
+                time.communication - site.runs * site.hidden,
+            )
+        hidden, flops = hidden + site.runs * site.hidden, flops + site.flops * site.runs
+        variant, work = (
+            site.strategy.variant,
+            site.program.reading.graph.ops[site.number].options.work,
+        )
+        own = site.strategy.shards / variant.grid.devices if variant else 1
+        repeated += site.flops * site.runs * (1 - own)
+        if work.is_product and "rematted_computation" not in site.names:
+            useful += site.flops * site.runs * own
+    timeline = program.memory.timeline
     spans = np.array_split(timeline, min(_SPANS, len(timeline)))
     dearest = sorted(times, key=lambda line: -times[line].sum())
     return Estimate(
         machine=program.schedule.model.machine,
         by_line={line: Time(*times[line].tolist()) for line in dearest},
+        hidden=hidden,
         flops=flops,
         repeated=repeated / (flops or 1),
+        useful=useful,
         memory=[math.ceil(span.max()) for span in spans],
         largest=[Held(*entry) for entry in largest.largest_values(program, names)],
+        host_bytes=program.schedule.host_memory.peak,
+        caveats=caveats.of(program, found, names),
     )

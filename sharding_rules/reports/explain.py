@@ -10,12 +10,16 @@ import jax
 
 from sharding_rules import pipeline, private, settings
 from sharding_rules.pipeline import Program
-from sharding_rules.private import ClosedJaxpr, Fn, Tree
+from sharding_rules.private import ClosedJaxpr, Fn, Tree, core
 from sharding_rules.reports import calls, causes, estimate, largest, tabulate
 from sharding_rules.reports import compiled as compiled_programs
 from sharding_rules.reports.report import Report
 from sharding_rules.reports.rows import Row
 from sharding_rules.shim import switch
+
+
+_JITTED = type(jax.jit(id))
+"""What `jax.jit` gives. A library's wrapper of that is called as any function is."""
 
 
 def explain(
@@ -43,11 +47,12 @@ def explain(
         raise TypeError(f"explain takes a function and then its arguments, but got {fn!r}.")
     with resolving(), _mesh_context((args, kwargs)):
         traced: jax.stages.Traced
-        if isinstance(fn, jax.stages.Wrapped):
+        if isinstance(fn, _JITTED):
             traced, names = fn.trace(*args, **kwargs), None
         else:
             call = calls.Call(fn, args, kwargs)
-            traced, names = jax.jit(call.on_arrays()).trace(*call.arrays), call.names
+            jitted = jax.jit(call.on_arrays(), donate_argnums=call.donated(call.arrays))
+            traced, names = jitted.trace(*call.arrays), call.names
         report = report_on(traced, scheduled(traced), names)
         if not compiled:
             return report
@@ -81,7 +86,15 @@ def scheduled(traced: jax.stages.Traced) -> Program:
     """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
     live, params = private.discharged(traced.lojax.jaxpr), traced.lojax._params
     devices = private.get_concrete_mesh()
-    return pipeline.scheduled(live, params["out_shardings"], params["donated_invars"], devices)
+    # A ref is written in place. Those that the function closes over come last.
+    types, count = traced.lojax.jaxpr.in_avals, len(private.opened(live).invars)
+    donated = [
+        d or type(x) is not core.ShapedArray
+        for d, x in zip(params["donated_invars"], types, strict=False)
+    ]
+    return pipeline.scheduled(
+        live, params["out_shardings"], donated + [True] * (count - len(types)), devices
+    )
 
 
 def of_program(

@@ -136,8 +136,11 @@ class Module:
             kind = op.opcode.removesuffix("-start")
             if kind not in resharding.COLLECTIVES and kind not in _AT_MOST:
                 continue
-            # But for an all-reduce's, a start gives its operands, its results and some flags.
-            is_paired = kind not in (op.opcode, resharding.ALL_REDUCE)
+            # A start gives its operands, its results and some flags. An all-reduce's may give
+            # only its results, which are never a tuple within a tuple.
+            is_paired = kind != op.opcode and (
+                kind != resharding.ALL_REDUCE or op.result[:2] == "(("
+            )
             size: float = op.runs * size_of(_elements(op.result)[1] if is_paired else op.result)
             if kind in _AT_MOST:
                 yield op, _AT_MOST[kind], size

@@ -28,7 +28,9 @@ def largest_values(
         value = reading.graph.values[buffer.value]
         eqn, aval = reading.origins[value.producer].eqn, reading.types[buffer.value]
         type_ = policy.with_sharding(aval, buffer.sharding) if value.shape else avals.short(aval)
-        moved = "a moved copy of " * buffer.is_copy
+        moved = {"value": "", "copy": "a moved copy of ", "scratch": "the scratch for "}[
+            buffer.kind
+        ]
         if buffer.value in arguments:
             return type_, f"{moved}the argument ", folding.stem(arguments[buffer.value])
         if eqn is None:
@@ -37,7 +39,7 @@ def largest_values(
         return type_, f"{moved}a value from {eqn.primitive.name} at {line}", None
 
     found = []
-    for same in folding.grouped(program.schedule.memory.at_peak(), key):
+    for same in folding.grouped(program.memory.at_peak(), key):
         type_, origin, stem = key(same[0])
         name = folding.common_name([arguments[buffer.value] for buffer in same]) if stem else ""
         found.append((f"{type_}, {origin}{name}", len(same), round(sum(b.bytes for b in same))))

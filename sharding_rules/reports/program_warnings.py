@@ -19,13 +19,13 @@ LEAST_SHARE = 0.05
 def program(scheduled: Program) -> None:
     """Warns of traffic that nobody asked for, and of a peak that the machine cannot hold."""
     schedule, limit = scheduled.schedule, settings.current().warn_bytes
-    if limit < math.inf and (schedule.totals().bytes > limit or scheduled.inner):
+    if limit < math.inf and (schedule.totals.bytes > limit or scheduled.inner):
         moving = [site for site in sites.of(scheduled) if site.transfers]
         if not _warn_of_gathers(scheduled, moving, limit):
             _warn_of_traffic(scheduled, moving, limit)
-    if schedule.memory.peak > schedule.model.machine.memory:
+    if scheduled.memory.peak > schedule.model.machine.memory:
         values = largest.largest_values(scheduled, largest.argument_names(scheduled))
-        policy.warn_of_memory(schedule.memory.peak, schedule.model.machine, values)
+        policy.warn_of_memory(scheduled.memory.peak, schedule.model.machine, values)
 
 
 def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bool:
@@ -38,7 +38,7 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
         and not _is_meant(site)
     ]
     for same in folding.grouped(gathers, lambda site: site.line(callers)):
-        seconds = sum(site.time(scheduled).communication for site in same)
+        seconds = sum(site.time.communication for site in same)
         size = sum(site.bytes for site in same)
         if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
             site = max(same, key=lambda site: site.bytes)
@@ -51,8 +51,13 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
                 if strategy.transfers and not strategy.choice
                 else ""
             )
+            if "grid_mapping" in eqn.params:
+                reason += (
+                    " Its grid does not show that the kernel's steps are independent there. If they"
+                    " are, say so with sharding_rules.shardable."
+                )
             subject, times = f"{eqn.primitive.name} of {types}", sum(s.runs for s in same)
-            policy.warn_of_gather(subject, size, times, reason, site.line(callers))
+            policy.warn_of_gather(subject, size, times, reason.strip(), site.line(callers))
             has_warned = True
     return has_warned
 
@@ -76,7 +81,7 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
 
     others = [site for site in moving if not is_state(site)]
     size = sum(site.bytes for site in others)
-    seconds = sum(site.time(scheduled).communication for site in others)
+    seconds = sum(site.time.communication for site in others)
     is_large = size > max(limit, sum(math.prod(x.shape) * x.itemsize for x in arguments))
     if is_large and seconds > schedule.seconds / 2:
         line = max(others, key=lambda site: site.bytes).line(source.call_stack())

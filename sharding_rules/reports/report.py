@@ -24,7 +24,28 @@ class Report(Summary):
 
     @property
     def communication_seconds(self) -> float:
+        """The communication that is exposed, with that to and from host memory."""
         return self._estimate.time.communication
+
+    @property
+    def hidden_seconds(self) -> float:
+        """The further communication that arithmetic hides."""
+        return self._estimate.hidden
+
+    @property
+    def mfu(self) -> float:
+        """The share of the machine's peak that goes to products, each counted once."""
+        return self._estimate.mfu
+
+    @property
+    def host_bytes(self) -> int:
+        """The most host memory in use at once."""
+        return self._estimate.host_bytes
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the estimate does not know, and what else may mislead, a sentence each."""
+        return list(self._estimate.caveats)
 
     @property
     def flops(self) -> float:
@@ -42,7 +63,7 @@ class Report(Summary):
 
     @property
     def fits(self) -> bool:
-        """Whether the machine has `peak_bytes` of memory."""
+        """Whether the machine has `peak_bytes` of memory, and `host_bytes` if it says."""
         return self._estimate.fits
 
     @property

@@ -39,6 +39,7 @@ class Row:
         transfers: The collectives of one run.
         moves: The arrays that are resharded.
         recomputed: Whether it is a forward op that a remat runs again in the backward pass.
+        in_total: False in a cond's branch that receives less than another.
     """
 
     op: str
@@ -54,6 +55,7 @@ class Row:
     transfers: Sequence[Transfer]
     moves: Sequence[Move]
     recomputed: bool = False
+    in_total: bool = True
 
     @property
     def bytes(self) -> int:
@@ -75,6 +77,7 @@ class Row:
             "op",
             "backward",
             "recomputed",
+            "in_total",
             "count",
             "method",
             "bytes",
@@ -180,6 +183,7 @@ class Summary:
                 row.source,
                 row.backward,
                 row.recomputed,
+                row.in_total,
                 row.signature,
                 row.method,
                 row.reason,
@@ -195,7 +199,7 @@ class Summary:
     @property
     def total_bytes(self) -> int:
         """What one device is predicted to receive."""
-        return sum(row.bytes for row in self.rows)
+        return sum(row.bytes for row in self.rows if row.in_total)
 
     @property
     def by_axis(self) -> dict[str, int]:
@@ -213,7 +217,7 @@ class Summary:
     def _totals(self, key: Callable[[Row, Transfer], Hashable]) -> dict[Any, int]:
         totals: dict[Any, float] = {}
         for row in self.rows:
-            for transfer in row.transfers:
+            for transfer in row.transfers if row.in_total else ():
                 name = key(row, transfer)
                 totals[name] = totals.get(name, 0) + row.count * transfer.bytes
         return {

@@ -11,6 +11,7 @@ from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.frontend.structure import Origin
 from sharding_rules.ir import resharding
+from sharding_rules.ir.graph import Region
 from sharding_rules.ir.mesh import Grid
 from sharding_rules.ir.strategy import Strategy, Transfer
 from sharding_rules.pipeline import Program
@@ -30,7 +31,11 @@ class Site(NamedTuple):
         result_reshards: The reductions of its partial results.
         transfers: The collectives of one run, less what an earlier op has fetched.
         flops: The arithmetic of one run.
-        arithmetic: The seconds of one run, apart from its collectives.
+        arithmetic: The seconds of one run, apart from its communication.
+        offloading: The seconds of one run on the link to host memory.
+        hidden: The seconds of one run's communication that arithmetic hides.
+        is_timed: False in a cond's branch that is not the slowest.
+        is_counted: False in one that does not receive the most.
     """
 
     program: Program
@@ -42,6 +47,10 @@ class Site(NamedTuple):
     transfers: list[Transfer]
     flops: float
     arithmetic: float
+    offloading: float
+    hidden: float
+    is_timed: bool
+    is_counted: bool
 
     @property
     def strategy(self) -> Strategy:
@@ -73,9 +82,10 @@ class Site(NamedTuple):
         """What a device receives over all its runs."""
         return self.runs * sum(transfer.bytes for transfer in self.transfers)
 
-    def time(self, top: Program) -> Time:
-        """Returns the time of all its runs in `top`, which is its program or one round that."""
-        waiting = top.schedule.model.communication(self.transfers)
+    @property
+    def time(self) -> Time:
+        """The time of all its runs, with its hidden communication."""
+        waiting = self.program.schedule.model.communication(self.transfers) + self.offloading
         return Time(self.runs * self.arithmetic, self.runs * waiting)
 
     def line(self, callers: Sequence[SourceLine]) -> SourceLine:
@@ -84,43 +94,48 @@ class Site(NamedTuple):
         return source.blame([*stack, *callers])
 
 
-def of(program: Program, outer: tuple[core.JaxprEqn, ...] = (), runs: int = 1) -> Iterator[Site]:
-    """Gives every op of a program and of the bodies that it leaves closed, in order.
-
-    A closed body is within the equations `outer`, and runs `runs` times.
-    """
-    graph, schedule = program.reading.graph, program.schedule
+def of(program: Program) -> Iterator[Site]:
+    """Gives every op of a program and of the bodies that it leaves closed, in order."""
+    graph, schedule, forecast = program.reading.graph, program.schedule, program.forecast
     before, after = (collections.defaultdict[int, list[Reshard]](list) for _ in range(2))
     for edge in schedule.reshards:
         value = graph.values[edge.value]
         is_own = graph.ops[value.producer].region is value.region
         is_reduction = is_own and any(s.kind in resharding.REDUCTIONS for s in edge.cost.steps)
         (after[value.producer] if is_reduction else before[edge.op]).append(edge)
-    for number, origin in enumerate(program.reading.origins):
-        origin = origin._replace(outer=outer + origin.outer) if outer else origin
-        count, by_count = graph.ops[number].region.count, dict[int, list[Reshard]]()
+    for number, (op, origin) in enumerate(zip(graph.ops, program.reading.origins, strict=True)):
         # A boundary's reshards are on both sides of it, and so differ in their counts.
+        by_region: dict[Region, list[Reshard]] = {op.region: []}
         for edge in before.get(number, ()):
-            by_count.setdefault(graph.values[edge.value].region.count, []).append(edge)
-        own = [*schedule.own_transfers[number], *_written(origin)]
-        work = schedule.flops(number), schedule.time(number).arithmetic
-        parts = [(count, by_count.pop(count, []), after.get(number, []), own, *work)]
-        parts += [(other, edges, [], [], 0, 0) for other, edges in by_count.items()]
-        for times, first, last, own, flops, seconds in parts:
+            by_region.setdefault(graph.values[edge.value].region, []).append(edge)
+        for region, first in by_region.items():
+            is_own = region is op.region
+            last = after.get(number, []) * is_own
             moved = [[t for edge in side for t in edge.cost.transfers] for side in (first, last)]
-            seconds += sum(edge.cost.time.arithmetic for edge in first + last)
-            transfers = [*moved[0], *own, *moved[1]]
+            own = [*schedule.own_transfers[number], *_written(origin)] * is_own
+            seconds = sum(edge.cost.time.arithmetic for edge in first + last)
+            keys = [number] * is_own + [(edge.op, edge.operand) for edge in first + last]
             yield Site(
-                program, number, origin, runs * times, first, last, transfers, flops, seconds
-            )
+                program, number, origin, region.count, first, last, [*moved[0], *own, *moved[1]],
+                flops=schedule.flops(number) * is_own,
+                arithmetic=schedule.time(number).arithmetic * is_own + seconds,
+                offloading=schedule.model.op(op.options, schedule.chosen[number]).offloading * is_own,
+                hidden=sum(forecast.hidden.get(key, 0) for key in keys) / region.count,
+                is_timed=region in forecast.timed,
+                is_counted=region in forecast.counted,
+            )  # fmt: skip
         for body in program.inner.get(number, ()):
             assert origin.eqn
-            yield from of(body, (*origin.outer, origin.eqn), runs * count * _length(origin.eqn))
-
-
-def _length(eqn: core.JaxprEqn) -> int:
-    length = eqn.params["length"] if registry.facts_of(eqn.primitive).control == "scan" else 1
-    return length if isinstance(length, int) else 1
+            is_taken = any(body is taken for taken in program.taken(number))
+            for site in of(body):
+                yield site._replace(
+                    origin=site.origin._replace(
+                        outer=(*origin.outer, origin.eqn, *site.origin.outer)
+                    ),
+                    runs=site.runs * op.region.count * program.trips(number),
+                    is_timed=site.is_timed and is_taken and op.region in forecast.timed,
+                    is_counted=site.is_counted and is_taken and op.region in forecast.counted,
+                )
 
 
 def _written(origin: Origin) -> list[Transfer]:

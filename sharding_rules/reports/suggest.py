@@ -12,14 +12,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from sharding_rules import private
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
-from sharding_rules.cost.schedule import Schedule
+from sharding_rules.cost.forecast import Forecast
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, format_bytes
 from sharding_rules.frontend import free_shardings, reader
 from sharding_rules.ir.graph import Graph
 from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, Fn, Tree
-from sharding_rules.reports import calls, explain, largest
+from sharding_rules.reports import calls, caveats, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
 from sharding_rules.solve import alternatives, search
 
@@ -67,10 +67,15 @@ def suggest(
     call, meshes = calls.Call(fn, args, {}), _meshes(mesh)
     owners = _donated(donate_argnums, len(args))
     _check(call, mesh, memory_limit)
-    donated = [index for index, owner in enumerate(call.owners) if owner in owners]
+    donated = [
+        index for index, owner in enumerate(call.owners) if owner in owners or index in call.refs
+    ]
     with explain.resolving(), jax.set_mesh(None):
-        if not owners and isinstance(fn, jax.stages.Wrapped):
-            donated = _own_donation(call, meshes[0])
+        if not owners:
+            with calls.entering(meshes[0]):
+                donated = call.donated(
+                    _typed(call, [NamedSharding(meshes[0], jax.P())] * len(call.arrays))
+                )
         searches = [_Search(each, call, donated, memory_limit) for each in meshes]
         # A trial is seldom better than the solver hopes, so most meshes need none.
         while not (first := min(searches, key=lambda each: each.rank)).trials:
@@ -80,13 +85,14 @@ def suggest(
             raise _does_not_fit(best, call)
         with calls.entering(best.mesh):
             report = explain.report_on(best.traced, best.program, call.names)
+    if sentence := caveats.unpaired([call.names[i] for i in best.program.reading.unpaired]):
+        warnings.warn(sentence, stacklevel=2)
     leaves = [
         Leaf(name, x.shape, x.dtype, sharding.spec, calls.mesh_of(x) is not None)
         for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
     ]
     compared = {
-        each.mesh.axis_sizes: (each.schedule.seconds, each.schedule.memory.peak)
-        for each in sorted(searches, key=lambda each: each.rank)
+        each.mesh.axis_sizes: each.figures for each in sorted(searches, key=lambda each: each.rank)
     }
     specs = call.like_args([leaf.spec for leaf in leaves])
     return Suggestion(best.mesh, call.like_args(best.shardings), specs, report, leaves, compared)
@@ -103,16 +109,24 @@ class _Trial(NamedTuple):
 
     @property
     def excess(self) -> float:
-        return max(self.program.schedule.memory.peak - self.limit, 0)
+        return max(self.program.memory.peak - self.limit, 0)
+
+    @property
+    def seconds(self) -> float:
+        """The solver's sum, with what the closed ops do inside."""
+        ops, inside = self.program.reading.graph.ops, self.program.inside.items()
+        return self.program.schedule.seconds + sum(
+            ops[n].region.runs * t.time.total for n, t in inside
+        )
 
     @property
     def rank(self) -> tuple[float, float]:
-        return self.excess, self.program.schedule.seconds
+        return self.excess, self.seconds
 
 
 def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
     peak, values = (
-        least.program.schedule.memory.peak,
+        least.program.memory.peak,
         largest.largest_values(least.program, call.names),
     )
     kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
@@ -146,13 +160,15 @@ class _Search:
         self.trials: dict[Shardings, _Trial] = {}
 
     @property
-    def schedule(self) -> Schedule:
-        """That of the best trial or, before any, the solver's at the usual price."""
-        return self.best.program.schedule if self.trials else self._schedule_at(1)
+    def figures(self) -> tuple[float, int]:
+        """The seconds and peak bytes that a report gives the best trial, or else the solver's."""
+        if self.trials:
+            return self.best.program.forecast.totals.time.total, self.best.program.memory.peak
+        return Forecast(self._schedule_at(1)).totals.time.total, self._schedule_at(1).memory.peak
 
     @property
     def rank(self) -> tuple[float, float]:
-        return self.best.rank if self.trials else (0, self.schedule.seconds)
+        return self.best.rank if self.trials else (0, self._schedule_at(1).seconds)
 
     def fit(self) -> None:
         """Tries one price after another, from the usual up, until the program fits."""
@@ -262,16 +278,6 @@ def _donated(argnums: int | Sequence[int], count: int) -> set[int]:
             f"donate_argnums must be positions among {count} arguments, but is {argnums!r}."
         )
     return {index % count for index in found}
-
-
-def _own_donation(call: calls.Call, mesh: Mesh | AbstractMesh) -> list[int]:
-    """The arrays that a jitted function donates."""
-    with calls.entering(mesh):
-        types = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
-        body = private.opened(jax.make_jaxpr(call.on_arrays())(*types))
-    flags = (zip(e.invars, e.params.get("donated_invars", ()), strict=False) for e in body.eqns)
-    donated = {id(var) for pairs in flags for var, is_donated in pairs if is_donated}
-    return [index for index, var in enumerate(body.invars) if id(var) in donated]
 
 
 def _check(call: calls.Call, mesh: Mesh | AbstractMesh | int, limit: object) -> None:

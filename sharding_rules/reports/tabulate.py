@@ -29,6 +29,8 @@ def rows(program: Program) -> Iterator[Row]:
 def _is_refused(site: Site) -> bool:
     if (eqn := site.origin.eqn) is None or site.origin.is_boundary or not site.strategy.variant:
         return False
+    if site.number in site.program.reading.routes:
+        return False
     if site.why:
         return site.why is not Why.PIN
     with eqn.ctx.manager:
@@ -37,7 +39,11 @@ def _is_refused(site: Site) -> bool:
 
 def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
     eqn, types = site.origin.eqn, site.program.reading.types
-    if eqn is None or site.origin.is_boundary:
+    if site.number in site.program.reading.routes:
+        operands = results = [
+            types[use.value] for use in site.program.reading.graph.ops[site.number].operands if use
+        ]
+    elif eqn is None or site.origin.is_boundary:
         operands = results = [
             types[move.value] for move in site.operand_reshards + site.result_reshards
         ]
@@ -59,6 +65,7 @@ def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row
         ],
         moves=list(_moves(site)),
         recomputed="rematted_computation" in site.names,
+        in_total=site.is_counted,
     )
 
 
@@ -87,6 +94,8 @@ def _method(site: Site) -> str:
 
 def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> str:
     eqn, strategy = site.origin.eqn, site.strategy
+    if site.number in site.program.reading.routes:
+        return "The value goes to another mesh over the same devices."
     if eqn is None:
         return "A result must have the sharding in its type, or in jit's out_shardings."
     if site.origin.is_boundary:

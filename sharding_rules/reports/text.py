@@ -44,15 +44,24 @@ def render(report: Summary, width: int, limit: int | None) -> str:
 def forecast(estimate: Estimate) -> list[str]:
     """The sentences that open a report."""
     time, machine = estimate.time, estimate.machine
+    hidden = f" Arithmetic hides {format_seconds(estimate.hidden)} more." * (estimate.hidden > 0)
+    host = f" The host holds {format_bytes(estimate.host_bytes)}" * (estimate.host_bytes > 0)
+    if host and machine.host_memory:
+        host += f", which {_fitting(estimate.host_bytes, machine.host_memory)}"
     return [
+        *(f"Note: {caveat}" for caveat in estimate.caveats),
         f"Time: about {format_seconds(time.total)} on {machine.name}, of which "
         f"{format_seconds(time.arithmetic)} is arithmetic and "
-        f"{format_seconds(time.communication)} communication.",
+        f"{format_seconds(time.communication)} communication.{hidden}",
         f"Work: {format_flops(estimate.flops)} on each device, of which {estimate.repeated:.0%} "
-        "is repeated across devices.",
+        "is repeated across devices." + f" MFU {estimate.mfu:.0%}." * (estimate.mfu >= 0.005),
         f"Memory: {format_bytes(estimate.peak_bytes)} at the peak, which "
-        f"{'fits' if estimate.fits else 'DOES NOT FIT'} in {format_bytes(machine.memory)}.",
+        f"{_fitting(estimate.peak_bytes, machine.memory)}.{host and host + '.'}",
     ]
+
+
+def _fitting(size: float, memory: float) -> str:
+    return f"{'fits' if size <= memory else 'DOES NOT FIT'} in {format_bytes(memory)}"
 
 
 def advice(cause: Cause) -> str:

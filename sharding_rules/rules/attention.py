@@ -140,7 +140,7 @@ def _ways(
             taken[10:13] = [by_query] * 3
             return [*taken, of_query, of_key, of_key]
 
-        return Factor(Kind.KERNEL, kernel=Kernel(name, rows))
+        return Factor(Kind.KERNEL, kernel=Kernel(name, rows, overlaps=name == "ring"))
 
     def half(count: int) -> int | None:
         """What a causal chunk swaps, for balance; None if it cannot be halved."""

@@ -13,6 +13,7 @@ from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import flops
 
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
@@ -21,10 +22,23 @@ def _contracting(dims: tuple[int, ...]) -> dict[str, Param]:
     return {"dimension_numbers": ((dims, dims), ((), ()))}
 
 
-def _flops(lhs: ShapedArray, *others: ShapedArray, results: Results, **params: Param) -> float:
+def _flops(lhs: ShapedArray, rhs: ShapedArray, *others: ShapedArray, **params: Param) -> float:
+    """Each element of the lhs meets each column of the rhs, of one group if it has several."""
     ragged = params.get("ragged_dot_dimension_numbers")
-    (contracted, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
-    return 2 * results[0].size * math.prod(lhs.shape[dim] for dim in contracted)
+    (_, contracted), (_, batch) = (
+        ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+    )
+    bound = (*contracted, *batch, *(ragged.rhs_group_dimensions if ragged else ()))
+    columns = math.prod(size for dim, size in enumerate(rhs.shape) if dim not in bound)
+    return 2 * lhs.size * columns * flops.complexity(lhs)
+
+
+def _dense_bytes(lhs: ShapedArray, rhs: ShapedArray, sizes: ShapedArray, **params: Param) -> float:
+    """XLA masks the ragged operands once for each group."""
+    has_groups = params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+    return sizes.shape[-1] * sum(
+        x.size * x.dtype.itemsize for x in [lhs, rhs][: 2 - len(has_groups)]
+    )
 
 
 _DOT = {"flops": _flops, "contracts": True, "sums_in_f32": True}
@@ -39,7 +53,7 @@ def dot_general(
     return Rule([left, right], [result], leader=0, native=True, linear=[(0,), (1,)])
 
 
-@register(built_in("dot_general_ext"))
+@register(built_in("dot_general_ext", flops=_flops))
 def extended_dot(
     lhs: ShapedArray, rhs: ShapedArray, *extras: ShapedArray, results: Results, **params: Param
 ) -> Rule:
@@ -79,7 +93,7 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
     return Rule(dims, [result], leader=0, native=True)
 
 
-@register(built_in("ragged_dot_general", **_DOT))
+@register(built_in("ragged_dot_general", expands=_dense_bytes, **_DOT))
 def ragged_dot_general(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     return (_ragged_dot(splits_groups, *operands, **params) for splits_groups in (False, True))

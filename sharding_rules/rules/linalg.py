@@ -10,7 +10,7 @@ from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels.fft import slabs, transform
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions
+from sharding_rules.rules import decompositions, flops
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) -> Rule:
@@ -25,29 +25,26 @@ def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) ->
     return Rule([like_first(x) for x in operands], [like_first(x) for x in results])
 
 
-_ON_MATRICES = """
-    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
-    svd symmetric_product tridiagonal
-"""
-register(built_in(_ON_MATRICES), partial(batched, 2))
+for _names, _count in flops.OF_MATRIX.items():
+    register(built_in(_names, flops=partial(flops.of_matrices, _count)), partial(batched, 2))
 register(built_in("lu_pivots_to_permutation"), partial(batched, 1))
 
 
-@register(built_in("triangular_solve"))
+@register(built_in("triangular_solve", flops=flops.of_triangular_solve))
 def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: object) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(b, whole={b.ndim - (2 if left_side else 1)})
     return Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
 
 
-@register(built_in("tridiagonal_solve"))
+@register(built_in("tridiagonal_solve", flops=flops.of_tridiagonal_solve))
 def tridiagonal_solve(*operands: ShapedArray, **_: object) -> Rule:
     """Batch dims and right-hand sides are parallel; the solved dim is whole."""
     dims = parallel_dims(operands[3], whole={operands[3].ndim - 2})
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@register(built_in("fft", decomposed=decompositions.fft))
+@register(built_in("fft", flops=flops.of_fft, decomposed=decompositions.fft))
 def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: object) -> Rule:
     """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
     first = operand.ndim - len(fft_lengths)

@@ -13,6 +13,7 @@ from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, wh
 from sharding_rules.kernels import bits, order
 from sharding_rules.kernels.windows import identity
 from sharding_rules.registry import built_in, register
+from sharding_rules.rules import flops
 
 
 def cumulative(
@@ -38,7 +39,7 @@ register(built_in("cummin"), partial(cumulative, lax.min, partial(identity, "min
 register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(identity, "max")))
 
 
-@register(built_in("sort"))
+@register(built_in("sort", flops=flops.of_sort))
 def sort(*operands: ShapedArray, dimension: int, **_: object) -> Rule:
     """Rows are independent; each needs its whole sorted dim."""
     dims = parallel_dims(operands[0], whole={dimension})
@@ -46,7 +47,7 @@ def sort(*operands: ShapedArray, dimension: int, **_: object) -> Rule:
     return Rule([dims] * len(operands), [dims] * len(operands), local)
 
 
-@register(built_in("top_k"))
+@register(built_in("top_k", flops=flops.of_top_k))
 def top_k(operand: ShapedArray, *, k: int, axis: int, **_: object) -> Rule:
     """Along the searched dim, the shards pool their best values and indices."""
 
@@ -62,7 +63,7 @@ def top_k(operand: ShapedArray, *, k: int, axis: int, **_: object) -> Rule:
     return Rule([dims], [result] * 2, local, successors={dims[axis]: result[axis]})
 
 
-@register(built_in("approx_top_k"))
+@register(built_in("approx_top_k", flops=flops.of_top_k))
 def approx_top_k(
     operand: ShapedArray, *, k: int, reduction_dimension: int, aggregate_to_topk: bool, **_: object
 ) -> Iterator[Rule]:

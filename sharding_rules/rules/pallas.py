@@ -1,7 +1,7 @@
 """Pallas kernels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -47,7 +47,9 @@ def pallas_call(*operands: ShapedArray, results: Results, **params: Param) -> Ru
         arrays.append(shared.setdefault((shape, *own.items()), dims))
     scalars = [whole_dims(x.ndim) for x in operands[: len(operands) + len(results) - len(arrays)]]
     inputs = len(arrays) - len(results)
-    return Rule([*scalars, *arrays[:inputs]], arrays[inputs:], partial(kernel.call, splits))
+    local = partial(kernel.call, splits)
+    lasts = sorted({index - inputs for split in splits for index in split.scratch})
+    return Rule([*scalars, *arrays[:inputs]], arrays[inputs:], local, "owner", partial=lasts)
 
 
 def _dim(size: int, factor: Factor | None) -> Dim:
@@ -85,7 +87,9 @@ class _Grid:
         is_random = any(name.startswith("prng_") for name in names)
         for axis in range(len(self._sizes)):
             if (split := self._split(axis)) and self._writes_own_blocks(split):
-                if self._is_declared(axis) or not (is_random or self._has_state(split)):
+                count, scratch = len(self._kernel.invars), mapping.num_scratch_operands
+                is_fresh = self._starts_fresh(split, range(count - scratch, count))
+                if self._is_declared(axis) or (is_fresh and not is_random):
                     yield split
 
     def _steps(self, axis: int, stride: int = 1) -> Scalar:
@@ -112,7 +116,11 @@ class _Grid:
         if False in reads or (is_in_maps and not kernel.can_prefetch(self._params)):
             return None
         factor = Factor(size=size // math.lcm(*groups))
-        return Split(axis, factor, dims, is_in_maps or bool(reads))
+        results = range(self._mapping.num_inputs, len(self._indices))
+        scratch = [
+            i for i in results if all(x.steps is not None and not x.axes for x in self._indices[i])
+        ]
+        return Split(axis, factor, dims, scratch, is_in_maps or bool(reads))
 
     def _group(self, index: int, dim: int, size: int) -> int | None:
         """The n for which a dim's blocks are `step // n`, if they cover it exactly."""
@@ -127,14 +135,15 @@ class _Grid:
         return group if np.array_equal(steps, np.arange(size) // group) else None
 
     def _writes_own_blocks(self, split: Split) -> bool:
-        """Whether every array that the kernel may change is divided by an axis."""
+        """Whether every array that the kernel may change is divided by an axis, or is scratch."""
         mapping, start = self._mapping, self._mapping.num_index_operands
         count, inputs = len(mapping.block_mappings), mapping.num_inputs
         written = {index - start for index in private.written_inputs(self._kernel)}
-        if not all(i in split.dims for i in written.union(range(inputs, count)) if i < count):
+        changed = {i for i in written.union(range(inputs, count)) if i < count} - set(split.scratch)
+        if not changed or not changed <= split.dims.keys():
             return False
-        return bool(split.dims) and all(
-            split.dims.get(operand - start) == split.dims[inputs + result]
+        return self._starts_fresh(split, [start + index for index in split.scratch]) and all(
+            split.dims.get(operand - start, -1) == split.dims.get(inputs + result)
             for operand, result in self._params["input_output_aliases"]
         )
 
@@ -144,19 +153,16 @@ class _Grid:
         semantics = dict(zip(self._own, stated, strict=False)).get(axis)
         return axis not in self._own or getattr(semantics, "value", semantics) == "parallel"
 
-    def _has_state(self, split: Split) -> bool:
-        """Whether scratch memory may carry something into the first step of a shard."""
+    def _starts_fresh(self, split: Split, refs: Iterable[int]) -> bool:
+        """Whether the first step of every shard fills some of the kernel's refs before it reads them."""
         assert split.factor.size
         first = self._steps(split.axis, self._sizes[split.axis] // split.factor.size)
         ids = [
             Scalar() if a < split.axis else first if a == split.axis else Scalar(steps=np.int32(0))  # type: ignore[arg-type]
             for a in self._own
         ]
-        count = len(self._kernel.invars)
-        return not all(
-            index_math.overwrites_first(self._kernel, [Scalar()] * count, ids, index)
-            for index in range(count - self._mapping.num_scratch_operands, count)
-        )
+        unknown = [Scalar()] * len(self._kernel.invars)
+        return all(index_math.overwrites_first(self._kernel, unknown, ids, ref) for ref in refs)
 
 
 _PURE = (False, "PURE")

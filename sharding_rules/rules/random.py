@@ -4,6 +4,7 @@ from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Rule, parallel_dims, whole
 from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import flops
 
 
 @register(built_in("random_split raw_bits random_gamma random_poisson"))
@@ -17,4 +18,4 @@ def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: obj
     return Rule(operands, [dims] * len(results), combine="compiler")
 
 
-register(built_in("random_bits", by_position=True), draw)
+register(built_in("random_bits", by_position=True, flops=flops.of_random_bits), draw)

@@ -13,6 +13,9 @@ from sharding_rules.kernels import bits, halo
 from sharding_rules.kernels.windows import Pooling, scattering_tilings
 from sharding_rules.private import Param, Params
 from sharding_rules.registry import Results, built_in, register
+from sharding_rules.rules import flops
+
+_windowed = partial(built_in, flops=flops.of_windows)
 
 
 def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: Param) -> Rule:
@@ -23,12 +26,12 @@ def monoid(kind: Combine, operand: ShapedArray, *, results: Results, **params: P
     return Rule([pooling.dims], [result], partial(pooling.reduce, kind), kind, native=True)
 
 
-register(built_in("reduce_window_sum", sums_in_f32=True), partial(monoid, "sum"))
-register(built_in("reduce_window_max"), partial(monoid, "max"))
-register(built_in("reduce_window_min"), partial(monoid, "min"))
+register(_windowed("reduce_window_sum", sums_in_f32=True), partial(monoid, "sum"))
+register(_windowed("reduce_window_max"), partial(monoid, "max"))
+register(_windowed("reduce_window_min"), partial(monoid, "min"))
 
 
-@register(built_in("reduce_window"))
+@register(_windowed("reduce_window"))
 def general(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     """A windowed dim needs a halo of every operand."""
     count = len(results)
@@ -38,7 +41,7 @@ def general(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     )
 
 
-@register(built_in("select_and_gather_add"))
+@register(_windowed("select_and_gather_add"))
 def select_and_gather(
     tangent: ShapedArray, operand: ShapedArray, *, results: Results, **params: Param
 ) -> Rule:
@@ -48,7 +51,7 @@ def select_and_gather(
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
 
-@register(built_in("select_and_scatter_add"))
+@register(_windowed("select_and_scatter_add"))
 def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: Param) -> Rule:
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
     pooling = _pooling(operand, source, params, trips=(0, 1, bits.widening(operand)), scatters=True)
@@ -56,7 +59,7 @@ def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: 
     return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
 
 
-@register(built_in("select_and_scatter"))
+@register(_windowed("select_and_scatter"))
 def select_and_scatter(
     operand: ShapedArray, source: ShapedArray, _: ShapedArray, **params: Param
 ) -> Rule:

@@ -84,14 +84,13 @@ class Changes:
 
     def _seconds(self, strategy: Strategy) -> float:
         model, options = self._model, self._options
-        flops, touched, waiting = model.op(options, strategy)
         reductions = (
             model.reshard(
                 options.grid, *tensor[:2], given, Sharding(given.spec, (), "sum", given.tilings)
             )
             for tensor, given in zip(options.results, strategy.results, strict=True)
         )
-        return model.arithmetic(flops, touched) + waiting + sum(r.time.total for r in reductions)
+        return sum(model.op(options, strategy)[1:]) + sum(r.time.total for r in reductions)
 
     def _with_axes(self, base: Sharding, target: Target, axes: Axes) -> Strategy | None:
         """The aligned split; or the leanest of an even one, one that spills over, and an uneven."""
@@ -109,7 +108,7 @@ class Changes:
         if (size > 1 and size % count and not filling) or options.factors[index].kernel:
             choices.append(base.with_dim(index, axes, Tiling.compact(size, count)))
         possible: Iterable[Strategy] = filter(None, map(self._best, choices))
-        return min(possible, key=lambda s: self._model.op(options, s).touched, default=None)
+        return min(possible, key=lambda s: self._model.op(options, s).touching, default=None)
 
     def _without(self, axes: Axes) -> Sharding:
         """The choice without `axes`, nor any on a factor whose major one they have left."""

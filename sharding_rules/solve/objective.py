@@ -137,8 +137,7 @@ class Objective:
             return known
         self._numbers[strategy] = len(self.strategies)
         self.strategies.append((options, strategy))
-        flops, touched, waiting = self.model.op(options, strategy)
-        seconds = self.model.arithmetic(flops, 0), self.model.arithmetic(0, touched), waiting
+        seconds = self.model.op(options, strategy)[1:4]
         self._terms.append((*seconds, bool(strategy.choice and strategy.choice.partial)))
         self._offsets.append(self._slots.size)
         tensors = (*options.operands, *options.results)

@@ -92,7 +92,7 @@ def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
 
     any_fits = any(map(_fits, found))
     ours = min(found[1:], key=rank)
-    if rank(ours) > rank(baseline) or (frugal and ours.totals().bytes > baseline.totals().bytes):
+    if rank(ours) > rank(baseline) or (frugal and ours.totals.bytes > baseline.totals.bytes):
         return baseline
     gains = zip(_figures(ours), _figures(baseline), strict=True)
     is_clear = any(new < (1 - MARGIN) * old for new, old in gains) or _fits(ours) > _fits(baseline)
@@ -135,4 +135,4 @@ def _fits(schedule: Schedule) -> bool:
 
 
 def _figures(schedule: Schedule) -> tuple[float, float, float]:
-    return schedule.seconds, schedule.totals().time.communication, schedule.memory.peak
+    return schedule.seconds, schedule.totals.time.communication, schedule.memory.peak

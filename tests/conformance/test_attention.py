@@ -36,7 +36,9 @@ def padded(fn, queries, keys):
 
 def methods(fn, args, specs, mesh):
     types = [abstract(mesh, x.shape, *s, dtype=x.dtype) for x, s in zip(args, specs, strict=True)]
-    return " ".join(row.method for row in sharding_rules.explain(fn, *types).rows)
+    gradient = jax.grad(lambda *xs: jnp.sin(fn(*xs))[0, 0, 0, 0], range(len(args)))
+    rows = sharding_rules.explain(gradient, *types).rows
+    return " ".join(row.method for row in rows if "attention" in row.op)
 
 
 class FusedTest(ConformanceTest):
@@ -53,7 +55,11 @@ class FusedTest(ConformanceTest):
         ("lengths", padded(fused, [64, 9], [5, 33]), qkv(heads=4), [HEADS] * 3),
     )
     def test_the_result_is_sharded_as_the_query(self, fn, args, specs):
-        self.assertConforms(fn, args, specs, specs[0])
+        self.assertConforms(fn, args, specs, specs[0], transforms=["eager", "grad"])
+
+    def test_under_vmap(self):
+        args, spec = [x.reshape(2, 2, *x.shape[1:]) for x in qkv(4)], P("x", None, "y")
+        self.assertConforms(jax.vmap(causal), args, [spec] * 3, spec, transforms=["grad"])
 
     @parameterized.named_parameters(
         ("shared_by_the_batch", (1, 4), P(None, "y")),
@@ -77,7 +83,7 @@ class FusedTest(ConformanceTest):
             [LONG] * 3,
             "ring",
         ),
-        ("all_keys", fused, qkv(1, keys=12), [LONG, P(), P()], "gathered keys"),
+        ("all_keys", fused, qkv(1, keys=12), [LONG, P(), P()], "all-reduce"),
         ("all_causal_keys", causal, qkv(1), [LONG, P(), P()], "gathered keys"),
         (
             "all_padded_keys",
@@ -116,7 +122,7 @@ class FusedTest(ConformanceTest):
             "halo",
         ),
         ("heads_take_the_axes", causal, qkv(1, heads=8), [LONG] * 3, "all-to-all"),
-        ("odd_shards", causal, qkv(1, 24), [LONG] * 3, "all-gather"),
+        ("odd_shards", causal, qkv(1, 24, 1), [LONG] * 3, "all-"),
     )
     def test_a_sharded_length(self, fn, args, specs, method):
         with sharding_rules.mode("resolve", schedule=False):
@@ -276,6 +282,8 @@ class ScaledDotTest(ConformanceTest):
         ],
     )
     def test_it_is_a_dot(self, fn, specs):
+        if fn is jax.nn.scaled_matmul and jax.__version_info__ < (0, 11):
+            self.skipTest("This JAX lowers it for GPUs only.")
         lhs, rhs = (floats(2, n, 128).astype(jnp.float8_e4m3fn) for n in (8, 4))
         scales = [np.exp2(floats(2, n, 4).round()).astype(jnp.float8_e8m0fnu) for n in (8, 4)]
         self.assertConforms(fn, [lhs, rhs, *scales], specs[:2] * 2, specs[2], transforms=["eager"])

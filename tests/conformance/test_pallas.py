@@ -164,6 +164,19 @@ class PallasTest(ConformanceTest):
         self.assertConforms(fn, [X, *more], [P(XY)] + [P()] * len(more), P(XY), transforms=[])
         self.assertIn("all-gather", self.moved(fn, abstract(self.mesh, X.shape, XY), *more))
 
+    def test_a_result_that_serves_as_scratch_is_the_last_steps(self):
+        def kernel(x, out, held):
+            held[...] = 2 * x[...]
+            out[...] = held[...] + 1
+
+        likes = [jax.ShapeDtypeStruct(shape, X.dtype) for shape in (X.shape, (4, 16))]
+        specs = [ROWS, pl.BlockSpec((4, 16), lambda i: (0, 0))]
+        fn = pl.pallas_call(
+            kernel, likes, grid=(16,), in_specs=[ROWS], out_specs=specs, interpret=True
+        )
+        self.assertConforms(fn, [X], [P(XY)], transforms=[])
+        self.assertEqual(self.moved(lambda x: fn(x)[0], abstract(self.mesh, X.shape, XY)), {})
+
     def test_blocks_that_straddle_shards(self):
         halves = pl.BlockSpec((32, 8), lambda i, j: (i, j))
         self.assertEqual(check_rule(call(placed, (2, 2), [halves] * 2), X, transforms=[]), 11)

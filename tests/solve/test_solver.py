@@ -7,8 +7,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from benchmarks import optimum
-from sharding_rules.cost.machine import Link, Machine
 from sharding_rules.cost.memory import Lifetimes
+from sharding_rules import Link, Machine
 from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir import notation, sharding
@@ -31,7 +31,7 @@ OPS = {"dot": "m k, k n -> m n", "add": "m n, m n -> m n", "transpose": "m n -> 
 class Builder:
     def __init__(self, **sizes):
         self.graph = Graph(Grid(sizes))
-        self.model = CostModel(MACHINE, sizes, MACHINE.links(sizes, None))
+        self.model = CostModel(MACHINE, MACHINE.network_of(sizes, None))
 
     def shape(self, value):
         return self.graph.values[value].shape

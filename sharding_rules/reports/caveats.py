@@ -1,0 +1,48 @@
+"""What a report does not know of a program, and what else in it may mislead."""
+
+from collections.abc import Iterator, Sequence
+
+from sharding_rules import registry
+from sharding_rules.diagnostics import source
+from sharding_rules.pipeline import Program
+from sharding_rules.reports.sites import Site
+from sharding_rules.rules import arithmetic
+
+
+def of(program: Program, sites: Sequence[Site], names: Sequence[str]) -> list[str]:
+    """Returns a sentence for each. `names` has the name of each argument."""
+    machine, callers = program.schedule.model.machine, source.call_stack()
+    found = [
+        f"The number of trips of the while loop at {site.line(callers)} is unknown. It counts once."
+        if name == "while"
+        else f"What {name} at {site.line(callers)} computes, holds and sends is unknown."
+        for site in sites
+        for name in _unknowns(site)
+    ]
+    if machine.stands_in_for:
+        found.insert(
+            0,
+            f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in for it. Machine.measure times the real one.",
+        )
+    if sentence := unpaired([names[index] for index in program.reading.unpaired]):
+        found.append(sentence)
+    return list(dict.fromkeys(found))
+
+
+def unpaired(names: Sequence[str]) -> str | None:
+    """Returns the sentence on the donated arguments of these names, if there are any."""
+    if not names:
+        return None
+    more = f", nor with {len(names) - 1} more" * (len(names) > 1)
+    return f"No result pairs with the donated {names[0]}{more}. An update that is not returned does not count."
+
+
+def _unknowns(site: Site) -> Iterator[str]:
+    if (eqn := site.origin.eqn) is None:
+        return
+    if site.origin.is_boundary or site.number in site.program.inner:  # its ops have sites too
+        yield from ["while"] * (registry.facts_of(eqn.primitive).control == "while")
+    else:
+        yield from arithmetic.unknowns(eqn)
+        if eqn.params.get("sharding_rule", True) is None:
+            yield eqn.primitive.name
