@@ -61,9 +61,9 @@ class Forecast:
             # The link to the host works beside the others.
             for found in (self._collectives(slack), self._offloads()):
                 covered = overlap.hidden((h for h in found if h.region in self.timed), arithmetic)
-                self.hidden |= {key: share * seconds for key, seconds in covered.items()}
+                self.hidden |= {key: float(share * seconds) for key, seconds in covered.items()}
         busy, waiting, _ = sum((row for r, row in sums.items() if r in self.timed), np.zeros(3))
-        self.totals = Totals(Time(busy, waiting - sum(self.hidden.values())), size)
+        self.totals = Totals(Time(float(busy), float(waiting) - sum(self.hidden.values())), size)
 
     def _collectives(self, slack: Slack) -> Iterator[Hideable]:
         schedule, graph = self._schedule, self._schedule.graph

@@ -25,7 +25,7 @@ class Slack:
     def __init__(self, graph: Graph) -> None:
         self.is_early, self.is_late = [False] * len(graph.values), [True] * len(graph.values)
         is_heavy = [
-            op.options.role is Role.HEAVY or op.same_as is not None and not any(op.operands)
+            op.options.role is Role.HEAVY or (op.same_as is not None and not any(op.operands))
             for op in graph.ops
         ]
         for op, heavy in zip(graph.ops, is_heavy, strict=True):

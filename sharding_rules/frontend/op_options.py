@@ -18,8 +18,8 @@ from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.variant import Tensor, Work
 from sharding_rules.kernels import bits, blocks
-from sharding_rules.rules import arithmetic
 from sharding_rules.private import Aval, core, util
+from sharding_rules.rules import arithmetic
 
 Avals = tuple[Aval, ...]
 

@@ -17,7 +17,6 @@ from sharding_rules.reports.report import Report
 from sharding_rules.reports.rows import Row
 from sharding_rules.shim import switch
 
-
 _JITTED = type(jax.jit(id))
 """What `jax.jit` gives. A library's wrapper of that is called as any function is."""
 

@@ -7,8 +7,8 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from benchmarks import optimum
-from sharding_rules.cost.memory import Lifetimes
 from sharding_rules import Link, Machine
+from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir import notation, sharding
