@@ -113,7 +113,7 @@ class _Emitter:
         op, eqn = self._graph.ops[number], self._reading.origins[number].eqn
         assert op.operands[0]
         given = self._operand((number, 0), self._reading.types[op.operands[0].value])
-        source, renamed = eqn and eqn.source_info, core.Var(route.types[0])
+        source, renamed = eqn.source_info if eqn else None, core.Var(route.types[0])
         with jax.sharding.use_abstract_mesh(mesh := route.types[0].sharding.mesh):
             context = core.current_jaxpr_eqn_context()
         self._step(None, [given], [renamed], source, context)

@@ -54,7 +54,7 @@ def _tpu(
 
 
 # These were set from published runs. Each other chip takes that of its nearest relative.
-_A100, _H100, _V5E, _V5P, _V6E = 0.8, 0.7, 0.85, 0.85, 0.65
+_A100, _H100, _V5E, _V5P, _V6E = 0.75, 0.72, 0.9, 0.9, 0.85
 
 CHIPS = {
     "v4": _tpu((275, 275), _V5P, 32, 1.23, (90, 6.25, 16), Torus(3, 64), 4096),

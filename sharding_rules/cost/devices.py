@@ -26,11 +26,11 @@ def cost_model(mesh: AbstractMesh, devices: Mesh | None) -> CostModel:
             f"axes are {mesh.axis_names}. That link is not used.",
             stacklevel=2,
         )
-    return CostModel(machine, machine.network_of(mesh.shape, devices and _slices(devices)))
+    return CostModel(machine, machine.network_of(mesh.shape, _slices(devices) if devices else None))
 
 
 def _slices(mesh: Mesh) -> dict[str, int] | None:
-    """The most slices or hosts that a line along each axis meets; None if the devices do not say."""
+    """The most slices or hosts on a line along each axis; None if the devices do not say."""
     slices = [getattr(device, "slice_index", None) for device in mesh.devices.flat]
     if None in slices or mesh.devices.flat[0].platform == "cpu":
         return None

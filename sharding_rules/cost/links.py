@@ -27,7 +27,7 @@ class Torus(NamedTuple):
 
     Attributes:
         dims: How many rings pass through each device.
-        wraps_from: The fewest devices in a slice whose rings are closed. An open one is half as fast.
+        wraps_from: The fewest devices in a slice whose rings close. Open ones are half as fast.
     """
 
     dims: int

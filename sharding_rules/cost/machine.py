@@ -130,7 +130,7 @@ class Machine:
 
     def rate(self, kind: str | None) -> float:
         """Returns the operations a second that it reaches in one of `RATES`, or else in bf16."""
-        slower = RATES[1 : RATES.index(kind) + 1] if kind in RATES[1:] else (kind,)
+        slower = RATES[1 : RATES.index(kind) + 1] if kind in RATES[1:] else (kind or "",)
         share = next((self.rates[each] for each in slower[::-1] if each in self.rates), 1)
         return self.flops * self.efficiency * share
 

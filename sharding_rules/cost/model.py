@@ -23,6 +23,10 @@ GENERATED_SHARE = FUSED_SHARE / 16
 """The part of its work that a fill or a mask is charged for. Its consumers compute just what they
 read, so it should follow them: it must cost something, and less than any of them."""
 
+KERNEL_SHARE = 0.7
+"""The part of a dot's speed that a fused kernel reaches, since it does more than multiply. It was
+set from the published runs on long sequences, in which attention takes much of the step."""
+
 UNALIGNED_PASSES = 4
 """How many times a device goes over its block for a span that is not aligned: each shard reads
 at offsets of its own, which XLA cannot fuse. It fills a block, and reads, selects and writes."""
@@ -93,9 +97,10 @@ class CostModel:
         if (known := self._ops.get(strategy)) is None:
             (flops, touched), work, machine = _work(options, strategy), options.work, self.machine
             host = machine.host_link or machine.link
+            share = KERNEL_SHARE if work.is_product and not work.is_contraction else 1
             known = self._ops[strategy] = OpCost(
                 flops,
-                flops / machine.rate(work.rate),
+                flops / (share * machine.rate(work.rate)),
                 touched / self._bandwidth,
                 self.communication(strategy.transfers),
                 work.offloaded and host.latency + work.offloaded / host.bandwidth,

@@ -34,7 +34,7 @@ class Route(NamedTuple):
 
 
 def route(mesh: AbstractMesh, aval: Aval, target: object) -> Route | None:
-    """Returns the way to a sharding; None unless that is on another mesh whose axes nest in ours."""
+    """Returns the way to a sharding; None unless it is on another mesh whose axes nest in ours."""
     if not isinstance(target, NamedSharding) or not op_options.is_placeable(aval, mesh):
         return None
     other, spec = target.mesh.abstract_mesh, target.spec

@@ -113,7 +113,7 @@ class _Reader(Builder):
     def to_other_mesh(
         self, ref: Ref, target: object, eqn: core.JaxprEqn | None, scope: Scope
     ) -> int | None:
-        """Adds the reshard of a value to a sharding, if that is on another mesh that we can reach."""
+        """Adds the reshard of a value to a sharding, if that is on another mesh within reach."""
         if not isinstance(ref, int) or self.any_unplaced([ref]):
             return None
         if (route := other_mesh.route(self.mesh, self.out.types[ref], target)) is None:

@@ -108,8 +108,9 @@ class _Call:
             names, changes["is_training"] = ["output", "total"], True
         results = self._shards.bind(*operands, **changes)
         found = {name: x.astype(jnp.float32) for name, x in zip(names, results, strict=False)}
-        for name, x in found.items() if real is not None else ():
-            if len(x) == len(real):  # a bias that the batch shares gets nothing from masked keys
+        for name, x in found.items():
+            # A bias that the batch shares gets nothing from masked keys.
+            if real is not None and len(x) == len(real):
                 is_real = blocks.along(real > 0, 0, x.ndim)
                 found[name] = jnp.where(is_real, x, -jnp.inf if name == "total" else 0)
         by_key = {name: found.pop(name) for name in keys if name in found}

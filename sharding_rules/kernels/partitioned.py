@@ -17,7 +17,7 @@ from sharding_rules.private import Fn, Params
 
 
 def authors_mesh(mesh: AbstractMesh) -> Mesh | AbstractMesh:
-    """Returns a mesh as XLA shows it to the author: of Auto axes, with its devices if they are set."""
+    """Returns a mesh as XLA shows it to the author: of Auto axes, with devices if they are set."""
     auto, devices = (AxisType.Auto,) * len(mesh.axis_names), private.get_concrete_mesh()
     if devices.shape_tuple == mesh.shape_tuple:
         return Mesh(devices.devices, mesh.axis_names, auto)

@@ -11,7 +11,7 @@ from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Tree
 
 LEAST_TILE, TILES_PER_GROUP = 128, 4
-"""A tile has rows enough for a fast product. A group's last tile is partly wasted, so it has a few."""
+"""A tile has rows enough for a fast product. A group has a few, as its last is partly wasted."""
 
 Places = Sequence[int | None]
 """The dim of the rows in the lhs, the rhs and the result, where they have one."""

@@ -20,10 +20,8 @@ def of(program: Program, sites: Sequence[Site], names: Sequence[str]) -> list[st
         for name in _unknowns(site)
     ]
     if machine.stands_in_for:
-        found.insert(
-            0,
-            f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in for it. Machine.measure times the real one.",
-        )
+        stand_in = f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in"
+        found.insert(0, f"{stand_in} for it. Machine.measure times the real one.")
     if sentence := unpaired([names[index] for index in program.reading.unpaired]):
         found.append(sentence)
     return list(dict.fromkeys(found))
@@ -34,7 +32,8 @@ def unpaired(names: Sequence[str]) -> str | None:
     if not names:
         return None
     more = f", nor with {len(names) - 1} more" * (len(names) > 1)
-    return f"No result pairs with the donated {names[0]}{more}. An update that is not returned does not count."
+    lost = "An update that is not returned does not count."
+    return f"No result pairs with the donated {names[0]}{more}. {lost}"
 
 
 def _unknowns(site: Site) -> Iterator[str]:

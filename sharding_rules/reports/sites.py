@@ -115,11 +115,12 @@ def of(program: Program) -> Iterator[Site]:
             own = [*schedule.own_transfers[number], *_written(origin)] * is_own
             seconds = sum(edge.cost.time.arithmetic for edge in first + last)
             keys = [number] * is_own + [(edge.op, edge.operand) for edge in first + last]
+            offloading = schedule.model.op(op.options, schedule.chosen[number]).offloading
             yield Site(
                 program, number, origin, region.count, first, last, [*moved[0], *own, *moved[1]],
                 flops=schedule.flops(number) * is_own,
                 arithmetic=schedule.time(number).arithmetic * is_own + seconds,
-                offloading=schedule.model.op(op.options, schedule.chosen[number]).offloading * is_own,
+                offloading=offloading * is_own,
                 hidden=sum(forecast.hidden.get(key, 0) for key in keys) / region.count,
                 is_timed=region in forecast.timed,
                 is_counted=region in forecast.counted,

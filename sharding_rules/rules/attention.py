@@ -66,7 +66,7 @@ class _Dims:
 
 def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch and heads are parallel. The length takes a ring, gathered keys, or a window's halo."""
-    (query, key, value, bias), mask = operands[:4], params["mask_type"].name
+    (query, key, _, bias), mask = operands[:4], params["mask_type"].name
     is_backward, dim = "is_training" not in params, _length_dim(params)
     is_packed, is_paged = operands[6].ndim == 2, operands[8].ndim == 4
     # Dropout, ALiBi and a `score_mod` go by an element's place in the whole array. The rows of a
@@ -75,12 +75,8 @@ def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iter
     is_placed = is_placed or params.get("score_mod") or params.get("score_mod_jaxpr")
     is_mixed = is_placed or is_packed or is_paged
     splits_heads = not is_placed and not (is_packed and params.get("inner"))
-    dims = _Dims(
-        query,
-        key,
-        dim,
-        [Kind.WHOLE if is_mixed else Kind.PARALLEL, Kind.PARALLEL if splits_heads else Kind.WHOLE],
-    )
+    kinds = [Kind.PARALLEL if splits else Kind.WHOLE for splits in (not is_mixed, splits_heads)]
+    dims = _Dims(query, key, dim, kinds)
     op = Attention(
         dim, is_backward, _is_causal(params), "PADDING" in mask, params["variadic_args"][0],
         params["sliding_window_length"],
@@ -92,17 +88,9 @@ def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iter
         described: list[Sequence[Dim]] = [whole_dims(x.ndim) for x in operands]
         described[:3] = queries, keys, keys
         if op.has_bias:
-            outer = zip(
-                bias.shape,
-                (dims.batch, dims.heads),
-                (query.shape[0], query.shape[3 - dim]),
-                strict=False,
-            )
-            described[3] = [
-                *(f if size == full else whole() for size, f, full in outer),
-                length,
-                whole(),
-            ]
+            batch = dims.batch if bias.shape[0] == query.shape[0] else whole()
+            heads = dims.heads if bias.shape[1] == query.shape[3 - dim] else whole()
+            described[3] = [batch, heads, length, whole()]
         if op.is_padded and not is_mixed:
             described[4:6] = [dims.batch], [dims.batch]
         if is_backward:
@@ -130,7 +118,7 @@ def _ways(
 
     def factor(name: str, moved: Param) -> Factor:
         def rows(count: int) -> list[float] | None:
-            """`moved` gives the rows of each array by the query, by the key, and of their gradients."""
+            """`moved` gives the rows of the arrays by query and by key, and of their gradients."""
             if (found := moved(count)) is None:
                 return None
             by_query, by_key, of_query, of_key = found
@@ -176,20 +164,14 @@ def _ways(
 
 def fp8_attention(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     """Batch and heads are parallel, and the largest magnitudes are taken over all of them."""
-    dims = _Dims(*operands[:2], _length_dim(params), [Kind.PARALLEL] * 2)
+    dims = _Dims(operands[0], operands[1], _length_dim(params), [Kind.PARALLEL] * 2)
     if dims.heads is not dims.key_heads:  # a key's gradient cannot be summed in fp8
         dims.heads = (dims.key_heads, whole(dims.heads[1].size))  # type: ignore[index]
-    queries, keys, totals = (
-        dims.queries(whole()),
-        dims.keys(whole()),
-        [dims.batch, dims.heads, whole()],
-    )
+    queries, keys = dims.queries(whole()), dims.keys(whole())
+    totals: list[Dim] = [dims.batch, dims.heads, whole()]
+    gives: list[Sequence[Dim]] = [queries, whole_dims(4), whole_dims(4), totals]
     if "is_training" in params:
-        taken, gives, maxima = (
-            [queries, keys, keys],
-            [queries, whole_dims(4), whole_dims(4), totals],
-            [1, 2],
-        )
+        taken, maxima = [queries, keys, keys], [1, 2]
     else:
         taken, maxima = [queries, keys, keys, queries, queries, totals], [3, 4, 5, 6]
         gives = [queries, keys, keys, *(whole_dims(4) for _ in maxima)]

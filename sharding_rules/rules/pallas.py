@@ -96,7 +96,7 @@ class _Grid:
         size = self._sizes[axis]
         if not isinstance(size, int) or not size:
             return Scalar(frozenset([axis]))
-        return Scalar(frozenset([axis] * (size > 1)), np.arange(0, size, stride, np.int32))
+        return Scalar(frozenset([axis] * (size > 1)), np.arange(0, size, stride, dtype=np.int32))
 
     def _split(self, axis: int) -> Split | None:
         """The dims that an axis steps through; None if its other uses cannot be served."""
@@ -154,7 +154,7 @@ class _Grid:
         return axis not in self._own or getattr(semantics, "value", semantics) == "parallel"
 
     def _starts_fresh(self, split: Split, refs: Iterable[int]) -> bool:
-        """Whether the first step of every shard fills some of the kernel's refs before it reads them."""
+        """Whether each shard's first step fills some of the kernel's refs before it reads them."""
         assert split.factor.size
         first = self._steps(split.axis, self._sizes[split.axis] // split.factor.size)
         ids = [

@@ -31,8 +31,8 @@ def custom_partitioning(*operands: ShapedArray, results: Results, **params: Para
     arrays, count = [*operands, *results], len(operands)
     mesh = avals.explicit_mesh(arrays) or jax.sharding.get_abstract_mesh()
     if params["sharding_rule"] is None or not mesh.explicit_axes:
-        dims = [whole_dims(x.ndim) for x in arrays]
-        return Rule(dims[:count], dims[count:], combine="compiler")
+        kept = [whole_dims(x.ndim) for x in arrays]
+        return Rule(kept[:count], kept[count:], combine="compiler")
     given = private.stated_rule(params, kernel.authors_mesh(mesh), operands, results)
     mappings = zip((*given.operand_mappings, *given.result_mappings), arrays, strict=True)
     names = [_named(mapping, x.ndim) for mapping, x in mappings]

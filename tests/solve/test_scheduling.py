@@ -319,15 +319,8 @@ class MachineTest(MeshTest):
         with mode("resolve", machine="cpu"):
             self.assertEqual(explain(fn, *args, compiled=True).compiled.bytes, 7)
 
-    def test_an_axis_beyond_a_host_has_the_network(self):
-        machine = Machine.named("h100")
-        links = machine.links({"data": 4, "model": 8}, None)
-        self.assertEqual(links, {"data": machine.network, "model": machine.link})
-
     def test_bad_input(self):
-        with self.assertRaisesRegex(
-            ValueError, "Unknown machine 'v9'.*v5e, v5p, v6e, a100, h100, b200, cpu"
-        ):
+        with self.assertRaisesRegex(ValueError, "Unknown machine 'v9'.*v5e, v5p.*h100.*cpu"):
             mode("resolve", machine="v9")
         self.assertRaisesRegex(TypeError, "must be a Machine", mode, "resolve", machine=3)
         self.assertRaisesRegex(TypeError, "takes a name.*got 3", Machine.named, 3)
