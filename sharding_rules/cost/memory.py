@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sharding_rules.cost.model import FUSED_SHARE, GENERATED_SHARE
-from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.graph import Graph, Op, Use
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
 
@@ -47,6 +47,8 @@ class Lifetimes:
             for fused, generated in zip(is_fused, is_generated, strict=True)
         ]
         own = [n for n, v in enumerate(graph.values) if v.holds_memory and not is_fused[v.producer]]
+        copies = {use.value for op in graph.ops if (use := _second_copy(graph, op, is_fused))}
+        own = sorted({*own, *copies})
         self.held = [number for number in own if not graph.values[number].is_on_host]
         self.offloaded = [number for number in own if graph.values[number].is_on_host]
 
@@ -58,6 +60,32 @@ def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:
         return False
     is_single = len(set(consumers)) == 1
     return is_single or sum(x.nbytes for x in options.operands) <= options.results[0].nbytes
+
+
+def _second_copy(graph: Graph, carry: Op, is_fused: list[bool]) -> Use | None:
+    """The next value of a loop's carry, if XLA cannot write it over the last one.
+
+    That is so if the op that makes it, with those that are fused into it, reads the last one at
+    other places than it writes, as a stencil or a dot does.
+    """
+    if not carry.trips or not (following := carry.operands[-1]) or len(carry.operands) < 2:
+        return None
+    made = graph.values[following.value]
+    if graph.ops[made.producer].options.role is Role.BOUNDARY:
+        return None
+    seen, pending = set(), [(made.producer, False)]
+    while pending:
+        number, is_moved = pending.pop()
+        op = graph.ops[number]
+        is_moved |= op.options.work.is_contraction or op.options.results[0].shape != made.shape
+        for use in filter(None, op.operands):
+            if use.value in carry.results and is_moved:
+                return following
+            source = graph.values[use.value].producer
+            if is_fused[source] and (source, is_moved) not in seen:
+                seen.add((source, is_moved))
+                pending.append((source, is_moved))
+    return None
 
 
 class Buffer(NamedTuple):

@@ -182,6 +182,24 @@ class Schedule:
             ):
                 yield Buffer(op.results[0], strategy.results[0], size, number, number, "scratch")
         yield from self._values(self.lifetimes.held, ends)
+        yield from self._haloed()
         for edge in self.reshards:
             last = edge.last - ((edge.value, edge.last) in renamed)
             yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, last, "copy")
+
+    def _haloed(self) -> Iterator[Buffer]:
+        """The blocks that convs read with their halos. XLA makes each once, and keeps it."""
+        graph, found = self.graph, dict[Hashable, Buffer]()
+        for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
+            if not op.options.work.is_contraction:
+                continue
+            fetched = {t.operand for k in strategy.kernels for t in k.transfers if t.bytes}
+            for index, use in enumerate(op.operands):
+                sharding = strategy.operands[index]
+                is_retiled = use and sharding.tilings and sharding != self.sharding(use.value)
+                if use and (index in fetched or is_retiled):
+                    value = graph.values[use.value]
+                    size = block_bytes(graph.grid, value.shape, value.itemsize, sharding)
+                    made = Buffer(use.value, sharding, size, number, number, "copy")
+                    found[use.value] = found.get(use.value, made)._replace(last=number)
+        yield from found.values()
