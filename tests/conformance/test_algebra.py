@@ -44,6 +44,22 @@ class DotTest(ConformanceTest):
         args = floats(16, 8), floats(4, 8, 4), np.array([3, 0, 9, 2], np.int32)
         self.assertConforms(lax.ragged_dot, args, in_specs, out_spec, transforms=("eager", "grad"))
 
+    @parameterized.product(
+        sizes=[
+            [40] * 16,
+            [0] * 5 + [640] + [0] * 10,
+            [300, 0, 1, 129, 0, 128, 0, 7] + [0] * 7 + [9],
+        ],
+        specs=[
+            (P("x"), P(), P("x")),
+            (P("x"), P("y"), P("x", "y")),
+            (P(None, "y"), P(None, "y"), P()),
+        ],
+    )
+    def test_ragged_dot_in_tiles(self, sizes, specs):
+        args = floats(640, 8), floats(16, 8, 4), np.int32(sizes)
+        self.assertConforms(lax.ragged_dot, args, [*specs[:2], P()], specs[2], transforms=("grad",))
+
 
 class ReductionTest(ConformanceTest):
     @parameterized.parameters(

@@ -28,6 +28,7 @@ class CollectiveTest(parameterized.TestCase):
         ("all-gather", "(f32[8], f32[32])", 96),
         ("all-gather", "((f32[8], f32[2,4]{1,0}), (f32[32], f32[8,4]{1,0}))", 192),
         ("all-reduce", "(f32[8], f32[8])", 96),
+        ("all-reduce", "((f32[8]), f32[8])", 48),
         ("reduce-scatter", "((f32[8]), f32[2])", 24),
     )
     def test_an_asynchronous_pair_counts_its_result_once(self, kind, result, size):

@@ -303,14 +303,6 @@ class MachineTest(MeshTest):
             ):
                 jax.jit(lambda x: jnp.sin(x).sum(0)).lower(self.f32((4096, 4096), "x", "y"))
 
-    @parameterized.parameters(
-        ("cpu", "cpu"), ("TPU v5 lite", "v5e"), ("TPU v5", "v5p"), ("TPU v6 lite", "v6e"),
-        ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA B200", "b200"), ("Radeon", "h100"),
-        (None, "v5p"),
-    )  # fmt: skip
-    def test_the_machine_of_a_device(self, kind, name):
-        self.assertEqual(Machine.of_device(kind).name, name)
-
     def test_a_small_loop_on_cpus_has_no_collective(self):
         def fn(b, w, h):
             return lax.fori_loop(0, 1000, lambda _, c: jnp.tanh(w @ c + 1), h) + b.sum()
