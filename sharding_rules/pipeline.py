@@ -201,10 +201,13 @@ def _own_schedule(
     finer = read(decompose=may_move)
     reading = read() if finer.is_decomposed else finer
     typed = search.typed(reading.graph, model)
+    best = typed
     if is_free and _is_worth_solving(reading, typed):
-        if (solved := _solved(finer, typed, frugal)) is not typed:
-            return dataclasses.replace(finer, graph=solved.graph), solved, may_move
-    return reading, typed, may_move
+        reading, best = _solved(lambda: finer, best, frugal) or (reading, best)
+    if finer.may_spread:
+        spread = functools.partial(read, decompose=True, spread=True)
+        reading, best = _solved(spread, best, frugal) or (reading, best)
+    return reading, best, may_move
 
 
 def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
@@ -218,15 +221,21 @@ def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
     return bool(typed.reshards or (len(free[0].variants) > 1 and free[0].typed.transfers))
 
 
-def _solved(read: Reading, typed: Schedule, frugal: bool) -> Schedule:
-    if len(read.graph.ops) > MOST_OPS:
-        _warn_unscheduled(f"it has {len(read.graph.ops)} ops, and the most is {MOST_OPS}")
-        return typed
+def _solved(
+    read: Callable[[], Reading], baseline: Schedule, frugal: bool
+) -> tuple[Reading, Schedule] | None:
+    """A program as `read` gives it, with the solver's schedule; None unless that is better."""
     try:
-        return search.best(read.graph, typed, frugal)
-    except Exception as error:  # the typed schedule is right whatever went wrong here
+        if len((reading := read()).graph.ops) > MOST_OPS:
+            _warn_unscheduled(f"it has {len(reading.graph.ops)} ops, and the most is {MOST_OPS}")
+            return None
+        found = search.best(reading.graph, baseline, frugal)
+    except ScheduleWarning:
+        raise
+    except Exception as error:  # the baseline is right whatever went wrong here
         report_failure("the solver", error)
-        return typed
+        return None
+    return None if found is baseline else (dataclasses.replace(reading, graph=found.graph), found)
 
 
 class ScheduleError(RuntimeError):

@@ -28,6 +28,7 @@ from jax._src import layout as memory_layout
 from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.convolution import conv_general_dilated_p
+from jax._src.lax.lax import _sort_lt_comparator
 from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
 from jax._src.lax.windowed_reductions import reduce_window_sum_p
 from jax._src.mesh import get_concrete_mesh
@@ -159,6 +160,12 @@ def lowered_function(primitive: core.Primitive, by_default: bool) -> Fn | None:
 
 STACKS_PARTIAL_SUMS = hasattr(module("array"), "UnreducedArray")
 """Whether JAX rewrites an `unreduced` array as a stack of its terms before lowering (0.12.2)."""
+
+
+def sorts_before(first: Sequence[Value], second: Sequence[Value], keys: int) -> Value:
+    """Whether `lax.sort` puts each element of some arrays before that of others."""
+    operands = (x for pair in zip(first, second, strict=True) for x in pair)
+    return _sort_lt_comparator(*operands, num_keys=keys)
 
 
 def is_sum(spec: jax.P) -> bool:
@@ -321,6 +328,12 @@ def written_inputs(jaxpr: core.Jaxpr) -> set[int]:
 def closed_like(original: ClosedJaxpr, jaxpr: core.Jaxpr) -> ClosedJaxpr:
     """The inverse of `opened`."""
     return jaxpr if isinstance(original, core.Jaxpr) else original.replace(jaxpr=jaxpr)
+
+
+def pruned(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """A closed jaxpr without the ops that its results do not need."""
+    body = opened(jaxpr)
+    return closed_like(jaxpr, pe.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)[0])
 
 
 def hoisted(jaxpr: ClosedJaxpr) -> dict[int, tuple[Any, Any]]:

@@ -90,7 +90,9 @@ class CostModel:
 
     def communication(self, found: Iterable[Transfer]) -> float:
         """Returns the seconds for some collectives, one after another."""
-        return sum(self._collective(*transfer[:3]) for transfer in found)
+        return sum(
+            t.rounds * self._collective(t.collective, t.axes, t.bytes / t.rounds) for t in found
+        )
 
     def op(self, options: Options, strategy: Strategy) -> OpCost:
         """Returns the cost of one of an op's strategies."""
@@ -161,6 +163,8 @@ def _work(options: Options, strategy: Strategy) -> tuple[float, float]:
         if is_read or not sparse:
             flops, touched = max(flops, count), touched + count * tensor.itemsize
     for factor, axes in strategy.assignment.items():
+        if factor.kernel and grid.count(axes) > 1:
+            flops *= factor.kernel.effort(grid.count(axes))
         if factor.kernel and factor.kernel.region and factor not in strategy.tilings:
             if (span := factor.kernel.region(grid.count(axes))) and not span.is_aligned:
                 flops += UNALIGNED_PASSES * counts[0]

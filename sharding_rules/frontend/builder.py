@@ -27,6 +27,7 @@ class Scope:
         outer: The equations of the regions round it, outermost first.
         call: The source of the opened calls since the start of the body.
         known: The results of the ops so far, by what they compute.
+        is_spread: Whether they stand for an op that has been spread over the shards of a dim.
     """
 
     body: Body
@@ -34,11 +35,12 @@ class Scope:
     outer: tuple[core.JaxprEqn, ...] = ()
     call: source_info_util.SourceInfo | None = None
     known: dict[Hashable, list[int]] = dataclasses.field(default_factory=dict)
+    is_spread: bool = False
 
     def inside(self, eqn: core.JaxprEqn, jaxpr: ClosedJaxpr, trips: float = 1) -> "Scope":
         """Returns the scope of a new region, which `eqn` runs so many times."""
         self.region.children.append([region := Region([(self.region, trips)])])
-        return Scope(Body(jaxpr), region, (*self.outer, eqn))
+        return Scope(Body(jaxpr), region, (*self.outer, eqn), is_spread=self.is_spread)
 
 
 class Builder:
@@ -51,6 +53,8 @@ class Builder:
         unplaced: The results of library calls, whose types do not say how they are sharded.
         indices: The values of the small integer arrays that are constant.
         index_rows: The same for each row of a scan's stacked results.
+        aranges: The constants that are 0, 1, 2 and so on.
+        passed: For a value that a region takes in unchanged, the one outside.
     """
 
     def __init__(self, mesh: AbstractMesh, jaxpr: ClosedJaxpr) -> None:
@@ -59,6 +63,8 @@ class Builder:
         self.unplaced: set[int] = set()
         self.indices: dict[int, np.ndarray | None] = {}
         self.index_rows: dict[int, np.ndarray | None] = {}
+        self.aranges: set[int] = set()
+        self.passed: dict[int, Ref] = {}
         self.fixed = functools.cache(functools.partial(op_options.fixed, mesh))
         self._of_boundary = functools.cache(functools.partial(op_options.of_boundary, mesh))
 
@@ -105,6 +111,9 @@ class Builder:
         if isinstance(constant, np.ndarray):
             self.graph.values[value].is_zero = _has_no_bit_set(constant)
             self.indices[value] = constant if may_be_index(aval) else None
+            is_vector = constant.ndim == 1 and constant.dtype.kind == "i"
+            if is_vector and np.array_equal(constant, np.arange(constant.size)):
+                self.aranges.add(value)
         return value
 
     def sink(

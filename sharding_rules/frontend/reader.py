@@ -16,19 +16,23 @@ from sharding_rules import avals, keys, private, registry, settings
 from sharding_rules.frontend import (
     flattening,
     free_shardings,
+    interleaving,
     mapped_loops,
     op_options,
     other_mesh,
+    provenance,
     sharing,
+    statistics,
 )
 from sharding_rules.frontend.builder import Builder, Ref, Scope, may_be_index
+from sharding_rules.frontend.interleaving import Swap, Swaps
 from sharding_rules.frontend.op_options import Known
 from sharding_rules.frontend.regions import RegionReader, SharedCall
 from sharding_rules.frontend.structure import Constant, Reading
 from sharding_rules.inference import libraries
 from sharding_rules.ir.options import Options
 from sharding_rules.kernels import blocks
-from sharding_rules.private import Aval, ClosedJaxpr, core
+from sharding_rules.private import Aval, ClosedJaxpr, Fn, core
 from sharding_rules.registry import Facts
 from sharding_rules.tracing import pins
 
@@ -41,6 +45,7 @@ def read(
     may_move: bool = False,
     decompose: bool = False,
     out_shardings: Sequence[object] = (),
+    spread: bool = False,
 ) -> Reading:
     """Returns the graph of a program on `mesh`.
 
@@ -52,8 +57,9 @@ def read(
         may_move: Whether the solver may shard values otherwise than their types say.
         decompose: Whether to read an op as the simpler ones that its entry says it is made of.
         out_shardings: Those that jit was given. They count here if they are on another mesh.
+        spread: Whether to read an op that needs a dim whole as ops on its shards, where it can be.
     """
-    reader, body = _Reader(mesh, jaxpr, may_move, decompose), private.opened(jaxpr)
+    reader, body = _Reader(mesh, jaxpr, may_move, decompose, spread), private.opened(jaxpr)
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)
@@ -90,10 +96,12 @@ def read(
 
 class _Reader(Builder):
     def __init__(
-        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, may_move: bool, decompose: bool
+        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, may_move: bool, decompose: bool, spread: bool
     ) -> None:
         super().__init__(mesh, jaxpr)
-        self._may_move, self._decompose = may_move, decompose
+        self._may_move, self._decompose, self._spreads = may_move, decompose, spread
+        self._shard_counts: dict[Hashable, int] = {}  # a derivative's op is spread as the op is
+        self._swaps: dict[int, Swap] = {}
         self._shared_bodies = sharing.shared_bodies(jaxpr)
         self._calls: dict[Hashable, SharedCall] = {}
         self._options: dict[Hashable, Options] = {}
@@ -107,6 +115,8 @@ class _Reader(Builder):
         values = dict(zip(jaxpr.constvars, getattr(scope.body.jaxpr, "consts", ()), strict=False))
         consts = [self.source(var.aval, scope, var, values.get(var)) for var in jaxpr.constvars]
         outputs = self._equations(jaxpr, [*consts, *inputs], scope)
+        if self._swaps and jaxpr.eqns:
+            outputs = list(map(self._swapping(jaxpr.eqns[-1], scope).restored, outputs))
         scope.region.end = self.graph.now
         return outputs
 
@@ -130,14 +140,81 @@ class _Reader(Builder):
                 return refs[atom]
             return self.source(atom.aval, scope, atom, atom.val) if atom.aval.ndim else atom  # type: ignore[attr-defined]
 
-        eqns = flattening.unflattened(jaxpr) if self._may_move else jaxpr.eqns
+        eqns = jaxpr.eqns
+        if self._may_move:
+            eqns = statistics.without_sorts(jaxpr, flattening.unflattened(jaxpr))
         self.out.is_rewritten |= eqns is not jaxpr.eqns
         for eqn in eqns:
             if scope.call:
                 eqn = eqn.replace(source_info=private.nested_source(scope.call, eqn.source_info))
-            results = self._equation(eqn, list(map(ref, eqn.invars)), scope)
+            results = self._across_shards(eqn, list(map(ref, eqn.invars)), scope)
             refs.update(zip(eqn.outvars, results, strict=True))
         return list(map(ref, jaxpr.outvars))
+
+    def _across_shards(
+        self, eqn: core.JaxprEqn, operands: list[Ref], scope: Scope
+    ) -> Sequence[Ref]:
+        """Reads an equation, in a form that leaves a dim sharded if it has one and that is asked."""
+        entry = self._lookup(eqn.primitive)
+        facts = entry.facts if entry else Facts()
+        if self._swaps and any(isinstance(ref, int) and ref in self._swaps for ref in operands):
+            swaps = self._swapping(eqn, scope)
+            if facts.is_identity:
+                return operands
+            if facts.control == "call" and not facts.is_described and self._may_open(eqn):
+                return self._opened(eqn, private.bodies(eqn)[0], operands, scope)
+            if facts.reshapes and eqn.params["dimensions"] is None and eqn.params["new_sizes"]:
+                return [swaps.restored(operands[0], eqn.params["new_sizes"])]
+            operands, made = swaps.passing(eqn, operands)
+            if any(map(swaps.of, operands)):
+                results = self._op(eqn, facts, True, operands, scope)
+                self._swaps |= {v: swap for v, swap in zip(results, made, strict=True) if swap}
+                return results
+        if not self._decompose or scope.is_spread or not (facts.spread or facts.reshapes):
+            return self._equation(eqn, operands, scope)
+        if (
+            facts.reshapes
+            and (swap := interleaving.of_reshape(eqn))
+            and self._may_place(eqn, operands)
+        ):
+            self.out.may_spread = True
+            if self._spreads:
+                return [self._swapping(eqn, scope).made(operands[0], swap, eqn.params["new_sizes"])]
+        if facts.spread and (fn := self._spread(eqn, facts, operands)):
+            self.out.may_spread = True
+            if self._spreads:
+                return self._applied(eqn, fn, operands, avals.of_equation(eqn)[0], scope)
+        return self._equation(eqn, operands, scope)
+
+    def _spread(self, eqn: core.JaxprEqn, facts: Facts, operands: list[Ref]) -> Fn | None:
+        assert facts.spread
+        if not (spread := facts.spread(avals.of_equation(eqn)[0], **eqn.params)):
+            return None
+        key = eqn.primitive, spread.length
+        counts = (provenance.shard_count(self, operands[i], dim) for i, dim in spread.places)
+        count = self._shard_counts[key] = max([self._shard_counts.get(key, 1), *counts])
+        is_free = count > 1 and self._may_place(eqn, operands) and self._may_open(eqn)
+        return spread.parts(count) if is_free else None
+
+    def _swapping(self, eqn: core.JaxprEqn, scope: Scope) -> Swaps:
+        def apply(fn: Fn, ref: Ref) -> Ref:
+            aval = self.out.types[ref] if isinstance(ref, int) else ref.aval
+            if (swap := self._swaps.pop(ref, None) if isinstance(ref, int) else None) is None:
+                # No op of the program's own may share a result that is then known to be swapped.
+                return self._applied(eqn, fn, [ref], [aval], dataclasses.replace(scope, known={}))[0]
+            result = apply(fn, ref)
+            self._swaps[ref] = swap  # type: ignore[index]
+            return result
+
+        return Swaps(apply, self._swaps)
+
+    def _applied(
+        self, eqn: core.JaxprEqn, fn: Fn, operands: list[Ref], types: Sequence[Aval], scope: Scope
+    ) -> list[Ref]:
+        """Reads a function in the place of `eqn`, and spreads nothing within it."""
+        with eqn.ctx.manager, jax.sharding.use_abstract_mesh(self.mesh), settings.mode("resolve"):
+            jaxpr = private.pruned(jax.make_jaxpr(fn)(*types))
+        return self._opened(eqn, jaxpr, operands, dataclasses.replace(scope, is_spread=True))
 
     def _equation(self, eqn: core.JaxprEqn, operands: list[Ref], scope: Scope) -> Sequence[Ref]:
         entry = self._lookup(eqn.primitive)
@@ -233,7 +310,10 @@ class _Reader(Builder):
         types = avals.of_equation(eqn)[0]
         if blocks.index_type(*(size for aval in types for size in aval.shape)) != jnp.int32:
             return None  # the parts count rows in int32, and the op's own kernel does not
-        if not (fn := facts.decomposed(types, list(map(self.index, operands)), **eqn.params)):
+        known: list[object] = list(map(self.index, operands))
+        if facts.indexes and types[1].ndim > 1:
+            known[1] = provenance.ramps(self, operands[1])
+        if not (fn := facts.decomposed(types, known, **eqn.params)):
             return None
         with eqn.ctx.manager, settings.mode("resolve"):
             return jax.make_jaxpr(fn)(*types)
@@ -290,6 +370,8 @@ class _Reader(Builder):
         """The options of an op. Ops have the same object only if they compute alike."""
         types, results = avals.of_equation(eqn)
         known = tuple([self._known(ref, facts) for ref in operands])
+        if facts.indexes and self._may_move and provenance.is_shuffled(self, operands[1]):
+            known = (known[0], Known.SHUFFLED, *known[2:])
         is_free = not (is_unplaced or eqn.effects or (facts.only_moves and pins.is_pin(eqn)))
         op = eqn.primitive, tuple(types), tuple(results), keys.Params(eqn.params), known
         if (options := self._options.get(key := (*op, is_free, eqn.ctx))) is None:

@@ -158,6 +158,7 @@ class RegionReader:
             if not is_shared:
                 self._builder.indices[value] = self._builder.index(ref) if is_constant else rows
                 self._graph.values[value].is_zero = self._builder.is_zero(ref)
+                self._builder.passed |= {value: ref} if is_constant else {}
         return number
 
     def _carry(self, ref: Ref, inner: Aval, result: Aval, scopes: list[Scope]) -> int:

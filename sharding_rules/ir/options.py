@@ -166,7 +166,8 @@ class Options:
             if axes:
                 if (factor := _at(variant, spot)) is None or factor.kind is Kind.WHOLE:
                     return None
-                assignment[factor] = axes
+                if assignment.setdefault(factor, axes) != axes:  # it joins two of `factors`
+                    return None
                 if tiling:
                     if _spot(variant, factor)[1] != size:  # the tiling is another dim's
                         return None
@@ -176,10 +177,10 @@ class Options:
         )
 
 
-def _unrelated(variant: Variant) -> tuple[int, int, int]:
+def _unrelated(variant: Variant) -> tuple[int, ...]:
     """Ranks a variant by how many of its factors relate no operand's dim to a result's."""
     kinds = [factor.kind for factor in variant.rule.factors]
-    return kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION), -len(kinds)
+    return variant.rule.joins, kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION), -len(kinds)
 
 
 Spot = tuple[int, int, int]

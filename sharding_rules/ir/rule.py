@@ -54,6 +54,9 @@ class Kernel:
         takes_tail: Whether it works in a tiling whose only padding is at the end of the dim.
         is_sparse: Whether it touches only a small part of the arrays that hold the factor.
         overlaps: Whether the slices travel while it computes, as those of a ring do.
+        rounds: From a number of shards to how many collectives those slices take, one after another.
+        effort: From a number of shards to its arithmetic, as a multiple of the op's on one device.
+        joins: Whether it has one factor for two of another variant's, and so shards both at once.
     """
 
     name: str
@@ -64,12 +67,15 @@ class Kernel:
     takes_tail: bool = False
     is_sparse: bool = False
     overlaps: bool = False
+    rounds: Callable[[int], int] = lambda shards: 1
+    effort: Callable[[int], float] = lambda shards: 1
+    joins: bool = False
 
     def __post_init__(self) -> None:
         _require(isinstance(self.name, str), "A Kernel's name", "a string", self.name)
-        _require(
-            callable(self.rows), "A Kernel's rows", "a function of the count of shards", self.rows
-        )
+        for field in ("rows", "rounds", "effort"):
+            given, expected = getattr(self, field), "a function of the count of shards"
+            _require(callable(given), f"A Kernel's {field}", expected, given)
         is_known = self.collective in resharding.COLLECTIVES
         _require(
             is_known, "A Kernel's collective", f"one of {resharding.COLLECTIVES}", self.collective
@@ -182,6 +188,11 @@ class Rule:
         """Each factor once, in the order of the arrays and their dims."""
         arrays = (*self.operands, *self.results)
         return dict.fromkeys(f for dims in arrays for dim in dims for f in factors_of(dim))
+
+    @property
+    def joins(self) -> bool:
+        """Whether one of its kernels shards two factors of another variant at once."""
+        return any(factor.kernel and factor.kernel.joins for factor in self.factors)
 
     def __repr__(self) -> str:
         """Such as "a b, b c -> a c; sum over b"."""

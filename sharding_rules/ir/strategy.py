@@ -23,6 +23,7 @@ class Transfer(NamedTuple):
         bytes: What one device receives.
         operand: The operand whose data it carries, if another op could share the transfer.
         part: Names the data, together with the operand.
+        rounds: How many collectives in a row those bytes take.
     """
 
     collective: str
@@ -30,6 +31,7 @@ class Transfer(NamedTuple):
     bytes: float
     operand: int | None = None
     part: Hashable = None
+    rounds: int = 1
 
 
 class KernelUse(NamedTuple):
@@ -157,7 +159,7 @@ def kernel_use(
         return None
     axes = grid.splitting(axes)
     for index, (tensor, spec, count) in enumerate(zip(variant.tensors, specs, rows, strict=False)):
-        transfer = Transfer(kernel.collective, axes, 0)
+        transfer = Transfer(kernel.collective, axes, 0, rounds=kernel.rounds(grid.count(axes)))
         dim = next((d for d, factors in enumerate(tensor.dims) if factor in factors), None)
         if dim is None:
             transfer = transfer._replace(bytes=count * tensor.nbytes / grid.shards(spec))

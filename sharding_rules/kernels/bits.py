@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 ArrayFn = Callable[[Array], Array]
 
 
-def is_key(x: Array) -> bool:
+def is_key(x: Array | jax.core.ShapedArray) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
@@ -37,7 +37,7 @@ def has_two_bits(dtype: DTypeLike) -> bool:
     return dtype in (jnp.int2, jnp.uint2)
 
 
-def is_packed(x: Array) -> bool:
+def is_packed(x: Array | jax.core.ShapedArray) -> bool:
     """Whether several of its elements share a byte."""
     return jnp.issubdtype(x.dtype, jnp.number) and jax.dtypes.itemsize_bits(x.dtype) < 8
 

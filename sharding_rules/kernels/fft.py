@@ -1,4 +1,4 @@
-"""An fft of a block, and one over several dims of which the first stays sharded."""
+"""An fft of a block, and those whose first dim stays sharded."""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +25,27 @@ def _fft(x: Array, kind: lax.FftType, lengths: Sequence[int]) -> Array:
     # cannot run (jax 0.10).
     out = lax.fft(x.reshape(math.prod(batch), *signal), kind, lengths)
     return out.reshape(*batch, *out.shape[1:])
+
+
+def in_steps(factor: Factor, shards: Shards, block: Array) -> Array:
+    """A complex transform of one dim, as a matrix with a row for each shard.
+
+    It transforms the columns, turns each element, transforms the rows, and transposes.
+    """
+    if not (axes := shards.axes(factor)):
+        return transform(shards, block)
+    kind, count, dim = shards.params["fft_type"], shards.count(factor), block.ndim - 1
+    batch, length = block.shape[:-1], block.shape[-1]
+    width, sign = length // count, 1 if kind == lax.FftType.IFFT else -1
+
+    def exchanged(x: Array) -> Array:
+        return collectives.all_to_all(x.reshape(*batch, count, width), axes, dim, dim)
+
+    columns = _fft(exchanged(block).mT, kind, (count,)).mT
+    turns = shards.arange(count)[:, None] * (shards.index(factor) * width + shards.arange(width))
+    angles = turns.astype(block.real.dtype) * (sign * 2 * math.pi / (length * count))
+    row = exchanged(columns * lax.complex(jnp.cos(angles), jnp.sin(angles))).reshape(block.shape)
+    return exchanged(_fft(row, kind, (length,))).mT.reshape(block.shape)
 
 
 def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:

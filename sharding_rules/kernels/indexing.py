@@ -29,6 +29,11 @@ class Numbers(NamedTuple):
     operand_batch: tuple[int, ...]
     index_batch: tuple[int, ...]
 
+    @classmethod
+    def of(cls, given: Sequence[Sequence[int]]) -> "Numbers":
+        """Returns those of a gather or of a scatter."""
+        return cls(*(tuple(map(int, dims)) for dims in given))
+
     def windows(self, rank: int) -> dict[int, int]:
         """For each dim of the operand that the slices have too, its place in them."""
         kept = [d for d in range(rank) if d not in (*self.collapsed, *self.operand_batch)]

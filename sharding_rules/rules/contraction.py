@@ -1,6 +1,6 @@
 """Dot products."""
 
-import dataclasses
+import enum
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,7 +10,6 @@ from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Dim, Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
 from sharding_rules.kernels import ragged as ragged_kernel
-from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules import flops
@@ -96,18 +95,28 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
 @register(built_in("ragged_dot_general", expands=_dense_bytes, **_DOT))
 def ragged_dot_general(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
-    return (_ragged_dot(splits_groups, *operands, **params) for splits_groups in (False, True))
+    for way in _Groups:
+        if rule := _ragged_dot(way, *operands, **params):
+            yield rule
+
+
+class _Groups(enum.Enum):
+    """How a variant of a ragged dot has its groups."""
+
+    WHOLE = "Every device has them all."
+    OWN = "They are sharded, and each shard has all the rows."
+    WITH_ROWS = "They are on the axes of the rows, of which a few visit their groups."
 
 
 def _ragged_dot(
-    splits_groups: bool,
+    way: _Groups,
     lhs: ShapedArray,
     rhs: ShapedArray,
     group_sizes: ShapedArray,
     *,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
-    **_: object,
-) -> Rule:
+    **params: Param,
+) -> Rule | None:
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
     contracted, batch = numbers[0][0], numbers[1][0]
     (ragged,) = ragged_dot_dimension_numbers.lhs_ragged_dimensions
@@ -115,24 +124,40 @@ def _ragged_dot(
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs, whole=held), numbers)
     result = [factor for factor in result if factor.kind is not Kind.WHOLE]
     is_contracted = ragged in contracted
-    groups = whole()
-    if splits_groups and group_sizes.ndim == 1 and ragged not in batch:
-        groups = Factor(
-            Kind.KERNEL if is_contracted else Kind.REDUCTION, kernel=Kernel("own groups")
-        )
+    if way is not _Groups.WHOLE and (group_sizes.ndim > 1 or ragged in batch):
+        return None
+    kinds = (Kind.REDUCTION, Kind.KERNEL)[:: 1 if is_contracted else -1]
+    rows, groups = Factor(kinds[0], kernel=Kernel("split groups")), whole()
+    if way is _Groups.OWN:
+        groups = Factor(kinds[1], kernel=Kernel("own groups"))
+    elif way is _Groups.WITH_ROWS:
+        if params.get("group_offset") is not None:
+            return None
+        rows = groups = Factor(Kind.KERNEL, kernel=_visits(lhs.shape[ragged], is_contracted))
     right = [groups if d in held else factor for d, factor in enumerate(right)]
     if is_contracted:
         result, order = [groups, *result], [*batch, *contracted]
     else:
         order = [*batch, *(d for d in range(lhs.ndim) if d not in (*batch, *contracted))]
-    kind = Kind.REDUCTION if is_contracted else Kind.KERNEL
-    rows, old = Factor(kind, kernel=Kernel("split groups")), left[ragged]
-    left, right, result = (
-        [rows if f is old else f for f in dims] for dims in (left, right, result)
-    )
+    old = left[ragged]
+    places = [dims.index(old) if old in dims else None for dims in (left, right, result)]
+    left, right, result = ([rows if f is old else f for f in d] for d in (left, right, result))
     prefix = [left[d] for d in order[: group_sizes.ndim - 1]]
-    rule = Rule([left, right, [*prefix, whole()]], [result], Shards.bind, leader=0)
-    return dataclasses.replace(rule, local=partial(ragged_kernel.dot, rule, rows, groups))
+    local = partial(ragged_kernel.dot, places, rows, groups)
+    return Rule([left, right, [*prefix, whole()]], [result], local, leader=0)
+
+
+def _visits(size: int, is_contracted: bool) -> Kernel:
+    """The price of evenly routed rows, of which a tile or two at each end of a shard travel."""
+
+    def rows(count: int) -> list[float]:
+        moved = 3 * ragged_kernel.visitors(size, count)
+        return [moved, moved] if is_contracted else [moved, 0, 0, moved]
+
+    return Kernel(
+        "visits", rows, rounds=lambda _: 3, joins=True,
+        effort=lambda count: 1 + rows(count)[0] * count / (size or 1),
+    )  # fmt: skip
 
 
 def _relate(

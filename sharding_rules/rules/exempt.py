@@ -2,6 +2,7 @@
 
 from sharding_rules.ir import resharding
 from sharding_rules.registry import NoRule, built_in, register
+from sharding_rules.rules import spreading
 
 _CALL = NoRule("It calls a program, whose own ops are planned.")
 register(
@@ -12,7 +13,7 @@ register(
     NoRule("It calls a `shardable` function, and holds that function's rule."),
 )
 register(built_in("remat2", control="remat"), _CALL)
-register(built_in("scan", control="scan"), _CALL)
+register(built_in("scan", control="scan", spread=spreading.scan), _CALL)
 register(built_in("while", control="while"), _CALL)
 register(built_in("cond", control="cond"), _CALL)
 register(built_in("custom_linear_solve", control="solve"), _CALL)

@@ -62,6 +62,10 @@ def of_sort(*operands: ShapedArray, dimension: int, **_: Param) -> float:
     return len(operands) * operands[0].size * levels * (levels + 1) / 2
 
 
+def of_order_statistic(x: ShapedArray, *_: ShapedArray, **params: Param) -> float:
+    return of_sort(x, dimension=params["dimension_numbers"].start_index_map[0])
+
+
 def of_top_k(x: ShapedArray, *, k: int, **_: Param) -> float:
     return x.size * math.log2(k + 1)
 

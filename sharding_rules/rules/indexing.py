@@ -1,21 +1,32 @@
 """Gather and scatter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 
-from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, whole
-from sharding_rules.kernels import blocks, indexing, slicing
+from sharding_rules.ir import resharding
+from sharding_rules.ir.rule import (
+    Combine,
+    Factor,
+    Kernel,
+    Kind,
+    Rule,
+    parallel_dims,
+    whole,
+    whole_dims,
+)
+from sharding_rules.kernels import blocks, indexing, routing, slicing, sorting
 from sharding_rules.kernels.indexing import Numbers
-from sharding_rules.private import Fn
+from sharding_rules.private import Fn, Param
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions
+from sharding_rules.rules import decompositions, flops
 
 
-@register(built_in("gather", decomposed=decompositions.gather))
+@register(built_in("gather", indexes=True, decomposed=decompositions.gather))
 def gather(
     operand: ShapedArray,
     indices: ShapedArray,
@@ -24,19 +35,19 @@ def gather(
     dimension_numbers: lax.GatherDimensionNumbers,
     mode: lax.GatherScatterMode,
     **_: object,
-) -> Rule:
+) -> Iterator[Rule]:
     """Indices and full slices are parallel. The owners of an indexed dim read their rows.
 
     For `table[ids]` of shapes [v, d] and [b, 1], that is `v d, b _ -> b d`. Each shard of v reads
     the ids that it holds, and zeros for the rest. Where the two disagree, the indices lead.
     """
-    numbers = _numbers(dimension_numbers)
+    numbers = Numbers.of(dimension_numbers)
     dims, queries, result = _relate(
         numbers, operand, indices, results[0], slicing.read_factor, Kind.PARALLEL
     )
     indexed = [dims[d] for d in numbers.collapsed]
     free = [factor for factor in queries if factor not in dims]
-    return Rule(
+    yield Rule(
         operands=[dims, [*queries, whole()]],
         results=[result],
         local=partial(indexing.gather, dims, numbers, mode),
@@ -44,6 +55,32 @@ def gather(
         leader=1,
         successors={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
     )
+    if routed := _routed(numbers, operand, indices, results[0]):
+        dims, queries, result = routed
+        yield Rule([dims, queries], [result], partial(routing.gather, dims[0]))
+
+
+@register(built_in("order_statistic", flops=flops.of_order_statistic))
+def order_statistic(
+    operand: ShapedArray, indices: ShapedArray, *, results: Results, **params: Param
+) -> Iterator[Rule]:
+    """A gather from a sorted array. The sorted dim is whole, or its shards count their values."""
+    numbers = Numbers.of(params["dimension_numbers"])
+    (dim,), rounds = numbers.index_map, 8 * operand.dtype.itemsize // sorting.DIGIT
+    counts = rounds * (2**sorting.DIGIT - 1)
+    ranks, sorting_flops = (
+        results[0].size * operand.shape[dim],
+        flops.of_sort(operand, dimension=dim),
+    )
+    kernel = Kernel(
+        "counting", lambda n: [0, 0, 2 * (1 - 1 / n) * counts * 4 / operand.dtype.itemsize],
+        resharding.ALL_REDUCE, rounds=lambda _: rounds, effort=lambda _: counts * ranks / sorting_flops,
+    )  # fmt: skip
+    for factor in (whole(), Factor(Kind.KERNEL, kernel=kernel)):
+        dims, queries, result = _relate(numbers, operand, indices, results[0], whole, Kind.PARALLEL)
+        dims[dim] = factor
+        local = partial(sorting.select, dims, result, numbers)
+        yield Rule([dims, [*queries, whole()]], [result], local, leader=0)
 
 
 def scatter(
@@ -55,17 +92,17 @@ def scatter(
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
     **_: object,
-) -> Rule:
+) -> Iterator[Rule]:
     """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         combine = None
     if combine == "sum" and not blocks.has_zero(operand.dtype):  # a partial sum starts at zero
         combine = None
-    numbers, kind = _numbers(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
+    numbers, kind = Numbers.of(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
     successors = {whole(): factor for factor in slices if factor.kernel}
     stand_ins = {factor: stand_in for stand_in, factor in successors.items()}
-    return Rule(
+    yield Rule(
         operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
         results=[dims],
         local=partial(indexing.scatter, dims, numbers, mode),
@@ -74,24 +111,47 @@ def scatter(
         successors=successors,
         linear=[(0, 2)] if combine == "sum" else [],
     )
+    if combine == "sum" and (routed := _routed(numbers, operand, indices, updates)):
+        yield Rule(routed, routed[:1], partial(routing.scatter, routed[0][0]))
 
 
-def _register_scatter(name: str, combine: Combine | None, join: Fn) -> None:
-    adds, decomposed = combine == "sum", partial(decompositions.scatter, join)
-    primitive = built_in(name, adds=adds, sums_in_f32=adds, decomposed=decomposed)
-    register(primitive, partial(scatter, combine))
+def _routed(
+    numbers: Numbers, operand: ShapedArray, indices: ShapedArray, slices: ShapedArray
+) -> list[list[Factor]] | None:
+    """For an op on whole rows: the three arrays' factors, with one for the rows and the indices."""
+    lead = indices.ndim - 1
+    is_by_rows = numbers[:4] == (tuple(range(lead, slices.ndim)), (0,), (0,), ())
+    if not (is_by_rows and lead and slices.shape[lead:] == operand.shape[1:] and slices.size):
+        return None
+
+    def rows(count: int) -> list[float] | None:
+        """The first round and one more, in slices of the indices' first dim."""
+        if indices.size < 2 * count:  # XLA makes a lone index a slice, and errs
+            return None
+        sent = (count - 1) * sum(routing.capacities(indices.size // count, count))
+        sent = sent * indices.shape[0] / indices.size
+        return [0, sent * 4 / indices.dtype.itemsize, sent]
+
+    kernel = Kernel("routing", rows, resharding.ALL_TO_ALL, rounds=lambda _: 2, joins=True)
+    dims = [Factor(Kind.KERNEL, kernel=kernel), *parallel_dims(operand)[1:]]
+    queries = [dims[0], *whole_dims(lead - 1)]
+    return [dims, [*queries, whole()], queries + dims[1:]]
 
 
-_register_scatter("scatter", None, decompositions.replace)
-_register_scatter("scatter-mul", None, lax.mul)
-_register_scatter("scatter-add", "sum", lax.add)
-_register_scatter("scatter-sub", "sum", lax.sub)
-_register_scatter("scatter-min", "min", lax.min)
-_register_scatter("scatter-max", "max", lax.max)
+def _register_scatter(primitive: Primitive, combine: Combine | None, join: Fn) -> None:
+    adds, decomposed = combine == "sum", partial(decompositions.scatter, primitive, join)
+    named = built_in(
+        primitive.name, indexes=True, adds=adds, sums_in_f32=adds, decomposed=decomposed
+    )
+    register(named, partial(scatter, combine))
 
 
-def _numbers(given: Sequence[Sequence[int]]) -> Numbers:
-    return Numbers(*(tuple(map(int, dims)) for dims in given))
+_register_scatter(lax.scatter_p, None, decompositions.replace)
+_register_scatter(lax.scatter_mul_p, None, lax.mul)
+_register_scatter(lax.scatter_add_p, "sum", lax.add)
+_register_scatter(lax.scatter_sub_p, "sum", lax.sub)
+_register_scatter(lax.scatter_min_p, "min", lax.min)
+_register_scatter(lax.scatter_max_p, "max", lax.max)
 
 
 def _relate(

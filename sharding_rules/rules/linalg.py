@@ -1,6 +1,6 @@
-"""Ops on a batch of whole matrices or signals."""
+"""Ops on a batch of matrices or signals."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -8,9 +8,11 @@ from jax.core import ShapedArray
 
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
-from sharding_rules.kernels.fft import slabs, transform
+from sharding_rules.kernels import linalg
+from sharding_rules.kernels.fft import in_steps, slabs, transform
+from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions, flops
+from sharding_rules.rules import decompositions, flops, spreading
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) -> Rule:
@@ -25,16 +27,67 @@ def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) ->
     return Rule([like_first(x) for x in operands], [like_first(x) for x in results])
 
 
+def tall(operand: ShapedArray, *, results: Results, **params: Param) -> Iterator[Rule]:
+    """Batch dims are parallel. The shards of a tall matrix can pool their triangles."""
+    yield batched(2, operand, results=results)
+    (*_, height, width), has_left = operand.shape, params.get("compute_uv", True)
+    is_partial = params.get("pivoting") or params.get("subset_by_index")
+    if height <= width or is_partial or (has_left and params["full_matrices"]):
+        return
+
+    def rows(count: int) -> list[float] | None:
+        return [(count - 1 + 2 * (1 - 1 / count)) * width] if height >= 2 * count * width else None
+
+    def effort(count: int) -> float:
+        return 1.5 + count * (count + 1) * width / height
+
+    kernel = Kernel("triangles", rows, resharding.ALL_GATHER, rounds=lambda _: 2, effort=effort)
+    batch, factor = parallel_dims(operand)[:-2], Factor(Kind.KERNEL, kernel=kernel)
+    left = next((i for i, x in enumerate(results) if x.shape == operand.shape), None)
+    dims = [*batch, factor, whole()]
+    given = [
+        dims if i == left else batch + whole_dims(x.ndim - len(batch))
+        for i, x in enumerate(results)
+    ]
+    yield Rule([dims], given, partial(linalg.tall, factor, left))
+
+
+def cholesky(operand: ShapedArray, *, results: Results) -> Iterator[Rule]:
+    """Batch dims are parallel. The shards of the rows can gather a few columns at a time."""
+    yield batched(2, operand, results=results)
+    size = operand.shape[-1]
+    kernel = Kernel(
+        "panels", lambda count: [size - size / count], resharding.ALL_GATHER,
+        rounds=lambda count: size // linalg.panel_width(size // count),
+        effort=lambda _: 6,  # each step multiplies a whole shard
+    )  # fmt: skip
+    dims = [*parallel_dims(operand)[:-2], Factor(Kind.KERNEL, kernel=kernel), whole()]
+    yield Rule([dims], [dims], partial(linalg.cholesky, dims[-2]))
+
+
 for _names, _count in flops.OF_MATRIX.items():
-    register(built_in(_names, flops=partial(flops.of_matrices, _count)), partial(batched, 2))
+    for _name in _names.split():
+        _rule = {"qr": tall, "svd": tall, "cholesky": cholesky}.get(_name, partial(batched, 2))
+        register(built_in(_name, flops=partial(flops.of_matrices, _count)), _rule)  # type: ignore[arg-type]
 register(built_in("lu_pivots_to_permutation"), partial(batched, 1))
 
 
 @register(built_in("triangular_solve", flops=flops.of_triangular_solve))
-def triangular_solve(a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: object) -> Rule:
-    """Batch dims and right-hand sides are parallel; the solved dim is whole."""
-    dims = parallel_dims(b, whole={b.ndim - (2 if left_side else 1)})
-    return Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
+def triangular_solve(
+    a: ShapedArray, b: ShapedArray, *, left_side: bool, **_: object
+) -> Iterator[Rule]:
+    """Batch dims and right-hand sides are parallel. The solved dim is whole, or taken in turns."""
+    dim = b.ndim - (2 if left_side else 1)
+    dims = parallel_dims(b, whole={dim})
+    yield Rule([[*dims[:-2], *whole_dims(2)], dims], [dims], leader=1)
+    kernel = Kernel(
+        "turns", lambda count: [0, 2 * (1 - 1 / count) * b.shape[dim]], resharding.ALL_REDUCE,
+        rounds=lambda count: count, effort=lambda _: 3,  # every shard takes every turn
+    )  # fmt: skip
+    dims = [*dims[:dim], factor := Factor(Kind.KERNEL, kernel=kernel), *dims[dim + 1 :]]
+    yield Rule(
+        [[*dims[:-2], factor, whole()], dims], [dims], partial(linalg.triangular_solve, factor)
+    )
 
 
 @register(built_in("tridiagonal_solve", flops=flops.of_tridiagonal_solve))
@@ -44,13 +97,18 @@ def tridiagonal_solve(*operands: ShapedArray, **_: object) -> Rule:
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@register(built_in("fft", flops=flops.of_fft, decomposed=decompositions.fft))
-def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: object) -> Rule:
-    """Batch dims are parallel. Transformed dims are whole, but for the first of several."""
+@register(built_in("fft", flops=flops.of_fft, decomposed=decompositions.fft, spread=spreading.fft))
+def fft(
+    operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: object
+) -> Iterator[Rule]:
+    """Batch dims are parallel. Transformed dims are whole, but the first may be transposed."""
     first = operand.ndim - len(fft_lengths)
     dims = parallel_dims(operand, whole=range(first, operand.ndim))
     if len(fft_lengths) < 2:
-        return Rule([dims], [dims], transform)
+        yield Rule([dims], [dims], transform)
+        if fft_lengths and operand.dtype == results[0].dtype:
+            yield _long_fft(dims[:-1], fft_lengths[0])
+        return
     spectrum = operand if jnp.issubdtype(operand.dtype, jnp.complexfloating) else results[0]
 
     def rows(count: int) -> list[float]:
@@ -59,4 +117,13 @@ def fft(operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], *
         return [moved] if spectrum is operand else [0, moved]
 
     dims[first] = Factor(Kind.KERNEL, kernel=Kernel("transpose", rows, resharding.ALL_TO_ALL))
-    return Rule([dims], [dims], partial(slabs, dims[first], first))
+    yield Rule([dims], [dims], partial(slabs, dims[first], first))
+
+
+def _long_fft(batch: list[Factor], size: int) -> Rule:
+    def rows(count: int) -> list[float] | None:
+        return None if size % count**2 else [3 * (1 - 1 / count) * size / count]
+
+    kernel = Kernel("four steps", rows, resharding.ALL_TO_ALL, rounds=lambda _: 3)
+    dims = [*batch, Factor(Kind.KERNEL, kernel=kernel)]
+    return Rule([dims], [dims], partial(in_steps, dims[-1]))

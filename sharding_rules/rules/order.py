@@ -1,5 +1,6 @@
 """Ops that depend on the order of a dim."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import cast
@@ -10,8 +11,9 @@ from jax.core import ShapedArray
 
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole
-from sharding_rules.kernels import bits, order
+from sharding_rules.kernels import bits, order, sorting
 from sharding_rules.kernels.windows import identity
+from sharding_rules.private import Param
 from sharding_rules.registry import built_in, register
 from sharding_rules.rules import flops
 
@@ -40,11 +42,31 @@ register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(id
 
 
 @register(built_in("sort", flops=flops.of_sort))
-def sort(*operands: ShapedArray, dimension: int, **_: object) -> Rule:
-    """Rows are independent; each needs its whole sorted dim."""
-    dims = parallel_dims(operands[0], whole={dimension})
+def sort(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
+    """Rows are independent. Each has its whole sorted dim, unless its shards merge in pairs."""
+    dim, first = params["dimension"], operands[0]
+    dims, size = parallel_dims(first, whole={dim}), first.shape[dim]
     local = order.sort_as_bytes if any(bits.has_two_bits(x.dtype) for x in operands) else None
-    return Rule([dims] * len(operands), [dims] * len(operands), local)
+    yield Rule([dims] * len(operands), [dims] * len(operands), local)
+    if any(bits.is_packed(x) or bits.is_key(x) for x in operands):
+        return
+    width = 1 + 4 / first.dtype.itemsize if sorting.needs_places(operands, params, size) else 1
+    if len(operands) == width == 1 and params["is_stable"]:
+        width = bits.widening(first)
+
+    def stages(count: int) -> int:
+        return len(sorting.network(count))
+
+    def rows(count: int) -> list[float]:
+        return [stages(count) * size / count * n for n in [width, *[1] * (len(operands) - 1)]]
+
+    def effort(count: int) -> float:
+        """Each stage sorts a shard again."""
+        return (1 + stages(count)) * (math.log(size / count, size)) ** 2
+
+    merged = Factor(Kind.KERNEL, kernel=Kernel("merge", rows, rounds=stages, effort=effort))
+    dims = [*dims[:dim], merged, *dims[dim + 1 :]]
+    yield Rule([dims] * len(operands), [dims] * len(operands), partial(sorting.sort, merged))
 
 
 @register(built_in("top_k", flops=flops.of_top_k))

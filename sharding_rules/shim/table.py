@@ -10,6 +10,7 @@ from sharding_rules.shim.hooks import (
     autodiff,
     batching,
     binding,
+    by_shards,
     constraints,
     control_flow,
     kernels,
@@ -63,7 +64,9 @@ class Hook(NamedTuple):
 _CONV = "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count"
 _WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
 _FORWARD = "symbolic_zeros debug_primal debug_fwd in_tree maybe_out_type *args"
-_SEARCH = Whole(sorted_arr=lambda call: [call["dimension"]], always=True)
+_SEARCH = by_shards.SearchSorted(
+    "sorted_arr", "dimension", Whole(sorted_arr=lambda call: [call["dimension"]], always=True)
+)
 
 # fmt: off
 HOOKS = (
@@ -101,10 +104,6 @@ HOOKS = (
          f"f store {_FORWARD}",
          autodiff.custom_vjp_forward, since=(0, 12)),
     Hook("custom_derivatives:_flatten_bwd", "f in_tree in_avals ...", autodiff.custom_vjp_backward),
-    # The rule is a tree of slices that the axes do not divide, so they leave the dim once.
-    Hook("lax.control_flow.loops:_cumulative_jvp_rule", "primals tangents * axis ...",
-         Whole(primals=lambda call: [call["axis"]], tangents=lambda call: [call["axis"]],
-               always=True, why=Why.DERIVATIVE)),
     Hook("lax.convolution:_conv_general_dilated_transpose_lhs",
          f"g lhs rhs * {_CONV} batch_group_count ...", autodiff.transpose_conv),
     Hook("lax.windowed_reductions:_reduce_window_sum_transpose_rule",
@@ -125,6 +124,8 @@ HOOKS = (
          control_flow.check_types),
     Hook("lax.control_flow.loops:scan", "f init xs ...", control_flow.scan),
     Hook("lax.control_flow.loops:map", "f xs * batch_size", control_flow.map_),
+    Hook("lax.control_flow.loops:associative_scan", "fn elems reverse axis",
+         by_shards.AssociativeScan("elems", "axis")),
     Hook("lax.control_flow.conditionals:_check_branch_outputs",
          "api_name name1 name2 f1 f2 out_avals1 out_avals2", control_flow.check_types),
 

@@ -1,0 +1,143 @@
+"""Ops that need a dim whole, as other ops that work on the shards of that dim.
+
+Each function takes the operands' types and the op's parameters, and gives a `Spread` or None. Those
+other ops do more work unless the dim is sharded, so a program is solved with them and without.
+They come after every derivative, which therefore never sees the values that they drop.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+
+from sharding_rules import private, registry
+from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, core, util
+
+
+class Spread(NamedTuple):
+    """How to spread one op.
+
+    Attributes:
+        length: The size of the dim.
+        places: Each operand that has the dim, with its index there.
+        parts: From a number of shards to the op as a function of its operands, or to None.
+    """
+
+    length: int
+    places: Sequence[tuple[int, int]]
+    parts: Callable[[int], Fn | None]
+
+
+def fft(
+    types: Sequence[ShapedArray], *, fft_type: lax.FftType, fft_lengths: Sequence[int]
+) -> Spread | None:
+    """A real transform as a complex one, which has a kernel."""
+    if len(fft_lengths) != 1 or fft_type not in (lax.FftType.RFFT, lax.FftType.IRFFT):
+        return None
+    (size,), dim = fft_lengths, types[0].ndim - 1
+
+    def forward(x: Array) -> Array:
+        spectrum = lax.fft(lax.complex(x, jnp.zeros_like(x)), lax.FftType.FFT, (size,))
+        return lax.slice_in_dim(spectrum, 0, size // 2 + 1, axis=dim)
+
+    def inverse(x: Array) -> Array:
+        """The mirrored half adds the conjugate of what the inner terms give."""
+        places = lax.broadcasted_iota(int, (1,) * dim + (size,), dim)
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * dim + [(0, size - x.shape[dim], 0)])
+        x = jnp.where((places == 0) | (2 * places == size), x.real, 2 * x)
+        return lax.fft(x, lax.FftType.IFFT, (size,)).real
+
+    def parts(count: int) -> Fn | None:
+        if size % count**2 or types[0].size // types[0].shape[dim] % count == 0:
+            return None  # the kernel cannot take it, or the batch can take the axes
+        return forward if fft_type == lax.FftType.RFFT else inverse
+
+    return Spread(size, [(0, dim)], parts)
+
+
+def scan(types: Sequence[ShapedArray], **params: Param) -> Spread:
+    """Each shard scans its own rows. A carry is handed on after each turn, unless it is a sum."""
+    consts, carries = private.scan_counts(params)
+    length, reverse, body = params["length"], params["reverse"], params["jaxpr"]
+    sums = _sums(private.opened(body), consts, carries)
+
+    def run(count: int, *operands: Array) -> list[Array]:
+        fixed, init, xs = util.split_list(operands, [consts, carries])
+        xs = [x.reshape(count, length // count, *x.shape[1:]) for x in xs]
+        first = (count - 1) * reverse
+
+        def step(carry: Tree, x: Tree) -> Tree:
+            return tuple(util.split_list(core.jaxpr_as_fun(body)(*fixed, *carry, *x), [carries]))
+
+        def in_first(own: Array, others: Array) -> Array:
+            is_first = lax.broadcasted_iota(int, (count, *own.shape), 0) == first
+            return lax.select(is_first, lax.broadcast(own, (count,)), others)
+
+        @jax.vmap
+        def on_shards(carry: Tree, xs: Tree) -> Tree:
+            return lax.scan(step, carry, xs, length // count, reverse, params["unroll"])
+
+        starts = [lax.broadcast(x, (count,)) for x in init]
+        starts = [
+            in_first(init[i], jnp.zeros_like(x)) if i in sums else x for i, x in enumerate(starts)
+        ]
+
+        def turn(_: Array, handed: dict[int, Array]) -> dict[int, Array]:
+            """After n turns, the first n + 1 shards have their true first carry."""
+            last = on_shards([handed.get(i, x) for i, x in enumerate(starts)], xs)[0]
+            return {
+                i: in_first(init[i], jnp.roll(last[i], -1 if reverse else 1, 0)) for i in handed
+            }
+
+        handed = {i: x for i, x in enumerate(starts) if i not in sums}
+        handed = lax.fori_loop(1, count, turn, handed) if handed else {}
+        last, ys = on_shards([handed.get(i, x) for i, x in enumerate(starts)], xs)
+        last = [
+            x.sum(0, x.dtype) if i in sums else lax.index_in_dim(x, count - 1 - first, 0, False)
+            for i, x in enumerate(last)
+        ]
+        return [*last, *(lax.collapse(y, 0, 2) for y in ys)]
+
+    def parts(count: int) -> Fn | None:
+        if not isinstance(length, int) or length % count or not _may_map(body):
+            return None
+        return lambda *operands: run(count, *operands)
+
+    return Spread(length, [(index, 0) for index in range(consts + carries, len(types))], parts)
+
+
+def _sums(body: core.Jaxpr, consts: int, carries: int) -> set[int]:
+    """The carries that a body only adds to, in a dtype that the order of a sum matters little in."""
+    atoms = (*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars))
+    uses = collections.Counter(map(id, atoms))
+    adds = {id(e.outvars[0]): e for e in body.eqns if e.primitive.name in ("add", "add_any")}
+    pairs = zip(body.invars[consts : consts + carries], body.outvars, strict=False)
+    return {
+        index
+        for index, (old, new) in enumerate(pairs)
+        if uses[id(old)] == uses[id(new)] == 1
+        and id(new) in adds
+        and any(atom is old for atom in adds[id(new)].invars)
+        and old.aval.dtype.itemsize >= 4  # type: ignore[attr-defined]
+    }
+
+
+def _may_map(body: ClosedJaxpr) -> bool:
+    """Whether `vmap` changes none of a body's values, and it ends whatever it is given."""
+    for eqn in private.equations(body):
+        entry = registry.lookup(eqn.primitive)
+        if eqn.effects or not entry or entry.origin == "user" or entry.facts.is_kernel:
+            return False
+        facts = entry.facts
+        if not (
+            entry.rule or facts.is_identity or facts.control in ("call", "remat", "scan", "cond")
+        ):
+            return False
+        dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
+        if any(str(dtype).startswith("key<") and str(dtype) != "key<fry>" for dtype in dtypes):
+            return False  # under vmap, other generators draw from the first key alone
+    return True
