@@ -177,7 +177,7 @@ def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
     if facts.control or registry.lookup(eqn.primitive):
         return private.bodies(eqn) if facts.control else []
     with eqn.ctx.manager, contextlib.suppress(*private.REFUSALS):
-        body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, by_default=True)
+        body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, platforms=())
         return [private.expanded(body)] if body else []
     return []
 

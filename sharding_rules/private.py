@@ -144,11 +144,11 @@ def required_parameters(primitive: core.Primitive) -> set[str]:
     return names
 
 
-def lowered_function(primitive: core.Primitive, by_default: bool) -> Fn | None:
-    """The `f` of a primitive whose only lowering, or else default one, is `mlir.lower_fun(f)`."""
-    entry = mlir._lowerings.get(primitive)
-    has_others = any(primitive in table for table in mlir._platform_specific_lowerings.values())
-    if entry is None or (has_others and not by_default):
+def lowered_function(primitive: core.Primitive, platforms: Sequence[str] | None) -> Fn | None:
+    """The `f` of a primitive that is lowered by `mlir.lower_fun(f)` on some platforms, or all."""
+    entry, tables = mlir._lowerings.get(primitive), mlir._platform_specific_lowerings
+    others = tables if platforms is None else platforms
+    if entry is None or any(primitive in tables.get(platform, ()) for platform in others):
         return None
     if getattr(entry.rule, "__code__", None) is not mlir.lower_fun(id).__code__:
         return None

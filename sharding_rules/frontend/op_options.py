@@ -54,8 +54,6 @@ class Known(enum.IntEnum):
     """It is +0 throughout."""
     SHRINKS = enum.auto()
     """It is a literal, by which the op cannot scale anything up."""
-    SHUFFLED = enum.auto()
-    """It holds indices that come from the order of a sort."""
 
 
 def known_of(literal: core.Literal, facts: registry.Facts) -> Known:
@@ -164,9 +162,7 @@ def with_rule(
     distinct: dict[str, Rule] = {}  # variants that print alike relate the same dims the same way
     for rule in registry.variants(entry.rule, entry.name, operands, results, params):
         distinct.setdefault(str(rule), rule)
-    # Indices may all be for one shard, as a text's tokens are, and would then take many rounds.
-    is_uneven = entry.facts.indexes and Known.SHUFFLED not in known
-    rules = [rule for rule in distinct.values() if not (rule.joins and is_uneven)]
+    rules = list(distinct.values())
     role = Role.BOUNDARY if entry.facts.only_moves else _role(rules[0], work)
     is_drawn = entry.facts.by_position and private.config.threefry_partitionable.value
     is_known = rules[0].combine != "compiler" or is_drawn

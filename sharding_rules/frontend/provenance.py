@@ -49,11 +49,8 @@ def _ramp(builder: Builder, ref: Ref) -> int | None:
     if eqn.primitive is lax.select_n_p:  # as where negative indices are wrapped
         test, compared = _producer(builder, operands[0])
         is_wrap = test and test.primitive is lax.lt_p and builder.is_zero(compared[1])
-        return (
-            _ramp(builder, operands[1])
-            if is_wrap and _ramp(builder, compared[0]) is not None
-            else None
-        )
+        is_false = builder.is_zero(operands[0]) or is_wrap and _ramp(builder, compared[0]) is not None
+        return _ramp(builder, operands[1]) if is_false else None
     is_copy = (
         eqn.primitive is lax.convert_element_type_p or registry.facts_of(eqn.primitive).only_moves
     )
@@ -72,31 +69,6 @@ def _ramp(builder: Builder, ref: Ref) -> int | None:
         if is_same and dim in before and not params.get("dimensions")
         else None
     )
-
-
-def is_shuffled(builder: Builder, indices: Ref) -> bool:
-    """Whether some indices come from the order of a sort, so that no row has many of them.
-
-    It only says which estimates hold, so it follows integers through any op, and any region.
-    """
-    graph, seen = builder.graph, set[int]()
-    pending = [indices] if isinstance(indices, int) else []
-    while pending:
-        value = graph.values[pending.pop()]
-        origin = builder.out.origins[value.producer]
-        eqn = None if origin.is_boundary else origin.eqn
-        if eqn and eqn.primitive is lax.sort_p:
-            if value.index >= eqn.params["num_keys"]:
-                return True
-        elif not (eqn and registry.facts_of(eqn.primitive).indexes):
-            sources = {use.value for use in graph.ops[value.producer].operands if use} - seen
-            seen |= sources
-            pending += [s for s in sorted(sources) if _holds_integers(builder, s)]
-    return False
-
-
-def _holds_integers(builder: Builder, value: int) -> bool:
-    return getattr(getattr(builder.out.types[value], "dtype", None), "kind", None) in ("i", "u")
 
 
 def shard_count(builder: Builder, ref: Ref, dim: int) -> int:

@@ -201,7 +201,9 @@ class _Reader(Builder):
             aval = self.out.types[ref] if isinstance(ref, int) else ref.aval
             if (swap := self._swaps.pop(ref, None) if isinstance(ref, int) else None) is None:
                 # No op of the program's own may share a result that is then known to be swapped.
-                return self._applied(eqn, fn, [ref], [aval], dataclasses.replace(scope, known={}))[0]
+                return self._applied(eqn, fn, [ref], [aval], dataclasses.replace(scope, known={}))[
+                    0
+                ]
             result = apply(fn, ref)
             self._swaps[ref] = swap  # type: ignore[index]
             return result
@@ -277,8 +279,10 @@ class _Reader(Builder):
                 return self._opened(eqn, *private.linear_solver(eqn.params, operands), scope)
             case "call" | "remat":
                 return self._call(eqn, regions, operands, scope)
+        kind = self.mesh.abstract_device.device_kind.lower() if self.mesh.abstract_device else ""
+        platforms = [name for name in ("cpu", "tpu") if kind.startswith(name)] or None
         with eqn.ctx.manager:
-            body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
+            body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, platforms)
         return self._opened(eqn, body, operands, scope) if body and not body.effects else None
 
     def _call(
@@ -370,8 +374,6 @@ class _Reader(Builder):
         """The options of an op. Ops have the same object only if they compute alike."""
         types, results = avals.of_equation(eqn)
         known = tuple([self._known(ref, facts) for ref in operands])
-        if facts.indexes and self._may_move and provenance.is_shuffled(self, operands[1]):
-            known = (known[0], Known.SHUFFLED, *known[2:])
         is_free = not (is_unplaced or eqn.effects or (facts.only_moves and pins.is_pin(eqn)))
         op = eqn.primitive, tuple(types), tuple(results), keys.Params(eqn.params), known
         if (options := self._options.get(key := (*op, is_free, eqn.ctx))) is None:

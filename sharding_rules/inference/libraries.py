@@ -14,16 +14,19 @@ from sharding_rules.private import Aval, ClosedJaxpr, Params, core
 
 
 def body(
-    primitive: core.Primitive, operands: Sequence[Aval], params: Params, by_default: bool = False
+    primitive: core.Primitive,
+    operands: Sequence[Aval],
+    params: Params,
+    platforms: Sequence[str] | None = None,
 ) -> ClosedJaxpr | None:
     """Returns the closed jaxpr that another library's op on Explicit axes is lowered as, if any.
 
-    With `by_default`, some platforms may have a lowering of their own.
+    None of `platforms` may have a lowering of its own. By default that is every platform.
     """
     if registry.lookup(primitive) or not avals.explicit_mesh(operands):
         return None
     if primitive in private.jax_primitives() or not (
-        fn := private.lowered_function(primitive, by_default)
+        fn := private.lowered_function(primitive, platforms)
     ):
         return None
     return jax.make_jaxpr(lambda *args: fn(*args, **params))(*operands)

@@ -180,7 +180,8 @@ class Options:
 def _unrelated(variant: Variant) -> tuple[int, ...]:
     """Ranks a variant by how many of its factors relate no operand's dim to a result's."""
     kinds = [factor.kind for factor in variant.rule.factors]
-    return variant.rule.joins, kinds.count(Kind.WHOLE), kinds.count(Kind.REDUCTION), -len(kinds)
+    whole = sum(f.kind is Kind.WHOLE for x in variant.tensors for dim in x.dims for f in dim)
+    return variant.rule.joins, whole, kinds.count(Kind.REDUCTION), -len(kinds)
 
 
 Spot = tuple[int, int, int]

@@ -14,6 +14,11 @@ def is_key(x: Array | jax.core.ShapedArray) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def mixes_keys(x: jax.core.AbstractValue) -> bool:
+    """Whether a type is that of keys other than threefry's, which under `vmap` all draw as one."""
+    return isinstance(x, jax.core.ShapedArray) and is_key(x) and str(x.dtype) != "key<fry>"
+
+
 def is_float(x: Array | jax.core.ShapedArray) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 

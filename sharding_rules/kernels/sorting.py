@@ -34,7 +34,9 @@ def needs_places(operands: Sequence[Aval], params: Params, size: int) -> bool:
     """Whether each element must travel with its place in a dim of `size`, to settle ties."""
     is_exact = not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in operands)
     is_lone = len(operands) == 1 and bits.is_float(operands[0]) and size < 2**30
-    return params["is_stable"] and not (is_lone or (is_exact and params["num_keys"] == len(operands)))
+    return params["is_stable"] and not (
+        is_lone or (is_exact and params["num_keys"] == len(operands))
+    )
 
 
 def sort(factor: Factor, shards: Shards, *operands: Array) -> list[Array]:

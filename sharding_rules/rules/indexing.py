@@ -15,11 +15,9 @@ from sharding_rules.ir.rule import (
     Kernel,
     Kind,
     Rule,
-    parallel_dims,
     whole,
-    whole_dims,
 )
-from sharding_rules.kernels import blocks, indexing, routing, slicing, sorting
+from sharding_rules.kernels import blocks, indexing, slicing, sorting
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.private import Fn, Param
 from sharding_rules.registry import Results, built_in, register
@@ -35,7 +33,7 @@ def gather(
     dimension_numbers: lax.GatherDimensionNumbers,
     mode: lax.GatherScatterMode,
     **_: object,
-) -> Iterator[Rule]:
+) -> Rule:
     """Indices and full slices are parallel. The owners of an indexed dim read their rows.
 
     For `table[ids]` of shapes [v, d] and [b, 1], that is `v d, b _ -> b d`. Each shard of v reads
@@ -47,7 +45,7 @@ def gather(
     )
     indexed = [dims[d] for d in numbers.collapsed]
     free = [factor for factor in queries if factor not in dims]
-    yield Rule(
+    return Rule(
         operands=[dims, [*queries, whole()]],
         results=[result],
         local=partial(indexing.gather, dims, numbers, mode),
@@ -55,9 +53,6 @@ def gather(
         leader=1,
         successors={indexed[0]: free[0]} if len(indexed) == len(free) == 1 else {},
     )
-    if routed := _routed(numbers, operand, indices, results[0]):
-        dims, queries, result = routed
-        yield Rule([dims, queries], [result], partial(routing.gather, dims[0]))
 
 
 @register(built_in("order_statistic", flops=flops.of_order_statistic))
@@ -92,7 +87,7 @@ def scatter(
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
     **_: object,
-) -> Iterator[Rule]:
+) -> Rule:
     """Owners write their rows. Indices are a reduction for add, sub, min and max, else whole."""
     if combine != "sum" and jnp.issubdtype(operand.dtype, jnp.complexfloating):
         combine = None
@@ -102,7 +97,7 @@ def scatter(
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
     successors = {whole(): factor for factor in slices if factor.kernel}
     stand_ins = {factor: stand_in for stand_in, factor in successors.items()}
-    yield Rule(
+    return Rule(
         operands=[dims, [*queries, whole()], [stand_ins.get(factor, factor) for factor in slices]],
         results=[dims],
         local=partial(indexing.scatter, dims, numbers, mode),
@@ -111,31 +106,6 @@ def scatter(
         successors=successors,
         linear=[(0, 2)] if combine == "sum" else [],
     )
-    if combine == "sum" and (routed := _routed(numbers, operand, indices, updates)):
-        yield Rule(routed, routed[:1], partial(routing.scatter, routed[0][0]))
-
-
-def _routed(
-    numbers: Numbers, operand: ShapedArray, indices: ShapedArray, slices: ShapedArray
-) -> list[list[Factor]] | None:
-    """For an op on whole rows: the three arrays' factors, with one for the rows and the indices."""
-    lead = indices.ndim - 1
-    is_by_rows = numbers[:4] == (tuple(range(lead, slices.ndim)), (0,), (0,), ())
-    if not (is_by_rows and lead and slices.shape[lead:] == operand.shape[1:] and slices.size):
-        return None
-
-    def rows(count: int) -> list[float] | None:
-        """The first round and one more, in slices of the indices' first dim."""
-        if indices.size < 2 * count:  # XLA makes a lone index a slice, and errs
-            return None
-        sent = (count - 1) * sum(routing.capacities(indices.size // count, count))
-        sent = sent * indices.shape[0] / indices.size
-        return [0, sent * 4 / indices.dtype.itemsize, sent]
-
-    kernel = Kernel("routing", rows, resharding.ALL_TO_ALL, rounds=lambda _: 2, joins=True)
-    dims = [Factor(Kind.KERNEL, kernel=kernel), *parallel_dims(operand)[1:]]
-    queries = [dims[0], *whole_dims(lead - 1)]
-    return [dims, [*queries, whole()], queries + dims[1:]]
 
 
 def _register_scatter(primitive: Primitive, combine: Combine | None, join: Fn) -> None:

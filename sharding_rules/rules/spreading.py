@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from sharding_rules import private, registry
+from sharding_rules.kernels import bits
 from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, core, util
 
 
@@ -137,7 +138,6 @@ def _may_map(body: ClosedJaxpr) -> bool:
             entry.rule or facts.is_identity or facts.control in ("call", "remat", "scan", "cond")
         ):
             return False
-        dtypes = (getattr(atom.aval, "dtype", None) for atom in (*eqn.invars, *eqn.outvars))
-        if any(str(dtype).startswith("key<") and str(dtype) != "key<fry>" for dtype in dtypes):
-            return False  # under vmap, other generators draw from the first key alone
+        if any(bits.mixes_keys(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+            return False
     return True

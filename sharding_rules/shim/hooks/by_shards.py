@@ -131,14 +131,14 @@ class SearchSorted(ByShards):
     """Searches each shard, and adds up the numbers of elements that come before each query."""
 
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
-        return 0 < 2 * jnp.size(call["query"]) < aval.size  # or else the table is less to send
+        """With more queries, the table is less to send."""
+        return not call["batch_dims"] and 0 < 2 * jnp.size(call["query"]) < aval.size
 
     def run(self, stock: Fn, call: Params, arrays: Tree, dim: int, axes: Axes) -> Tree:
         options = {k: v for k, v in call.items() if k not in ("sorted_arr", "query")}
         query, aval = call["query"], avals.type_of(call["query"])
-        found = stock(
-            arrays, reshards.drop_axes(query, axes, Why.WHOLE), **{**options, "dimension": dim + 1}
-        )
+        whole = reshards.respec(query, lambda _, spec: ((),) * len(spec), Why.WHOLE)
+        found = stock(arrays, whole, **{**options, "dimension": dim + 1})
         found = found.sum(dim, found.dtype)
         is_alike = aval and aval.shape == found.shape
         return reshards.to(found, avals.spec_of(aval), Why.RESULT) if aval and is_alike else found

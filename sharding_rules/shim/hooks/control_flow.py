@@ -5,9 +5,15 @@ its check, and settle the types on the jaxprs when it binds the loop or the cond
 """
 
 import contextvars
+import functools
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
 from sharding_rules import avals, registry
+from sharding_rules.kernels import bits
 from sharding_rules.private import Fn, Param, Tree, Value, core
 from sharding_rules.tracing import retyping
 
@@ -50,7 +56,31 @@ def scan(stock: Fn, f: Fn, init: Tree, xs: Tree = None, *args: Tree, **kwargs: P
 
 
 def map_(stock: Fn, f: Fn, xs: Tree, *, batch_size: int | None = None) -> Tree:
-    """Hooks `lax.map`, to take the axes off dim 0 of `xs` before it is cut into batches."""
-    return retyping.with_leading_dims_whole(
-        lambda xs: ((), stock(f, xs, batch_size=batch_size)), xs
-    )[1]
+    """Hooks `lax.map`, to take the axes off dim 0 of `xs` before it is cut into batches.
+
+    If it can, each batch takes as many rows from each shard, so that a schedule need move none.
+    """
+    leaves = jax.tree.leaves(xs)
+    types = [aval for x in leaves if (aval := avals.type_of(x)) and aval.ndim]
+    count = next((n for aval in types if (n := avals.shard_count(aval, 0)) > 1), 1)
+    is_even = count > 1 and isinstance(batch_size, int) and batch_size > 0 == batch_size % count
+    lengths = {jnp.shape(x)[:1] for x in leaves} if is_even else set()
+    is_mixed = any(map(bits.mixes_keys, types))
+    size = types[0].shape[0] if len(lengths) == 1 and not is_mixed else 0
+    if not (batch_size and isinstance(size, int) and size and size % batch_size == 0):
+        loop = lambda xs: stock(f, xs, batch_size=batch_size)  # noqa: E731
+    else:
+        loop = functools.partial(_in_even_batches, stock, f, count, size // batch_size, batch_size)
+    return retyping.with_leading_dims_whole(lambda xs: ((), loop(xs)), xs)[1]
+
+
+def _in_even_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tree) -> Tree:
+    def dealt(x: Value) -> Value:
+        x = jnp.reshape(x, (count, steps, size // count, *x.shape[1:]))
+        return lax.collapse(x.swapaxes(0, 1), 1, 3)
+
+    def collected(y: Value) -> Value:
+        y = y.reshape(steps, count, size // count, *y.shape[2:])
+        return lax.collapse(y.swapaxes(0, 1), 0, 3)
+
+    return jax.tree.map(collected, stock(jax.vmap(f), jax.tree.map(dealt, xs)))

@@ -1,0 +1,373 @@
+"""Ops that need a dim whole on one device, and have an algorithm for its shards."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax import P, lax
+from jax.experimental import jet
+from jax.scipy import linalg
+
+from sharding_rules import Link, Machine, explain, mode
+from sharding_rules.testing import assert_same_values
+from tests.helpers import XY, MeshTest, floats, ints, make_mesh
+
+DEAR_MEMORY = Machine(flops=16e9, memory=2**40, memory_bandwidth=1e9, link=Link(1e9, 0))
+"""It takes an algorithm across shards at the sizes of a test."""
+
+FREE_LINKS = Machine(flops=1e9, memory=2**40, memory_bandwidth=1e6, link=Link(1e12, 0))
+DEAR_LINKS = Machine(flops=1e15, memory=2**40, memory_bandwidth=1e15, link=Link(1e6, 0))
+
+
+class AcrossTest(MeshTest):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mode("resolve", machine=DEAR_MEMORY))
+
+    def both(self, method, fn, args, specs, mesh=None):
+        """One device's results and the mesh's, for a program whose report must show `method`."""
+        mesh = mesh or self.mesh
+        with jax.set_mesh(None):
+            expected = jax.jit(fn)(*args)
+        with jax.set_mesh(mesh):
+            placed, jitted = list(map(jax.device_put, args, specs)), jax.jit(fn)
+            self.report = explain(jitted, *placed)
+            if method:
+                self.assertRegex(" ".join(row.method for row in self.report.rows), method)
+            return jitted(*placed), expected
+
+    def assertRuns(self, method, fn, args, specs, mesh=None):
+        assert_same_values(*self.both(method, fn, args, specs, mesh), "")
+
+    def assertSameBits(self, found, expected):
+        for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+            a, b = (np.where(x != x, x.dtype.type(1), x) for x in map(np.asarray, (a, b)))
+            np.testing.assert_array_equal(a.view(np.uint8), b.view(np.uint8))
+        assert_same_values(found, expected, "")
+
+
+def awkward(size, dtype=np.float32):
+    """Ties, zeros of both signs, infinities and NaNs."""
+    special = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1, -1])
+    return np.where(ints(3, size) == 0, special[ints(8, size)], floats(size)).astype(dtype)
+
+
+class OrderTest(AcrossTest):
+    @parameterized.product(count=[2, 3, 5, 6, 7, 8], dtype=[np.float32, jnp.bfloat16])
+    def test_sort_is_stable_on_any_number_of_shards(self, count, dtype):
+        x, mesh = awkward(count * 512, dtype), make_mesh((1, count))
+        with mode("resolve", machine=FREE_LINKS):
+            self.assertSameBits(*self.both("merge", jnp.sort, [x], [P("y")], mesh))
+
+    @parameterized.named_parameters(
+        ("argsort", lambda x, k: jnp.argsort(x)),
+        ("descending", lambda x, k: jnp.argsort(x, descending=True)),
+        ("two_keys", lambda x, k: lax.sort((k, x, -x), num_keys=2)),
+        ("integers", lambda x, k: lax.sort((k, k % 3), num_keys=2)),
+        ("complex", lambda x, k: jnp.sort(lax.complex(k.astype(x.dtype), jnp.nan_to_num(x)))),
+        ("booleans", lambda x, k: lax.sort((k > 2, x), num_keys=1)),
+    )
+    def test_sort_with_ties(self, fn):
+        with mode("resolve", machine=FREE_LINKS):
+            self.assertSameBits(
+                *self.both("merge", fn, [awkward(4096), ints(5, 4096)], [P(XY)] * 2)
+            )
+
+    def test_sort_under_transforms(self):
+        self.assertConforms(jnp.sort, [floats(4096)], [P(XY)], P(XY))
+
+    @parameterized.product(
+        options=[
+            {"q": 0.5}, {"q": np.float32([0, 0.3, 1]), "keepdims": True},
+            {"q": 0.9, "method": "nearest"},
+        ],
+        dtype=[np.float32, np.float16, np.int32],
+    )  # fmt: skip
+    def test_quantiles_by_counting(self, options, dtype):
+        x = (9 * floats(8192, 3)).astype(dtype)
+        x[5, 1] = np.nan if dtype != np.int32 else 0
+        self.assertRuns("counting", partial(jnp.quantile, axis=0, **options), [x], [P(XY)])
+
+    @parameterized.parameters(np.int16, np.uint32, np.float32)
+    def test_some_ranks_of_a_sort(self, dtype):
+        x = np.nan_to_num(awkward(8192), posinf=9, neginf=-9) * 99
+        x = awkward(8192) if dtype == np.float32 else x.astype(np.int32).astype(dtype)
+        ranks = np.int32([[0], [4000], [7000], [8191], [9999]])
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+        fn = lambda x: lax.gather(lax.sort(x), ranks, numbers, (1,), mode="clip")  # noqa: E731
+        self.assertRuns("counting", fn, [x], [P(XY)])
+
+    @parameterized.parameters(jnp.median, jnp.nanmedian, partial(jnp.percentile, q=30, axis=0))
+    def test_statistics_under_transforms(self, fn):
+        self.assertConforms(fn, [floats(1024, 3)], [P(XY)])
+
+    @parameterized.product(side=["left", "right"], method=["scan", "sort", "compare_all"])
+    def test_searchsorted(self, side, method):
+        fn = partial(jnp.searchsorted, side=side, method=method)
+        args = np.sort(awkward(1024)), awkward(16).reshape(4, 4)
+        self.assertRuns("all-reduce", fn, args, [P(XY), P()])
+        self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 64)
+        self.assertConforms(fn, args, [P("y"), P("y", "x")], P("y", "x"), transforms=("eager",))
+
+
+class FourierTest(AcrossTest):
+    @parameterized.product(fn=[jnp.fft.fft, jnp.fft.ifft], shape=[(4096,), (3, 960)])
+    def test_complex(self, fn, shape):
+        x, spec = floats(*shape) + 1j * floats(*shape, seed=1), P(*[None] * (len(shape) - 1), XY)
+        self.assertRuns("four steps", fn, [x], [spec])
+        self.assertConforms(fn, [x], [spec], spec)
+
+    def test_real_forms(self):
+        def smoothed(x):
+            spectrum = jnp.fft.rfft(x) * jnp.exp(1j * jnp.arange(2**13 + 1) / 99)
+            return move(P(XY), jnp.fft.irfft(spectrum))
+
+        for fn in (smoothed, jax.grad(lambda x: jnp.sin(smoothed(x)).sum())):
+            self.assertRuns("four steps", fn, [floats(2**14)], [P(XY)])
+            self.assertNotIn("all-gather", self.report.by_collective)
+
+    def test_a_size_that_the_shards_do_not_divide_twice_is_gathered(self):
+        self.assertRuns("all-gather", jnp.fft.fft, [floats(8 * 121) + 0j], [P(XY)])
+
+
+def definite(size, condition=10, dtype=np.float32):
+    x = floats(size, size) + (1j * floats(size, size, seed=1) if dtype == np.complex64 else 0)
+    basis = np.linalg.qr(x.astype(np.result_type(x, np.float64)))[0]
+    return ((basis * np.geomspace(1, 1 / condition, size)) @ basis.conj().T).astype(dtype)
+
+
+class MatrixTest(AcrossTest):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mode("resolve", machine=FREE_LINKS))
+
+    @parameterized.named_parameters(
+        ("real", floats(256, 6)),
+        ("complex", floats(256, 6) + 1j * floats(256, 6, seed=1)),
+        ("batched", floats(3, 256, 6)),
+        ("triangular", np.triu(floats(256, 6))),
+        ("a_zero_column", floats(256, 6) * (np.arange(6) != 2)),
+        ("mostly_zero_rows", floats(256, 6) * (np.arange(256) > 240)[:, None]),
+        ("graded", floats(256, 6) * np.float32(10) ** -np.arange(6, dtype=np.float32)),
+    )
+    def test_qr_has_one_devices_signs(self, a):
+        self.assertRuns("triangles", jnp.linalg.qr, [a], [P(*[None] * (a.ndim - 2), XY)])
+
+    def test_qr_of_repeated_columns_is_still_orthogonal(self):
+        a = np.tile(floats(256, 3), 2)
+        (q, r), _ = self.both("triangles", jnp.linalg.qr, [a], [P(XY)])
+        q, r = np.asarray(q), np.asarray(r)
+        np.testing.assert_allclose(q.T @ q, np.eye(6), atol=1e-5)
+        np.testing.assert_allclose(q @ r, a, atol=1e-5)
+
+    @parameterized.product(width=[2, 7, 30], compute_uv=[False, True])
+    def test_svd(self, width, compute_uv):
+        fn = partial(jnp.linalg.svd, full_matrices=False, compute_uv=compute_uv)
+        a = floats(1024, width) * np.linspace(1, 9, width, dtype=np.float32)
+        self.assertRuns("triangles", fn, [a], [P(XY)])
+
+    @parameterized.parameters(3, 6)
+    def test_least_squares(self, rank):
+        a, b = np.tile(floats(256, rank), 6 // rank), floats(256)
+        self.assertRuns("triangles", lambda a, b: jnp.linalg.lstsq(a, b)[0], [a, b], [P(XY)] * 2)
+
+    @parameterized.parameters(jnp.linalg.qr, partial(jnp.linalg.svd, full_matrices=False))
+    def test_tall_under_transforms(self, fn):
+        self.assertConforms(fn, [floats(256, 4) * np.float32([1, 2, 4, 8])], [P(XY)])
+
+    @parameterized.product(left_side=[True, False], lower=[True, False], transpose_a=[True, False])
+    def test_triangular_solve(self, **options):
+        a = np.linalg.cholesky(definite(64, dtype=np.complex64))
+        a = np.where(np.tri(64, dtype=bool), a, np.nan)  # the other half is never read
+        b = floats(64, 3) + 1j * floats(64, 3, seed=1)
+        args = a if options["lower"] else a.T, b if options["left_side"] else b.T
+        fn = partial(lax.linalg.triangular_solve, conjugate_a=options["lower"], **options)
+        self.assertRuns("turns", fn, args, [P(XY), P(XY) if options["left_side"] else P(None, XY)])
+
+    @parameterized.named_parameters(
+        ("real", definite(128)),
+        ("complex", definite(96, dtype=np.complex64)),
+        ("one_row_each", definite(8)),
+        ("indefinite", definite(128) - 0.2 * np.eye(128, dtype=np.float32)),
+        ("one_of_three_fails", np.stack([definite(64), -definite(64), definite(64, 3)])),
+    )
+    def test_cholesky(self, a):
+        self.assertRuns("panels", jnp.linalg.cholesky, [a], [P(*[None] * (a.ndim - 2), XY)])
+
+    def test_cholesky_of_an_ill_conditioned_matrix_is_as_stable(self):
+        a = definite(128, 1e6)
+        roots = self.both("panels", jnp.linalg.cholesky, [a], [P(XY)])
+        ours, theirs = (abs(np.float64(x) @ np.float64(x).T - a).max() for x in roots)
+        self.assertLess(ours, 4 * theirs)
+
+    def test_cho_solve_under_transforms(self):
+        def solve(a, b):
+            return linalg.cho_solve(linalg.cho_factor(a), b)
+
+        self.assertRuns("turns", solve, args := [definite(128), floats(128)], [P(XY)] * 2)
+        self.assertConforms(solve, args, [P(XY)] * 2)
+
+
+def affine(first, second):
+    return first[0] * second[0], second[0] * first[1] + second[1]
+
+
+class ScanTest(AcrossTest):
+    @parameterized.product(reverse=[False, True], length=[4, 8, 28])
+    def test_associative_scan(self, reverse, length):
+        fn = lambda *xs: lax.associative_scan(affine, xs, reverse, axis=1)  # noqa: E731
+        args = floats(2, length, 3), floats(2, length, 3, seed=1)
+        self.assertConforms(fn, args, [P("x", "y")] * 2, P("x", "y"))
+
+    def test_associative_scan_of_matrices_and_of_operands_that_disagree(self):
+        def fn(a, b):
+            return lax.associative_scan(lambda s, t: (t[0] @ s[0], jnp.maximum(s[1], t[1])), (a, b))
+
+        self.assertConforms(fn, [floats(16, 4, 4) / 2, floats(16, 8)], [P(XY), P(None, "y")])
+
+    def test_associative_scan_sends_only_totals_both_ways(self):
+        fn = jax.grad(lambda *xs: jnp.sin(lax.associative_scan(affine, xs, True)[1]).sum(), (0, 1))
+        self.assertRuns(None, fn, [floats(1024) / 2, floats(1024, seed=1)], [P(XY)] * 2)
+        self.assertLess(self.report.total_bytes, 256)
+
+    def test_what_the_first_shard_drops_cannot_spoil_a_gradient(self):
+        x = np.float32([1e15, 1e15, 1e-15, 1e-15] * 4)
+        fn = jax.grad(lambda x: lax.associative_scan(lambda a, b: jnp.exp(jnp.log(a * b)), x)[-1])
+        self.assertRuns(None, fn, [x], [P(XY)])
+
+    def test_another_interpreter_sees_only_jaxs_own_ops(self):
+        fn = lambda x: jet.jet(partial(lax.associative_scan, lax.mul), (x,), ((x, x),))  # noqa: E731
+        self.assertRuns(None, fn, [floats(32)], [P(XY)])
+
+    @parameterized.parameters(lax.cumprod, lax.cummax, lax.cumlogsumexp)
+    def test_the_derivative_of_a_cumulative_op_sends_only_totals(self, op):
+        self.assertRuns(None, jax.grad(lambda x: op(x).sum()), [1 + floats(512) / 99], [P(XY)])
+        self.assertLess(self.report.total_bytes, 256)
+
+    @parameterized.product(reverse=[False, True], is_gradient=[False, True])
+    def test_a_carry_is_handed_from_shard_to_shard(self, reverse, is_gradient):
+        def recur(w, xs):
+            def step(carry, x):
+                state = jnp.tanh(carry[0] @ w + x.reshape(2, 3, -1).sum((0, 2)))
+                return (state, carry[1] + state.sum(), carry[2] + 1), state[0] * x + carry[2]
+
+            return lax.scan(step, (jnp.ones(3), 0.5, 0), xs, reverse=reverse)
+
+        fn = jax.grad(lambda *a: jnp.sin(recur(*a)[1]).sum() + recur(*a)[0][1], (0, 1))
+        args = floats(3, 3) / 3, floats(256, 2, 33) / 9
+        self.assertRuns(None, fn if is_gradient else recur, args, [P(), P("y", "x")])
+        self.assertLess(self.report.total_bytes, args[1].nbytes / 4)
+
+    @parameterized.product(batch_size=[None, 4, 16, 48], is_gradient=[False, True])
+    def test_each_device_maps_its_own_rows(self, batch_size, is_gradient):
+        def mapped(w, xs):
+            return lax.map(lambda x: jnp.tanh(x @ w), xs, batch_size=batch_size)
+
+        fn = jax.grad(lambda *a: jnp.sin(mapped(*a)).sum(), (0, 1)) if is_gradient else mapped
+        self.assertRuns(None, fn, [floats(5, 5), floats(256, 5)], [P(), P(XY)])
+        if batch_size != 48:
+            self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 100 * is_gradient)
+
+    @parameterized.parameters("threefry2x32", "rbg")
+    def test_a_mapped_draw_is_one_devices(self, impl):
+        def fn(seeds):
+            return lax.map(lambda s: jax.random.normal(jax.random.key(s, impl=impl), (9,)), seeds)
+
+        self.assertRuns(None, fn, [ints(999, 64)], [P(XY)])
+
+
+class IndexTest(AcrossTest):
+    @parameterized.named_parameters(
+        ("read", lambda x, ids: x[jnp.arange(16), ids]),
+        ("numpy", lambda x, ids: x[np.arange(16), ids]),
+        ("rows", lambda x, ids: x[jnp.arange(16)]),
+        ("broadcast", lambda x, ids: x[jnp.arange(16)[:, None], jnp.stack([ids, -ids], 1)]),
+        ("add", lambda x, ids: x.at[jnp.arange(16), ids].add(x[:, 0])),
+        ("set", lambda x, ids: x.at[jnp.arange(16), ids].set(2)),
+        ("vmap", lambda x, ids: jax.vmap(lambda i, j: x[i][j])(jnp.arange(16), ids)),
+        ("remat", lambda x, ids: jax.checkpoint(lambda x, i: x[i, ids] ** 2)(x, jnp.arange(16))),
+    )
+    def test_an_arange_moves_nothing(self, fn):
+        def both_ways(x, ids):
+            y, pull = jax.vjp(lambda x: fn(x, ids), x)
+            return y, *pull(jnp.cos(y))
+
+        fn_out = lambda x, ids: jax.tree.map(partial(move, P(XY)), both_ways(x, ids))  # noqa: E731
+        self.assertRuns(None, fn_out, [floats(16, 5, 3), ints(7, 16, low=-2)], [P(XY)] * 2)
+        self.assertEqual(self.report.total_bytes, 0)
+
+    @parameterized.named_parameters(
+        ("shorter", lambda x, ids: x[jnp.arange(8), ids[:8]]),
+        ("shifted", lambda x, ids: x[jnp.arange(16) - 1, ids]),
+        ("reversed", lambda x, ids: x[jnp.arange(16)[::-1], ids]),
+        ("diagonal", lambda x, ids: x[jnp.arange(16), jnp.arange(16)]),
+        ("outer", lambda x, ids: x[jnp.arange(16), jnp.arange(16)[:, None]]),
+        ("chosen", lambda x, ids: x[jnp.where(ids < 0, 3, jnp.arange(16)), ids]),
+        ("narrow", lambda x, ids: x[jnp.arange(16).astype(jnp.int4).astype(int), ids]),
+    )
+    def test_indices_that_are_nearly_an_arange(self, fn):
+        args = floats(16, 16), ints(7, 16, low=-2)
+        self.assertConforms(fn, args, [P("y", "x"), P("y")], transforms=("grad",))
+
+    def test_attention_over_pages_sends_maxima_sums_and_results(self):
+        def decode(q, cache, pages, lengths):
+            k = cache[pages].reshape(4, -1, 32)
+            scores = jnp.einsum("bd,btd->bt", q, k)
+            scores = jnp.where(jnp.arange(k.shape[1]) < lengths[:, None], scores, -1e30)
+            return jnp.einsum("bt,btd->bd", jax.nn.softmax(scores), k)
+
+        args = floats(4, 32), floats(20, 16, 32), ints(20, 4, 6), 1 + ints(96, 4)
+        self.assertRuns(None, decode, args, [P(), P(None, XY), P(), P()])
+        self.assertLessEqual(self.report.total_bytes, 2 * 7 / 8 * 4 * 4 * (2 + 32))
+
+    @parameterized.named_parameters(
+        ("result", lambda y: y),
+        ("cumsum", lambda y: jnp.cumsum(y, 0).sum(1)),
+        ("argmax", lambda y: jnp.argmax(jnp.round(y), 0)),
+        ("slice", lambda y: y[5:9].sum()),
+        ("weighted", lambda y: jnp.arange(96.0) @ y),
+        ("outer", lambda y: ((y @ y.T) * jnp.tri(96)).sum()),
+        ("split_again", lambda y: jnp.sin(y).reshape(6, 16, 8)),
+        ("loop", lambda y: lax.scan(lambda c, row: (c / 2 + row, None), y.sum(0), y)[0]),
+    )
+    def test_a_merged_dim_is_put_back_in_order(self, fn):
+        merged = lambda x: fn(jnp.cos(x.reshape(96, 8)))  # noqa: E731
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertConforms(merged, [floats(6, 16, 8)], [P(None, XY)], transforms=("grad",))
+
+
+def move(spec, x):
+    return x if jax.sharding.get_abstract_mesh().empty else jax.reshard(x, spec)
+
+
+def experts(x, up, down, choices):
+    order, sizes = jnp.argsort(choices.ravel()), jnp.bincount(choices.ravel(), length=len(up))
+    y = lax.ragged_dot(jnp.tanh(lax.ragged_dot(x[order // 2], up, sizes)), down, sizes)
+    return y[jnp.argsort(order)].reshape(len(x), 2, -1).sum(1)
+
+
+class ExpertTest(AcrossTest):
+    @parameterized.product(count=[8, 32], spec=[P(XY), P("y")])
+    def test_no_token_is_dropped_under_any_routing(self, count, spec):
+        def step(x, up, down, choices):
+            y, pull = jax.vjp(partial(experts, choices=choices), x, up, down)
+            return y, pull(jnp.cos(y))
+
+        even = ints(count, 1024, 2)
+        arrays = floats(1024, 64), floats(count, 64, 256) / 8, floats(count, 256, 64) / 16
+        specs = P(XY), spec, spec, P(XY)
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertRuns("visits", step, [*arrays, even], specs)
+            for choices in (
+                0 * even,
+                0 * even + count - 1,
+                even**2 // count,
+                np.sort(even, 0)[::-1],
+                even + 3,
+            ):
+                with jax.set_mesh(None):
+                    expected = jax.jit(step)(*arrays, choices)
+                found = jax.jit(step)(*map(jax.device_put, [*arrays, choices], specs))
+                assert_same_values(found, expected, "")
