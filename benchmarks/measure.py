@@ -10,7 +10,17 @@ from jax.sharding import AxisType, Mesh
 import sharding_rules
 from sharding_rules.reports import hlo
 
-VARIANTS = ("plugin", "stock", "auto", "by hand", "expert", "compiled", "bound")
+VARIANTS = (
+    "plugin",
+    "stock",
+    "auto",
+    "by hand",
+    "expert",
+    "gathered",
+    "compiled",
+    "bound",
+    "tokens",
+)
 TURN_SECONDS = 0.05
 ROUNDS = 3
 

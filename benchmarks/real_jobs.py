@@ -48,12 +48,32 @@ def normed(x: jax.Array) -> jax.Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
 
 
-def layer(pin: Pin, rows: tuple[Any, Any], tensor: Any, x: jax.Array, w: Any) -> jax.Array:
+def plain_attention(pin: Pin, rows: Any, tensor: Any, *qkv: jax.Array) -> jax.Array:
+    """The expert gathers the keys."""
+    k, v = (pin(t, rows[0], None, tensor) for t in qkv[1:])
+    return jax.nn.dot_product_attention(qkv[0], k, v, is_causal=True)
+
+
+def fused_attention(pin: Pin, rows: Any, tensor: Any, *qkv: jax.Array) -> jax.Array:
+    """cuDNN's, in bf16. The expert moves the axes of the sequence to the heads."""
+    spec = rows[0], None, tensor or rows[1]
+    q, k, v = (pin(t.astype(jnp.bfloat16), *spec) for t in qkv)
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+    return pin(pin(mixed, *spec), *rows, tensor).astype(qkv[0].dtype)
+
+
+def layer(
+    pin: Pin,
+    rows: tuple[Any, Any],
+    tensor: Any,
+    x: jax.Array,
+    w: Any,
+    attend: Pin = plain_attention,
+) -> jax.Array:
     """`rows` are the expert's axes for the batch and the sequence, and `tensor` for the heads."""
     h = normed(x)
     q, k, v = (pin((h @ w[n]).reshape(*h.shape[:2], -1, 128), *rows, tensor) for n in "qkv")
-    k, v = (pin(t, rows[0], None, tensor) for t in (k, v))
-    mixed = pin(jax.nn.dot_product_attention(q, k, v, is_causal=True), *rows, tensor)
+    mixed = pin(attend(pin, rows, tensor, q, k, v), *rows, tensor)
     x = pin(x + mixed.reshape(h.shape) @ w["o"], *rows)
     return pin(x + jax.nn.gelu(pin(normed(x) @ w["up"], *rows, tensor)) @ w["down"], *rows)
 
@@ -75,11 +95,14 @@ def language_model(
     rows: tuple[Any, Any],
     fsdp: Any,
     tensor: Any = None,
+    attend: Pin = plain_attention,
 ) -> Job:
     """Eight layers of width 3,072 under remat, and a vocabulary of 64,000."""
 
     def loss(pin: Pin, w: Any, ids: jax.Array) -> jax.Array:
-        block = jax.checkpoint(lambda x, weights: (layer(pin, rows, tensor, x, weights), None))
+        block = jax.checkpoint(
+            lambda x, weights: (layer(pin, rows, tensor, x, weights, attend), None)
+        )
         x = lax.scan(block, pin(w["table"][ids], *rows), w["layers"])[0]
         scores = jax.nn.log_softmax(pin(normed(x) @ w["head"], *rows, tensor)[:, :-1])
         return -jnp.take_along_axis(scores, ids[:, 1:, None], -1).mean()
@@ -112,6 +135,33 @@ def mixture_of_experts() -> Job:
         "down": Given((32, 8192, 2048), P(XY)),
     }
     return Job((4, 4), descent(loss), weights, (Given((16, 2048, 2048), P(XY)),))
+
+
+def dropless(tokens: int = 2**16, width: int = 2048, count: int = 32) -> Job:
+    """Each token goes to two of 32 experts, by a sort. The expert gathers the tokens of a host."""
+
+    def routed(x: jax.Array, w: Any, first: Any = 0) -> jax.Array:
+        gates, chosen = lax.top_k(jax.nn.softmax(x @ w["router"]), 2)
+        chosen = (chosen.ravel() - first) % count
+        order, sizes = jnp.argsort(chosen), jnp.bincount(chosen, length=count)[: len(w["up"])]
+        hidden = jax.nn.relu(lax.ragged_dot(x[order // 2], w["up"], sizes))
+        rows = lax.ragged_dot(hidden, w["down"], sizes)[jnp.argsort(order)]
+        return jnp.einsum("tkd,tk->td", rows.reshape(len(x), 2, -1), gates)
+
+    specs = {"router": P(), "up": P("y"), "down": P("y")}
+
+    @partial(jax.shard_map, in_specs=(P(XY), specs), out_specs=P(XY), check_vma=False)
+    def by_hand(x: jax.Array, w: Any) -> jax.Array:
+        own = routed(lax.all_gather(x, "y", tiled=True), w, lax.axis_index("y") * len(w["up"]))
+        return lax.psum_scatter(own, "y", tiled=True)
+
+    def loss(experts: Pin, pin: Pin, w: Any, x: jax.Array) -> jax.Array:
+        return jnp.mean((x + experts(x, w)) ** 2)
+
+    shapes = {"router": (width, count), "up": (count, width, width), "down": (count, width, width)}
+    weights = {name: Given(shape, specs[name]) for name, shape in shapes.items()}
+    steps = descent(partial(loss, routed)), partial(descent(partial(loss, by_hand)), None)
+    return Job((2, 8), steps[0], weights, (Given((tokens, width), P(XY)),), steps[1])
 
 
 def decoding() -> Job:
@@ -243,8 +293,16 @@ JOBS: dict[str, Callable[[], Job]] = {
     ),
     "transformer, context": partial(language_model, (2, 8), (2, 8192), ("x", "y"), "y"),
     "mixture of experts": mixture_of_experts,
+    "dropless experts": dropless,
     "decoding": decoding,
     "VALID conv net": audio_net,
     "heat equation": heat,
     "spectral step": spectral,
 }
+
+FUSED: dict[str, Callable[[], Job]] = {
+    f"fused {name}": partial(job, attend=fused_attention)
+    for name, job in JOBS.items()
+    if name.startswith("transformer")
+}
+"""They need `cudnn_stand_in`, which only the CPU's compiler takes."""

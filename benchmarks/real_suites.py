@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import sharding_rules
-from benchmarks import measure, optimum, real_jobs, topologies
+from benchmarks import cudnn_stand_in, measure, optimum, real_jobs, topologies
 from benchmarks.real_jobs import XY
 from sharding_rules import pipeline, private
 from sharding_rules.ir import sharding
@@ -35,11 +35,12 @@ def prepared(job, variant, mesh):
 
 def real(wanted, seconds, machine="v5p", devices=None):
     """Compiled only, for 16 devices. By default those are CPUs, scheduled as for a TPU v5p."""
-    for name in filter(wanted, real_jobs.JOBS):
-        job, figures = real_jobs.JOBS[name](), {}
+    jobs = real_jobs.JOBS | ({} if devices else real_jobs.FUSED)
+    for name in filter(wanted, jobs):
+        job, figures = jobs[name](), {}
         for variant in ("plugin", "auto", "expert"):
             mesh = measure.mesh_for(variant, job.mesh, devices)
-            with sharding_rules.mode("resolve", machine=machine):
+            with sharding_rules.mode("resolve", machine=machine), cudnn_stand_in.installed():
                 figures[variant] = measure.compile_variant(
                     variant, *prepared(job, variant, mesh), mesh
                 )[1]

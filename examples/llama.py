@@ -19,6 +19,7 @@ class Config(NamedTuple):
     rope_base: float = 1e5
     is_tied: bool = True
     dtype: type = jnp.float32
+    attention: str = "xla"  # or "cudnn", the fused kernel, for training on GPUs
 
 
 TINY = Config(256, 64, 256, 2, 4, 2)
@@ -67,13 +68,14 @@ def layer(config, start, x, weights_and_cache):
     positions, h = start + jnp.arange(x.shape[1]), normed(x, w["attention_norm"])
     q, k, v = ((h @ w[n]).reshape(*h.shape[:2], -1, config.width // config.heads) for n in "qkv")
     q, k = rotated(config, q, positions), rotated(config, k, positions)
+    options = {"is_causal": True, "implementation": config.attention}
     if cache is not None:
         k, v = cache = [
             lax.dynamic_update_slice_in_dim(old, new, start, 1)
             for old, new in zip(cache, (k, v), strict=True)
         ]
-    seen = positions[:, None] >= jnp.arange(k.shape[1])
-    x += jax.nn.dot_product_attention(q, k, v, mask=seen).reshape(x.shape) @ w["o"]
+        options = {"mask": positions[:, None] >= jnp.arange(k.shape[1])}
+    x += jax.nn.dot_product_attention(q, k, v, **options).reshape(x.shape) @ w["o"]
     h = normed(x, w["mlp_norm"])
     return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], cache
 

@@ -1,4 +1,4 @@
-"""Makes a Pallas kernel shardable in one line, and checks its rule under every layout."""
+"""Runs a Pallas kernel sharded with no annotation, and checks it under every layout."""
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,17 @@ def rms_norm_kernel(x_ref, scale_ref, out_ref):
     out_ref[...] = x * scale_ref[...] / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
 
 
-@sharding_rules.shardable("... n, n -> ... n", whole="n")
 def rms_norm(x, scale):
-    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pl.pallas_call(rms_norm_kernel, out_shape=like, interpret=True)(x, scale)
+    """Each step of the grid takes two whole rows, so the rows may be sharded."""
+    rows = pl.BlockSpec((2, x.shape[1]), lambda step: (step, 0))
+    return pl.pallas_call(
+        rms_norm_kernel,
+        jax.ShapeDtypeStruct(x.shape, x.dtype),
+        grid=len(x) // 2,
+        in_specs=[rows, pl.BlockSpec(scale.shape, lambda step: (0,))],
+        out_specs=rows,
+        interpret=True,
+    )(x, scale)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,9 @@ YX = ("y", "x")
 FAST_LINKS = Machine(flops=16e9, memory=2**40, memory_bandwidth=256e9, link=Link(1e9, 1e-7))
 """Arithmetic is dear and a collective starts at once, so small programs stand for large ones."""
 
+DEAR_LINKS = Machine(flops=1e15, memory=2**40, memory_bandwidth=1e15, link=Link(1e6, 0))
+"""Only bytes count."""
+
 
 @functools.cache
 def needs_flax():

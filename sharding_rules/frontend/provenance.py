@@ -49,7 +49,9 @@ def _ramp(builder: Builder, ref: Ref) -> int | None:
     if eqn.primitive is lax.select_n_p:  # as where negative indices are wrapped
         test, compared = _producer(builder, operands[0])
         is_wrap = test and test.primitive is lax.lt_p and builder.is_zero(compared[1])
-        is_false = builder.is_zero(operands[0]) or is_wrap and _ramp(builder, compared[0]) is not None
+        is_false = builder.is_zero(operands[0]) or (
+            is_wrap and _ramp(builder, compared[0]) is not None
+        )
         return _ramp(builder, operands[1]) if is_false else None
     is_copy = (
         eqn.primitive is lax.convert_element_type_p or registry.facts_of(eqn.primitive).only_moves

@@ -14,12 +14,6 @@ from sharding_rules.ir.rule import Combine
 from sharding_rules.kernels import bits, platform, positions
 
 
-def everywhere() -> Axes:
-    """Returns all the manual axes. Devices must agree along them on the trips of a loop that holds
-    a collective, since XLA may have every device take part in it."""
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
-
-
 def permute(x: Array, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
     """Sends blocks between shards numbered along `axes`. Those that get none get zeros."""
     names, groups = positions.groups(axes)  # ppermute numbers devices in mesh order

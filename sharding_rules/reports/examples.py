@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from sharding_rules import avals, private, registry
 from sharding_rules.avals import short
 from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.registry import RuleFn
+from sharding_rules.tracing.ranked import ranked_p
 from sharding_rules.tracing.roll import roll_p
 
 
@@ -62,6 +64,18 @@ def _select_and_scatter(x: jax.Array) -> jax.Array:
     return private.select_and_scatter(x, lax.ge, *window)
 
 
+def _by_rows(x: jax.Array) -> jax.Array:
+    rows, like = pl.BlockSpec((2, 8), lambda i: (i, 0)), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    call = pl.pallas_call(lambda x, y: y.set(x[...]), like, grid=2, in_specs=[rows], out_specs=rows)
+    return call(x)
+
+
+def _ranked(x: jax.Array) -> jax.Array:
+    gather = jax.make_jaxpr(lax.gather, (2, 3))(x, _IDS, _BY_ROWS, (1, 8)).eqns[-1]
+    return ranked_p.bind(x, _IDS, **gather.params)
+
+
+_BY_ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 _IDS = _ones(2, 1, dtype=np.int32)
 _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.max(x, _ones(1, 8)),
@@ -77,7 +91,7 @@ _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.split(x, (2, 6), 1),
     lambda x: lax.rev(x, (1,)),
     partial(roll_p.bind, shift=1, axis=1),
-    lambda x: lax.gather(x, _IDS, lax.GatherDimensionNumbers((1,), (0,), (0,)), (1, 8)),
+    lambda x: lax.gather(x, _IDS, _BY_ROWS, (1, 8)),
     lambda x: lax.scatter_add(x, _IDS, _ones(2, 8), lax.ScatterDimensionNumbers((1,), (0,), (0,))),
     lambda x: lax.linalg.cholesky(_ones(2, 4, 4), symmetrize_input=False),
     lambda x: lax.linalg.triangular_solve(_ones(4, 4), x, left_side=True),
@@ -109,4 +123,9 @@ _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.select_and_gather_add_p.bind(x, x, select_prim=lax.ge_p, **_WINDOW, **_DILATIONS),
     lambda x: lax.select_and_scatter_add_p.bind(x, x, select_prim=lax.ge_p, **_WINDOW),
     _select_and_scatter,
+    lambda x: lax.linalg.qr(x.T, full_matrices=False),
+    lambda x: lax.linalg.cholesky(_ones(2, 4, 4), symmetrize_input=False),
+    lambda x: lax.scaled_dot(x, _ones(8, 2), lhs_scale=_ones(4, 2), rhs_scale=_ones(2, 2)),
+    _by_rows,
+    _ranked,
 )

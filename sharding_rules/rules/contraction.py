@@ -9,6 +9,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Dim, Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
+from sharding_rules.kernels import bits, experts
 from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
@@ -93,10 +94,10 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
 
 
 @register(built_in("ragged_dot_general", expands=_dense_bytes, **_DOT))
-def ragged_dot_general(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
+def ragged_dot_general(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     for way in _Groups:
-        if rule := _ragged_dot(way, *operands, **params):
+        if rule := _ragged_dot(way, *operands, results=results, **params):
             yield rule
 
 
@@ -114,6 +115,7 @@ def _ragged_dot(
     rhs: ShapedArray,
     group_sizes: ShapedArray,
     *,
+    results: Results,
     ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     **params: Param,
 ) -> Rule | None:
@@ -131,9 +133,10 @@ def _ragged_dot(
     if way is _Groups.OWN:
         groups = Factor(kinds[1], kernel=Kernel("own groups"))
     elif way is _Groups.WITH_ROWS:
-        if params.get("group_offset") is not None:
+        if params.get("group_offset") is not None or not (lhs.size and rhs.size):
             return None
-        rows = groups = Factor(Kind.KERNEL, kernel=_visits(lhs.shape[ragged], is_contracted))
+        kernel = _visits([lhs, rhs, *results], lhs.shape[ragged], group_sizes.size, is_contracted)
+        rows = groups = Factor(Kind.KERNEL, kernel=kernel)
     right = [groups if d in held else factor for d, factor in enumerate(right)]
     if is_contracted:
         result, order = [groups, *result], [*batch, *contracted]
@@ -147,16 +150,24 @@ def _ragged_dot(
     return Rule([left, right, [*prefix, whole()]], [result], local, leader=0)
 
 
-def _visits(size: int, is_contracted: bool) -> Kernel:
-    """The price of evenly routed rows, of which a tile or two at each end of a shard travel."""
+def _visits(arrays: Sequence[ShapedArray], size: int, groups: int, is_contracted: bool) -> Kernel:
+    """The price under even routing: three tiles of rows travel, or else two shards of groups."""
+    nbytes = [x.size * x.dtype.itemsize for x in arrays]
+    held = nbytes[2] * bits.widening(arrays[2]) if is_contracted else nbytes[1]
+    moved = nbytes[0] + nbytes[1 if is_contracted else 2]
+
+    def tiles(count: int) -> int:
+        return 3 * experts.tile_of(size // count, count)
 
     def rows(count: int) -> list[float]:
-        moved = 3 * ragged_kernel.visitors(size, count)
-        return [moved, moved] if is_contracted else [moved, 0, 0, moved]
+        if tiles(count) * moved <= 2 * held * size / count:
+            return [tiles(count)] * 2 if is_contracted else [tiles(count), 0, 0, tiles(count)]
+        shards = 2 * groups / count
+        return [0, 0, 0, shards * bits.widening(arrays[2])] if is_contracted else [0, shards]
 
     return Kernel(
-        "visits", rows, rounds=lambda _: 3, joins=True,
-        effort=lambda count: 1 + rows(count)[0] * count / (size or 1),
+        "visits", rows, rounds=lambda _: 2, joins=True,
+        effort=lambda count: 1 + tiles(count) * count / (size or 1),
     )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from sharding_rules import avals
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, parallel_dims, whole
 from sharding_rules.kernels import bits, order, sorting
@@ -42,14 +43,16 @@ register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(id
 
 
 @register(built_in("sort", flops=flops.of_sort))
-def sort(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
+def sort(*operands: ShapedArray, **params: Param) -> Rule | list[Rule]:
     """Rows are independent. Each has its whole sorted dim, unless its shards merge in pairs."""
     dim, first = params["dimension"], operands[0]
     dims, size = parallel_dims(first, whole={dim}), first.shape[dim]
     local = order.sort_as_bytes if any(bits.has_two_bits(x.dtype) for x in operands) else None
-    yield Rule([dims] * len(operands), [dims] * len(operands), local)
-    if any(bits.is_packed(x) or bits.is_key(x) for x in operands):
-        return
+    plain = Rule([dims] * len(operands), [dims] * len(operands), local)
+    if not avals.explicit_mesh(operands) or any(
+        bits.is_packed(x) or bits.is_key(x) for x in operands
+    ):
+        return plain
     width = 1 + 4 / first.dtype.itemsize if sorting.needs_places(operands, params, size) else 1
     if len(operands) == width == 1 and params["is_stable"]:
         width = bits.widening(first)
@@ -66,7 +69,10 @@ def sort(*operands: ShapedArray, **params: Param) -> Iterator[Rule]:
 
     merged = Factor(Kind.KERNEL, kernel=Kernel("merge", rows, rounds=stages, effort=effort))
     dims = [*dims[:dim], merged, *dims[dim + 1 :]]
-    yield Rule([dims] * len(operands), [dims] * len(operands), partial(sorting.sort, merged))
+    return [
+        plain,
+        Rule([dims] * len(operands), [dims] * len(operands), partial(sorting.sort, merged)),
+    ]
 
 
 @register(built_in("top_k", flops=flops.of_top_k))

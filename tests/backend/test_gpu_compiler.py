@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, Mesh
 
 import sharding_rules
-from benchmarks import real_jobs, real_suites, topologies
+from benchmarks import algorithms, real_jobs, real_suites, topologies
 from sharding_rules.testing import ConformanceTest
 from tests.helpers import XY, abstract
 from tests.kernels.test_platforms import FAMILIES
@@ -72,6 +72,15 @@ class GpuCompilerTest(ConformanceTest):
 
         args = abstract(self.mesh, (8,), "x"), abstract(self.mesh, ())
         self.assertEqual(list(self.assertAsPredicted(fn, *args)), ["all-gather"])
+
+    @parameterized.parameters(*algorithms.CASES)
+    def test_an_algorithm_across_shards_compiles_with_no_more_than_is_predicted(self, name):
+        fn, arrays = algorithms.CASES[name]
+        args = [abstract(self.mesh, x.shape, XY, dtype=x.dtype) for x in arrays(102_400)]
+        result = jax.NamedSharding(self.mesh, P(*[XY][: jax.eval_shape(fn, *args).ndim]))
+        with sharding_rules.mode("resolve", machine=algorithms.MACHINE):
+            report = sharding_rules.explain(jax.jit(fn, out_shardings=result), *args, compiled=True)
+        self.assertLessEqual(report.compiled.bytes, report.total_bytes + 64)
 
     def test_a_max_of_16_bits_is_widened(self):
         report = sharding_rules.explain(lambda x: x.max(1), self.half(SHAPE, *XY), compiled=True)

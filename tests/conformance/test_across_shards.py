@@ -12,13 +12,12 @@ from jax.scipy import linalg
 
 from sharding_rules import Link, Machine, explain, mode
 from sharding_rules.testing import assert_same_values
-from tests.helpers import XY, MeshTest, floats, ints, make_mesh
+from tests.helpers import DEAR_LINKS, FAST_LINKS, XY, MeshTest, floats, ints, make_mesh
 
 DEAR_MEMORY = Machine(flops=16e9, memory=2**40, memory_bandwidth=1e9, link=Link(1e9, 0))
 """It takes an algorithm across shards at the sizes of a test."""
 
 FREE_LINKS = Machine(flops=1e9, memory=2**40, memory_bandwidth=1e6, link=Link(1e12, 0))
-DEAR_LINKS = Machine(flops=1e15, memory=2**40, memory_bandwidth=1e15, link=Link(1e6, 0))
 
 
 class AcrossTest(MeshTest):
@@ -266,7 +265,8 @@ class ScanTest(AcrossTest):
             return lax.map(lambda x: jnp.tanh(x @ w), xs, batch_size=batch_size)
 
         fn = jax.grad(lambda *a: jnp.sin(mapped(*a)).sum(), (0, 1)) if is_gradient else mapped
-        self.assertRuns(None, fn, [floats(5, 5), floats(256, 5)], [P(), P(XY)])
+        with mode("resolve", machine=FAST_LINKS):
+            self.assertRuns(None, fn, [floats(5, 5), floats(256, 5)], [P(), P(XY)])
         if batch_size != 48:
             self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 100 * is_gradient)
 
@@ -349,14 +349,16 @@ def experts(x, up, down, choices):
 
 
 class ExpertTest(AcrossTest):
-    @parameterized.product(count=[8, 32], spec=[P(XY), P("y")])
-    def test_no_token_is_dropped_under_any_routing(self, count, spec):
+    @parameterized.product(spec=[P(XY), P("y")], shape=[(32, 64, 256), (8, 64, 32)])
+    def test_no_token_is_dropped_under_any_routing(self, spec, shape):
+        count, _, hidden = shape
+
         def step(x, up, down, choices):
             y, pull = jax.vjp(partial(experts, choices=choices), x, up, down)
             return y, pull(jnp.cos(y))
 
         even = ints(count, 1024, 2)
-        arrays = floats(1024, 64), floats(count, 64, 256) / 8, floats(count, 256, 64) / 16
+        arrays = floats(1024, 64), floats(*shape) / 8, floats(count, hidden, 64) / 16
         specs = P(XY), spec, spec, P(XY)
         with mode("resolve", machine=DEAR_LINKS):
             self.assertRuns("visits", step, [*arrays, even], specs)

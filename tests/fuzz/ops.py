@@ -354,10 +354,75 @@ def spectral(d, shape):
     )
 
 
+def along(d, shape):
+    """Functions with an algorithm across the shards of one dim."""
+
+    def scanned(x, **options):
+        return lax.associative_scan(lambda a, b: jnp.where(b % 3 == 0, a, b), x, **options)
+
+    def looped(x, reverse, is_carried):
+        def step(carry, row):
+            return (row - carry[0] * is_carried, carry[1] + row), row + carry[0] * is_carried
+
+        (_, total), rows = lax.scan(step, (x[0], jnp.zeros_like(x[0])), x, reverse=reverse)
+        return rows + total
+
+    def mapped(x, batch_size):
+        return lax.map(lambda row: row + row.max(), x, batch_size=batch_size)
+
+    def searched(x, side):
+        return jnp.searchsorted(jnp.sort(x.ravel()), x.ravel()[:1], side)
+
+    def by_arange(x, ids, writes):
+        at = x.at[jnp.arange(len(x)), ids] if x.ndim > 1 else x.at[jnp.arange(len(x))]
+        return at.add(at.get()) if writes else at.get()
+
+    axis, flag = d.dim(shape), d.one(False, True)
+    return d.one(
+        bound(scanned, axis=axis, reverse=flag),
+        bound(looped, reverse=flag, is_carried=d.one(True, False)),
+        bound(mapped, batch_size=d.one(None, 2, 4, 3)),
+        bound(searched, side=d.one("left", "right")),
+        bound(by_arange, d.indices(-1, shape[1:][0] if shape[1:] else 1, shape[0]), writes=flag),
+        bound(jnp.quantile, q=d.one(0.5, 0.25), axis=d.one(axis, None), method="lower"),
+    )
+
+
+def matrices(d, shape):
+    def definite(x):
+        x = x.reshape(len(x), -1)
+        return x @ x.T / (99 * x.size) + 9 * jnp.eye(len(x))
+
+    def solved(x, lower):
+        root = jnp.linalg.cholesky(definite(x), upper=not lower)
+        return jax.scipy.linalg.cho_solve((root, lower), x.reshape(len(x), -1))
+
+    def tall(x):
+        x = x.reshape(-1, 1)
+        return jnp.linalg.qr(
+            jnp.concatenate([x * x + 99, jnp.arange(len(x))[:, None] % 3 - x / 999], 1)
+        )[0]
+
+    def grouped(x, w, sizes):
+        return lax.ragged_dot(x.reshape(len(x), -1), w, sizes)
+
+    groups = d.one(4, 8, 12)
+    weights, sizes = (
+        (groups, math.prod(shape[1:]), 2),
+        d.indices(0, 2 * shape[0] // groups + 1, groups),
+    )
+    sizes = sizes * (np.cumsum(sizes) <= shape[0])
+    return d.one(
+        bound(solved, lower=d.one(True, False), rounds=True),
+        bound(tall, rounds=True),
+        bound(grouped, weights, sizes),
+    )
+
+
 ANY_RANK = (
     pool, reshape, read, write, select, broadcast, where, binary, index, index_update, pad,
     pad_edges, concatenate, split, rearrange, dot, reduce, ordered, take, scatter, windows, control,
-    spectral,
+    spectral, along, along, matrices,
 )  # fmt: skip
 
 

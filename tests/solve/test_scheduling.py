@@ -76,7 +76,7 @@ class FindingTest(MeshTest):
     )
     def test_arrays_that_are_flattened_to_be_reduced_stay_in_place(self, fn):
         arrays = floats(3, 16, 32), floats(3, 16, 32, seed=1)
-        found = self.check(fn, arrays, (P(None, "x", "y"),) * 2)
+        found = self.check(fn, arrays, (P(None, None, XY),) * 2)
         self.assertLessEqual(sum(found.values()), 2 * 7)
 
     def test_a_flat_array_that_is_also_used_otherwise_is_still_made(self):
