@@ -1,4 +1,4 @@
-"""Trains a dropless mixture of experts that is written for one device, with its experts sharded."""
+"""Trains a dropless mixture of experts that is written for one device, and plans a large one."""
 
 from functools import partial
 
@@ -32,20 +32,28 @@ def train(step, w, x):
     return losses
 
 
+def plan():
+    """The same step with 64 experts on 64 H100s, which needs no devices."""
+    mesh = jax.sharding.AbstractMesh((64,), ("x",), (jax.sharding.AxisType.Explicit,))
+    like = partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+    w = {"router": like((4096, 64)), "up": like((64, 4096, 2048)), "down": like((64, 2048, 4096))}
+    x = like((64 * 4096, 4096), sharding=jax.NamedSharding(mesh, jax.P("x")))
+    with sharding_rules.mode("resolve", machine="h100"):
+        return sharding_rules.suggest(step, w, x, mesh=mesh, donate_argnums=0)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
+    print(found := plan(), found.report.by_collective, sep="\n\n")
     normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    shapes = {"router": (128, 16), "up": (16, 128, 512), "down": (16, 512, 128)}
+    shapes = {"router": (128, 32), "up": (32, 128, 512), "down": (32, 512, 128)}
     w, x = {name: normal(shape) / 16 for name, shape in shapes.items()}, normal((1024, 128))
     expected = train(jax.jit(step), w, x)
 
     sharding_rules.enable()
-    jax.set_mesh(mesh := jax.make_mesh((8,), ("x",)))
-    x = jax.device_put(x, jax.P("x"))
-    found = sharding_rules.suggest(step, w, x, mesh=mesh, donate_argnums=0)
-    print(found, found.report.to_text(100, limit=3), sep="\n\n")
-    sharded = jax.jit(step, out_shardings=(found.shardings[0], None))
-    np.testing.assert_allclose(
-        train(sharded, jax.device_put(w, found.shardings[0]), x), expected, 1e-4
-    )
+    jax.set_mesh(jax.make_mesh((8,), ("x",)))
+    specs = {"router": jax.P(), "up": jax.P("x"), "down": jax.P("x")}
+    w, x = jax.device_put((w, x), (specs, jax.P("x")))
+    sharded = jax.jit(step, out_shardings=(specs, None))
+    np.testing.assert_allclose(train(sharded, w, x), expected, 1e-4)
     print("The losses match one device's:", *(f"{loss:.4f}" for loss in expected))

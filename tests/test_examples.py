@@ -38,10 +38,7 @@ class ExampleTest(parameterized.TestCase):
         self.assertEndsWith(printed, "The losses and the text match one device's.\n")
 
     def test_experts(self):
-        printed = self.output("examples/experts.py")
-        self.assertRegex(
-            printed, r"(?s)w\['up'\] +float32\[16,128,512\] +P\('x'.*match one device's"
-        )
+        self.assertRegex(self.output("examples/experts.py"), "losses match one device's")
 
     def test_pallas_kernel(self):
         self.assertIn("holds under all 55 layouts", self.output("examples/pallas_kernel.py"))

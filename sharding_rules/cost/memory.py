@@ -47,7 +47,7 @@ class Lifetimes:
             for fused, generated in zip(is_fused, is_generated, strict=True)
         ]
         own = [n for n, v in enumerate(graph.values) if v.holds_memory and not is_fused[v.producer]]
-        copies = {use.value for op in graph.ops if (use := _second_copy(graph, op, is_fused))}
+        copies = {copy.value for op in graph.ops if (copy := _second_copy(graph, op, is_fused))}
         own = sorted({*own, *copies})
         self.held = [number for number in own if not graph.values[number].is_on_host]
         self.offloaded = [number for number in own if graph.values[number].is_on_host]

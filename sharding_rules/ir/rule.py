@@ -54,7 +54,7 @@ class Kernel:
         takes_tail: Whether it works in a tiling whose only padding is at the end of the dim.
         is_sparse: Whether it touches only a small part of the arrays that hold the factor.
         overlaps: Whether the slices travel while it computes, as those of a ring do.
-        rounds: From a number of shards to how many collectives those slices take, one after another.
+        rounds: From a number of shards to how many collectives in a row those slices take.
         effort: From a number of shards to its arithmetic, as a multiple of the op's on one device.
         joins: Whether it has one factor for two of another variant's, and so shards both at once.
     """

@@ -133,7 +133,8 @@ class _Ring:
             def hop(done: Array, carry: Tree) -> Tree:
                 tiles, total = list(map(onward, carry[0])), carry[1]
                 first = (self.index - way * (done + 1)) * self.length + start
-                total += on_tile(*[*tiles, self._rhs][:2], self.bounds(self.index, first, tile))
+                lhs, rhs, *_ = *tiles, self._rhs
+                total += on_tile(lhs, rhs, self.bounds(self.index, first, tile))
                 if out is not None:
                     total = lax.cond(done + 1 < hops[number], onward, jnp.copy, total)
                 return tiles, total

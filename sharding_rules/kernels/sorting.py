@@ -20,7 +20,7 @@ DIGIT = 2
 
 @functools.cache
 def network(count: int) -> list[list[tuple[int, int]]]:
-    """Returns the stages of Batcher's odd-even merge sort, each as pairs of a low and high shard."""
+    """Returns the stages of Batcher's odd-even merge sort, as pairs of a low and a high shard."""
     stages = []
     for run in (2**n for n in range((count - 1).bit_length())):
         for gap in (run >> n for n in range(run.bit_length())):
@@ -64,10 +64,8 @@ def _merged(factor: Factor, shards: Shards, operands: Sequence[Array], keys: int
         sides[np.array(stage)] = -1, 1
         side, pairs = jnp.asarray(sides)[shards.index(factor)], stage + [p[::-1] for p in stage]
         other = [lax.rev(collectives.permute(x, axes, pairs), (dim,)) for x in own]
-        is_less, is_more = (
-            private.sorts_before(*ends, keys) for ends in ((other, own), (own, other))
-        )
-        takes = (side < 0) & is_less | (side > 0) & is_more
+        takes = (side < 0) & private.sorts_before(other, own, keys)
+        takes |= (side > 0) & private.sorts_before(own, other, keys)
         own = local(tuple(lax.select(takes, a, b) for a, b in zip(other, own, strict=True)))
     return list(own)
 

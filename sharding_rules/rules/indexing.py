@@ -63,13 +63,11 @@ def order_statistic(
     numbers = Numbers.of(params["dimension_numbers"])
     (dim,), rounds = numbers.index_map, 8 * operand.dtype.itemsize // sorting.DIGIT
     counts = rounds * (2**sorting.DIGIT - 1)
-    ranks, sorting_flops = (
-        results[0].size * operand.shape[dim],
-        flops.of_sort(operand, dimension=dim),
-    )
+    comparisons = counts * results[0].size * operand.shape[dim]
     kernel = Kernel(
         "counting", lambda n: [0, 0, 2 * (1 - 1 / n) * counts * 4 / operand.dtype.itemsize],
-        resharding.ALL_REDUCE, rounds=lambda _: rounds, effort=lambda _: counts * ranks / sorting_flops,
+        resharding.ALL_REDUCE, rounds=lambda _: rounds,
+        effort=lambda _: comparisons / flops.of_sort(operand, dimension=dim),
     )  # fmt: skip
     for factor in (whole(), Factor(Kind.KERNEL, kernel=kernel)):
         dims, queries, result = _relate(numbers, operand, indices, results[0], whole, Kind.PARALLEL)

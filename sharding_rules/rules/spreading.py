@@ -112,7 +112,7 @@ def scan(types: Sequence[ShapedArray], **params: Param) -> Spread:
 
 
 def _sums(body: core.Jaxpr, consts: int, carries: int) -> set[int]:
-    """The carries that a body only adds to, in a dtype that the order of a sum matters little in."""
+    """The carries that a body only adds to, in a dtype that is wide enough to reorder a sum."""
     atoms = (*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars))
     uses = collections.Counter(map(id, atoms))
     adds = {id(e.outvars[0]): e for e in body.eqns if e.primitive.name in ("add", "add_any")}

@@ -256,7 +256,8 @@ class ScanTest(AcrossTest):
 
         fn = jax.grad(lambda *a: jnp.sin(recur(*a)[1]).sum() + recur(*a)[0][1], (0, 1))
         args = floats(3, 3) / 3, floats(256, 2, 33) / 9
-        self.assertRuns(None, fn if is_gradient else recur, args, [P(), P("y", "x")])
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertRuns(None, fn if is_gradient else recur, args, [P(), P("y", "x")])
         self.assertLess(self.report.total_bytes, args[1].nbytes / 4)
 
     @parameterized.product(batch_size=[None, 4, 16, 48], is_gradient=[False, True])

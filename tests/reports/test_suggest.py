@@ -13,6 +13,7 @@ from jax import P
 from jax.sharding import AbstractMesh, AxisType
 
 import sharding_rules
+from examples import experts
 from sharding_rules import DoesNotFitError, explain, suggest
 from sharding_rules.testing import ConformanceTest, assert_same_values
 from tests.helpers import FAST_LINKS, XY, abstract, floats, make_mesh, needs_flax
@@ -207,3 +208,12 @@ class RunningTest(ConformanceTest):
         self.assertRuns(descent(dense.apply), dense.init(jax.random.key(0), x), x)
         graph, state = nnx.split(nnx.Linear(32, 64, rngs=nnx.Rngs(0)))
         self.assertRuns(descent(lambda w, x: nnx.merge(graph, w)(x)), state, x)
+
+
+class ExpertsTest(parameterized.TestCase):
+    def test_each_device_gets_its_own_experts(self):
+        found = experts.plan()
+        self.assertEqual(
+            [found.shardings[0][n].spec for n in ("up", "down")], [P("x", None, None)] * 2
+        )
+        self.assertLess(found.report.total_bytes, 2 * 3 * 2 * 4096 * 4096 * 2)  # twice its tokens

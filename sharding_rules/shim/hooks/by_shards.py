@@ -48,7 +48,7 @@ class ByShards(abc.ABC):
             x = _on(reshards.onto_mesh(jnp.asarray(x), aval.sharding.mesh), dim, axes)
             return x.reshape(*x.shape[:dim], count, x.shape[dim] // count, *x.shape[dim + 1 :])
 
-        return self.run(stock, call, tree.unflatten(map(cut, leaves)), dim, axes)
+        return self.run(stock, call, jax.tree.unflatten(tree, map(cut, leaves)), dim, axes)
 
     @abc.abstractmethod
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
@@ -80,7 +80,7 @@ def _on(x: Value, dim: int, axes: Axes) -> Value:
 
 
 class AssociativeScan(ByShards):
-    """Scans each shard, and then the shards' totals, which are folded into the shards after them."""
+    """Scans each shard and then the shards' totals, which it folds into the shards after them."""
 
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
         return callable(call["fn"])
