@@ -98,10 +98,12 @@ def across(wanted, seconds):
 
 def visiting_bytes(sizes, count, widths, itemsize):
     """What a device receives in all the rounds of one ragged dot, from one width to another."""
-    edges, length = jnp.cumulative_sum(sizes, include_initial=True), int(sum(sizes)) // count
-    hops = kernel.distances(edges[:: len(sizes) // count], length)
+    length = int(sum(sizes)) // count
+    hops = kernel.distances(jnp.cumulative_sum(sizes, include_initial=True), length, count)
     tile = tuple(kernel.tile_of(length, count) * width * itemsize for width in widths)
-    return int(min(kernel.traffic(hops, tile, len(sizes) // count * math.prod(widths) * itemsize)))
+    costs = kernel.traffic(hops, tile, math.prod(widths) * itemsize)
+    shard = length * widths[0], len(sizes) // count * math.prod(widths), length * widths[1]
+    return int(min(costs) if kernel.may_send_groups(shard, (0, None, 0)) else costs[0])
 
 
 def experts(wanted, seconds):

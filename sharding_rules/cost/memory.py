@@ -19,6 +19,7 @@ class Lifetimes:
         held: The values that take device memory of their own.
         offloaded: Those that take host memory.
         ends: For each value, the last time that it is needed.
+        done: For each fused op, when it has read its operands for the last time.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -26,13 +27,13 @@ class Lifetimes:
         for number, op in enumerate(graph.ops):
             for use in filter(None, op.operands):
                 consumers[use.value].append(number)
-        is_fused = [False] * len(graph.ops)
+        is_fused, self.done = [False] * len(graph.ops), [0] * len(graph.ops)
         self.ends = ends = [value.lasts for value in graph.values]
         for number, op in reversed(list(enumerate(graph.ops))):
             is_light = op.options.role is Role.LIGHT and len(op.results) == 1
             is_fused[number] = is_light and _fuses(graph, number, consumers[op.results[0]])
             # A fused op reads its operands when its consumers run.
-            done = ends[op.results[0]] if is_fused[number] else 0
+            done = self.done[number] = ends[op.results[0]] if is_fused[number] else 0
             for use in filter(None, op.operands):
                 ends[use.value] = max(ends[use.value], use.last, done)
         # A generated op is fused and made of scalars alone, as a fill or a mask is.

@@ -181,15 +181,18 @@ class Schedule:
                 strategy.assignment or self.model.machine.torus
             ):
                 yield Buffer(op.results[0], strategy.results[0], size, number, number, "scratch")
+        yield from self._haloed(ends)
         yield from self._values(self.lifetimes.held, ends)
-        yield from self._haloed()
         for edge in self.reshards:
             last = edge.last - ((edge.value, edge.last) in renamed)
             yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, last, "copy")
 
-    def _haloed(self) -> Iterator[Buffer]:
-        """The blocks that convs read with their halos. XLA makes each once, and keeps it."""
-        graph, found = self.graph, dict[Hashable, Buffer]()
+    def _haloed(self, ends: list[int]) -> list[Buffer]:
+        """The blocks that convs read with their halos. XLA makes each once, and keeps it.
+
+        The value itself is then needed only by other ops, so this brings its end forward.
+        """
+        graph, found, slots = self.graph, dict[int, Buffer](), set[tuple[int, int]]()
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if not op.options.work.is_contraction:
                 continue
@@ -202,4 +205,11 @@ class Schedule:
                     size = block_bytes(graph.grid, value.shape, value.itemsize, sharding)
                     made = Buffer(use.value, sharding, size, number, number, "copy")
                     found[use.value] = found.get(use.value, made)._replace(last=number)
-        yield from found.values()
+                    slots.add((number, index))
+        for number, copy in found.items():
+            ends[number] = max(graph.values[number].lasts, copy.first)
+        for number, op in enumerate(graph.ops if found else ()):
+            for index, use in enumerate(op.operands):
+                if use and use.value in found and (number, index) not in slots:
+                    ends[use.value] = max(ends[use.value], use.last, self.lifetimes.done[number])
+        return list(found.values())

@@ -1,8 +1,8 @@
 """A ragged dot whose rows and groups are on the same axes.
 
-The rows are sorted by group and divided evenly, so most are near their group's shard. For the rest,
-either they visit their groups or the groups visit them. The groups' sizes decide, at run time.
-Every device has the same sizes, so all agree on that and on the trips of each loop.
+The rows are sorted by group and divided evenly, so most are on their group's shard. For the rest,
+either tiles of rows go round the ring to their groups, or groups go to their rows, whichever sends
+less. The groups' sizes decide that at run time. Every device has them, so all take the same turns.
 """
 
 import dataclasses
@@ -21,11 +21,12 @@ from sharding_rules.private import Tree
 Places = Sequence[int | None]
 """The dim of the rows in the lhs, the rhs and the result, where they have one."""
 
-OnRows = Callable[[Shards, Array, Array, Array], Array]
-"""The op on some rows, from its two operands and the bounds of the groups among those rows."""
+Add = Callable[[Shards, Array, Array, Array, Array], Array]
+"""From the two operands, the bounds of the groups among their rows, and a result that lacks those
+rows, to one that has them."""
 
 WAYS = (1, -1)
-"""Towards later shards, and towards earlier ones."""
+"""For the rows whose groups are on later shards, and on earlier ones."""
 
 
 def tile_of(length: int, count: int) -> int:
@@ -36,136 +37,156 @@ def tile_of(length: int, count: int) -> int:
     return max(n for n in range(1, math.isqrt(length * count // 2) + 2) if length % n == 0)
 
 
-def distances(edges: Array, length: int) -> Array:
-    """Returns, for each way and tile of a shard, the most shards between such a tile and a group.
+def may_send_groups(nbytes: Sequence[float], places: Places) -> bool:
+    """Whether groups can be less to send than rows, from the bytes of the three arrays."""
+    rows = [size * (dim is not None) for size, dim in zip(nbytes, places, strict=True)]
+    return sum(nbytes) - sum(rows) < sum(rows) + rows[2]
 
-    The tiles go from the shard's end inwards, so each has less far to go than the last.
+
+def distances(bounds: Array, length: int, count: int) -> tuple[Array, Array]:
+    """Returns, for each way, the most shards that each tile of a shard must pass, and each group.
+
+    Both go from the shard's end inwards, so each has less far to go than the last.
 
     Args:
-        edges: Shard i's groups have the rows from `edges[i]` to `edges[i + 1]`.
+        bounds: Group i has the rows from `bounds[i]` to `bounds[i + 1]`.
         length: The rows of a shard.
+        count: The number of shards.
     """
-    shard = lax.iota(edges.dtype, len(edges) - 1)[:, None]
-    firsts = shard * length + jnp.arange(
-        0, length, tile := tile_of(length, len(shard)), edges.dtype
-    )
-    lasts = jnp.minimum(firsts[:, ::-1] + tile, edges[-1]) - 1
-    owners = partial(jnp.searchsorted, edges[1:], side="right", method="compare_all")
-    return jnp.stack([owners(lasts) - shard, shard - owners(firsts)]).max(1, initial=0)
+    shard, tile, total = lax.iota(bounds.dtype, count)[:, None], tile_of(length, count), bounds[-1]
+    firsts = shard * length + jnp.arange(0, length, tile, bounds.dtype)
+    lasts = jnp.minimum(firsts[:, ::-1] + tile, total) - 1
+    starts, ends = bounds[:-1].reshape(count, -1), bounds[1:].reshape(count, -1)
+    owners = partial(jnp.searchsorted, ends[:, -1], side="right", method="compare_all")
+    of_tiles = owners(lasts) - shard, shard - owners(firsts)
+    of_groups = (shard - starts // length) * (starts < total), (ends[:, ::-1] - 1) // length - shard
+    return jnp.stack(of_tiles).max(1, initial=0), jnp.stack(of_groups).max(1, initial=0)
 
 
-def traffic(hops: Array, tile: tuple[int, int], groups: int) -> tuple[Array, Array]:
+def traffic(hops: tuple[Array, Array], tile: tuple[int, int], group: int) -> tuple[Array, Array]:
     """Returns the bytes that a device receives if the rows travel, and if the groups do.
 
     Args:
         hops: What `distances` gives.
         tile: The bytes of a tile's operands, and of its result. That follows it and comes back.
-        groups: The bytes of a shard's groups.
+        group: The bytes of one group.
     """
-    hops = hops.astype(jnp.float32)
-    by_rows = hops * tile[0] + jnp.maximum(2 * hops - 1, 0) * tile[1]
-    return by_rows.sum(), hops[:, 0].sum() * groups
+    of_tiles, of_groups = (each.astype(jnp.float32) for each in hops)
+    by_rows = of_tiles * tile[0] + jnp.maximum(2 * of_tiles - 1, 0) * tile[1]
+    return by_rows.sum(), of_groups.sum() * group
 
 
 def dot(
-    on_rows: OnRows, places: Places, factor: Factor, shards: Shards, lhs: Array, rhs: Array,
-    bounds: Array,
+    own: Callable[[Shards, Array, Array, Array], Array], add: Add, places: Places, factor: Factor,
+    shards: Shards, lhs: Array, rhs: Array, bounds: Array,
 ) -> Array:  # fmt: skip
-    """Group i has the rows from `bounds[i]` to `bounds[i + 1]`."""
+    """`own` is the op on a whole shard, `add` that on a few rows, and `bounds` has all groups'."""
     dtype = shards.params["preferred_element_type"] or jnp.result_type(lhs, rhs)
     if places[2] is None and jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4:
         wide = {"preferred_element_type": jnp.dtype(jnp.float32)}  # it adds up many parts
         shards = dataclasses.replace(shards, params={**shards.params, **wide})
-    ring = _Ring(on_rows, places, factor, shards, lhs, rhs, bounds)
-    result = on_rows(
-        shards, lhs, rhs, ring.bounds(ring.index, ring.index * ring.length, ring.length)
-    )
-    hops = distances(bounds[:: (len(bounds) - 1) // ring.count], ring.length)
-    sizes = [x.size * x.dtype.itemsize for x in (lhs, rhs, result)]
-    moved = [size * (dim is not None) for size, dim in zip(sizes, places, strict=True)]
-    groups, tiles = sum(sizes) - sum(moved), ring.length // ring.tile
+    ring = _Ring(add, places, factor, shards, lhs, rhs, bounds)
+    result = own(shards, lhs, rhs, ring.own_bounds(ring.index * ring.length, ring.length))
+    hops = distances(ring.bounds, ring.length, ring.count)
 
-    def by(travel: Callable[[int, Array, Array], Array], result: Array) -> Array:
-        for way, own in zip(WAYS, hops, strict=True):
-            result = travel(way, own, result)
+    def by(
+        travel: Callable[[int, Array, Array, Array], Array], hops: Array, result: Array
+    ) -> Array:
+        for way, each in zip(WAYS, hops, strict=True):
+            result = _repeat(
+                jnp.sum(each > 0, dtype=each.dtype), partial(travel, way, each), result
+            )
         return result
 
-    if groups >= sum(moved) + moved[2]:  # a whole shard of rows is less to send
-        return by(ring.rows_visit, result).astype(dtype)
-    by_rows, by_groups = traffic(hops, (sum(moved[:2]) // tiles, moved[2] // tiles), groups)
-    ways = partial(by, ring.rows_visit), partial(by, ring.groups_visit)
-    return lax.cond(by_rows <= by_groups, *ways, result).astype(dtype)
+    ways = partial(by, ring.tile_visits, hops[0]), partial(by, ring.group_visits, hops[1])
+    nbytes = [x.size * x.dtype.itemsize for x in (lhs, rhs, result)]
+    if not may_send_groups(nbytes, places):
+        return ways[0](result).astype(dtype)
+    tiles = [size * ring.tile // ring.length for size in nbytes]
+    if places[2] is None:
+        costs = traffic(hops, (tiles[0] + tiles[1], 0), nbytes[2] // ring.groups)
+    else:
+        costs = traffic(hops, (tiles[0], tiles[2]), nbytes[1] // ring.groups)
+    return lax.cond(costs[0] <= costs[1], *ways, result).astype(dtype)
 
 
 class _Ring:
-    """One device's part in the visits. Each adds to a result, given one way's `distances`."""
+    """One device's part in the visits.
+
+    Each kind takes a way, its `distances`, the number of a tile or group, and the result so far.
+    """
 
     def __init__(
-        self, on_rows: OnRows, places: Places, factor: Factor, shards: Shards, lhs: Array,
-        rhs: Array, bounds: Array,
+        self, add: Add, places: Places, factor: Factor, shards: Shards, lhs: Array, rhs: Array,
+        bounds: Array,
     ) -> None:  # fmt: skip
-        self._on_rows, self._places, self._shards = on_rows, places, shards
+        self._add, self._places, self._shards = add, places, shards
         self._lhs, self._rhs, self._axes = lhs, rhs, shards.axes(factor)
         self.count, self.index = shards.count(factor), shards.index(factor)
-        self.length = lhs.shape[places[0] or 0]
+        self.length, self.groups = lhs.shape[places[0] or 0], (len(bounds) - 1) // self.count
         self.tile = tile_of(self.length, self.count)
-        self._bounds = jnp.minimum(bounds, self.length * self.count)
+        self.bounds = jnp.minimum(bounds, self.length * self.count)
 
-    def bounds(self, shard: Array, first: Array, length: int) -> Array:
-        """Those of a shard's groups among some rows. Beyond the ends there are neither."""
-        count = (len(self._bounds) - 1) // self.count
-        own = lax.dynamic_slice_in_dim(self._bounds, shard * count, count + 1)
-        return jnp.clip(own - first, 0, length) * ((shard >= 0) & (shard < self.count))
+    def own_bounds(self, first: Array, length: int) -> Array:
+        """Those of this shard's groups, among so many rows from `first`."""
+        own = lax.dynamic_slice_in_dim(self.bounds, self.index * self.groups, self.groups + 1)
+        return jnp.clip(own - first, 0, length)
 
     def _passed(self, way: int, x: Array) -> Array:
         pairs = [(shard, (shard + way) % self.count) for shard in range(self.count)]
         return collectives.permute(x, self._axes, pairs)
 
-    def rows_visit(self, way: int, hops: Array, result: Array) -> Array:
-        (shape,), out, tile = self._shards.shapes, self._places[2], self.tile
-        shape = tuple(tile if dim == out else size for dim, size in enumerate(shape))
-        on_tile = partial(self._on_rows, dataclasses.replace(self._shards, shapes=[shape]))
-        onward, back = partial(self._passed, way), partial(self._passed, -way)
+    def _added(self, lhs: Array, rhs: Array, bounds: Array, result: Array) -> Array:
+        shards = dataclasses.replace(self._shards, shapes=[result.shape])
+        return self._add(shards, lhs, rhs, bounds, result)
 
-        def visit(number: Array, result: Array) -> Array:
-            start = self.length - (number + 1) * tile if way > 0 else number * tile
+    def tile_visits(self, way: int, hops: Array, number: Array, result: Array) -> Array:
+        out, tile, onward = self._places[2], self.tile, partial(self._passed, way)
+        start = self.length - (number + 1) * tile if way > 0 else number * tile
 
-            def hop(done: Array, carry: Tree) -> Tree:
-                tiles, total = list(map(onward, carry[0])), carry[1]
-                first = (self.index - way * (done + 1)) * self.length + start
-                lhs, rhs, *_ = *tiles, self._rhs
-                total += on_tile(lhs, rhs, self.bounds(self.index, first, tile))
-                if out is not None:
-                    total = lax.cond(done + 1 < hops[number], onward, jnp.copy, total)
-                return tiles, total
+        def hop(done: Array, carry: Tree) -> Tree:
+            tiles = list(map(onward, carry[0]))
+            first = (self.index - way * (done + 1)) * self.length + start  # none, past the ends
+            lhs, rhs, *_ = *tiles, self._rhs
+            total = self._added(lhs, rhs, self.own_bounds(first, tile), carry[1])
+            if out is not None:
+                total = lax.cond(done + 1 < hops[number], onward, jnp.copy, total)
+            return tiles, total
 
-            held = zip((self._lhs, self._rhs), self._places, strict=False)
-            tiles = [lax.dynamic_slice_in_dim(x, start, tile, d) for x, d in held if d is not None]
-            if out is None:
-                return _repeat(hops[number], hop, (tiles, result))[1]
-            total = _repeat(hops[number], hop, (tiles, jnp.zeros(shape, result.dtype)))[1]
-            total = _repeat(hops[number], lambda _, x: back(x), total)
-            total += lax.dynamic_slice_in_dim(result, start, tile, out)
-            return lax.dynamic_update_slice_in_dim(result, total, start, out)
+        held = zip((self._lhs, self._rhs), self._places, strict=False)
+        tiles = [lax.dynamic_slice_in_dim(x, start, tile, d) for x, d in held if d is not None]
+        if out is None:
+            return _repeat(hops[number], hop, (tiles, result))[1]
+        old = lax.dynamic_slice_in_dim(result, start, tile, out)
+        total = _repeat(hops[number], hop, (tiles, jnp.zeros_like(old)))[1]
+        total = _repeat(hops[number], lambda _, x: self._passed(-way, x), total)
+        return lax.dynamic_update_slice_in_dim(result, old + total, start, out)
 
-        return _repeat(jnp.sum(hops > 0, dtype=hops.dtype), visit, result)
+    def group_visits(self, way: int, hops: Array, number: Array, result: Array) -> Array:
+        slot = number if way > 0 else self.groups - 1 - number
 
-    def groups_visit(self, way: int, hops: Array, result: Array) -> Array:
-        def part(distance: Array, rhs: Array) -> Array:
-            bounds = self.bounds(self.index + way * distance, self.index * self.length, self.length)
-            return self._on_rows(self._shards, self._lhs, rhs, bounds)
+        def bounds(distance: Array) -> Array:
+            shard = self.index + way * distance
+            ends = lax.dynamic_slice_in_dim(self.bounds, shard * self.groups + slot, 2)
+            is_real = (shard >= 0) & (shard < self.count)
+            return jnp.clip(ends - self.index * self.length, 0, self.length) * is_real
 
         def fetch(done: Array, carry: Tree) -> Tree:
-            groups = self._passed(-way, carry[0])
-            return groups, carry[1] + part(done + 1, groups)
+            group = self._passed(-way, carry[0])
+            return group, self._added(self._lhs, group, bounds(done + 1), carry[1])
 
         def deliver(done: Array, total: Array) -> Array:
             """A group's sum starts from the farthest shard, and grows on its way home."""
-            return self._passed(way, total + part(hops[0] - done, self._rhs))
+            total = self._added(self._lhs, self._rhs, bounds(hops[number] - done), total)
+            return self._passed(way, total)
 
         if self._places[2] is None:
-            return result + _repeat(hops[0], deliver, jnp.zeros_like(result))
-        return _repeat(hops[0], fetch, (self._rhs, result))[1]
+            old = lax.dynamic_slice_in_dim(result, slot, 1)
+            total = _repeat(hops[number], deliver, jnp.zeros_like(old))
+            return lax.dynamic_update_slice_in_dim(result, old + total, slot, 0)
+        (dim,) = self._shards.params["ragged_dot_dimension_numbers"].rhs_group_dimensions
+        group = lax.dynamic_slice_in_dim(self._rhs, slot, 1, dim)
+        return _repeat(hops[number], fetch, (group, result))[1]
 
 
 def _repeat(times: Array, step: Callable[[Array, Tree], Tree], start: Tree) -> Tree:

@@ -33,8 +33,20 @@ def dot(
         return shards.bind(lhs, rhs, sizes)
     on_rows = partial(tiled if is_tiled else _rotated if shards.axes(groups) else _plain, places)
     if rows is groups and shards.axes(rows):
-        return experts.dot(on_rows, places, rows, shards, lhs, rhs, bounds)
+        add = partial(_added, places, experts.tile_of(length, shards.count(rows)))
+        return experts.dot(on_rows, add, places, rows, shards, lhs, rhs, bounds)
     return on_rows(shards, lhs, rhs, jnp.clip(own - shards.index(rows) * length, 0, length))
+
+
+def _added(
+    places: Places, tile: int, shards: Shards, lhs: Array, rhs: Array, bounds: Array, result: Array
+) -> Array:
+    """`result` with the part of a few rows, which are expected to fill about one `tile`."""
+    if platform.is_tpu():
+        return result + _rotated(places, shards, lhs, rhs, bounds)
+    if places[2] is None:
+        return result + tiled(places, shards, lhs, rhs, bounds, tile)
+    return tiled(places, shards, lhs, rhs, bounds, tile, result)
 
 
 def _plain(places: Places, shards: Shards, lhs: Array, rhs: Array, bounds: Array) -> Array:
@@ -55,16 +67,19 @@ def _rotated(places: Places, shards: Shards, lhs: Array, rhs: Array, bounds: Arr
     return jnp.roll(blocks.select(is_own, result, blocks.zero(result)), bounds[0], dim)
 
 
-def tiled(places: Places, shards: Shards, lhs: Array, rhs: Array, bounds: Array) -> Array:
+def tiled(
+    places: Places, shards: Shards, lhs: Array, rhs: Array, bounds: Array, tile: int = 0,
+    onto: Array | None = None,
+) -> Array:  # fmt: skip
     """The op as a loop of plain dots, each on a tile of rows within one group.
 
-    Group i has the rows from `bounds[i]` to `bounds[i + 1]`.
+    Group i has the rows from `bounds[i]` to `bounds[i + 1]`. It writes over `onto`, or zeros.
     """
     (left, right, out), numbers = places, shards.params["ragged_dot_dimension_numbers"]
     assert left is not None
     length, (shape,), params = lhs.shape[left], shards.shapes, shards.params
     wanted = length // (len(bounds) - 1) // TILES_PER_GROUP // LEAST_TILE * LEAST_TILE
-    tile = min(max(wanted, LEAST_TILE), length)
+    tile = min(max(tile or wanted, LEAST_TILE), length)
     counts = -(-jnp.diff(bounds) // tile)
     ends = jnp.cumsum(counts)
     dtype = params["preferred_element_type"] or jnp.result_type(lhs, rhs)
@@ -105,6 +120,5 @@ def tiled(places: Places, shards: Shards, lhs: Array, rhs: Array, bounds: Array)
         return lax.dynamic_update_index_in_dim(result, total.astype(dtype), group, 0), total
 
     total = jnp.zeros(shape[1:], wide) if out is None else None
-    return lax.fori_loop(
-        jnp.zeros_like(ends[-1]), ends[-1], step, (jnp.zeros(shape, dtype), total)
-    )[0]
+    onto = jnp.zeros(shape, dtype) if onto is None else onto
+    return lax.fori_loop(jnp.zeros_like(ends[-1]), ends[-1], step, (onto, total))[0]

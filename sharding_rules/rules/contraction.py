@@ -9,7 +9,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Dim, Factor, Kernel, Kind, Rule, parallel_dims, whole, whole_dims
-from sharding_rules.kernels import bits, experts
+from sharding_rules.kernels import bits, blocks, experts
 from sharding_rules.kernels import ragged as ragged_kernel
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
@@ -96,6 +96,9 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
 @register(built_in("ragged_dot_general", expands=_dense_bytes, **_DOT))
 def ragged_dot_general(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
+    if not all(blocks.has_zero(x.dtype) for x in (*operands, *results)):  # its masks give NaNs
+        yield Rule(*([whole_dims(x.ndim) for x in side] for side in (operands, results)))
+        return
     for way in _Groups:
         if rule := _ragged_dot(way, *operands, results=results, **params):
             yield rule
@@ -135,7 +138,7 @@ def _ragged_dot(
     elif way is _Groups.WITH_ROWS:
         if params.get("group_offset") is not None or not (lhs.size and rhs.size):
             return None
-        kernel = _visits([lhs, rhs, *results], lhs.shape[ragged], group_sizes.size, is_contracted)
+        kernel = _visits([lhs, rhs, *results], lhs.shape[ragged], is_contracted)
         rows = groups = Factor(Kind.KERNEL, kernel=kernel)
     right = [groups if d in held else factor for d, factor in enumerate(right)]
     if is_contracted:
@@ -150,24 +153,19 @@ def _ragged_dot(
     return Rule([left, right, [*prefix, whole()]], [result], local, leader=0)
 
 
-def _visits(arrays: Sequence[ShapedArray], size: int, groups: int, is_contracted: bool) -> Kernel:
-    """The price under even routing: three tiles of rows travel, or else two shards of groups."""
-    nbytes = [x.size * x.dtype.itemsize for x in arrays]
-    held = nbytes[2] * bits.widening(arrays[2]) if is_contracted else nbytes[1]
-    moved = nbytes[0] + nbytes[1 if is_contracted else 2]
-
-    def tiles(count: int) -> int:
-        return 3 * experts.tile_of(size // count, count)
+def _visits(arrays: Sequence[ShapedArray], size: int, is_contracted: bool) -> Kernel:
+    """The price of one visit each way, by a tile of rows and by a group. Uneven loads take more."""
+    width = bits.widening(arrays[2]) if is_contracted else 1
+    nbytes = [x.size * x.dtype.itemsize * n for x, n in zip(arrays, (1, 1, width), strict=True)]
+    groups = 2 * experts.may_send_groups(nbytes, (0, 0, None) if is_contracted else (0, None, 0))
 
     def rows(count: int) -> list[float]:
-        if tiles(count) * moved <= 2 * held * size / count:
-            return [tiles(count)] * 2 if is_contracted else [tiles(count), 0, 0, tiles(count)]
-        shards = 2 * groups / count
-        return [0, 0, 0, shards * bits.widening(arrays[2])] if is_contracted else [0, shards]
+        moved = 2 * experts.tile_of(size // count, count)
+        return [moved, moved, 0, groups * width] if is_contracted else [moved, groups, 0, 2 * moved]
 
     return Kernel(
         "visits", rows, rounds=lambda _: 2, joins=True,
-        effort=lambda count: 1 + tiles(count) * count / (size or 1),
+        effort=lambda count: 1 + rows(count)[0] * count / size,
     )  # fmt: skip
 
 
