@@ -82,9 +82,10 @@ class Program:
             for n, size in self.scratch.items()
             if size and ops[n].results
         ]
-        return (
-            Usage(schedule.graph, schedule.memory.buffers + inside) if inside else schedule.memory
-        )
+        if not inside:
+            return schedule.memory
+        buffers = schedule.memory.buffers + inside
+        return Usage(schedule.graph, buffers, schedule.model.machine.fragmentation)
 
     @property
     def own_scratch(self) -> float:

@@ -12,6 +12,11 @@ OVERLAP = 0.9
 """The share of a collective's time that arithmetic can hide. The two contend for memory."""
 
 
+FRAGMENTATION = 0.05
+"""The part that a GPU's heap wastes. In the dumps of real-size programs with no loop, XLA's heap was
+from 1% to 45% larger than what was live at its peak."""
+
+
 def _chip(
     tflops: float, efficiency: float, gib: float, tbps: float, host: float, **more: Any
 ) -> dict[str, Any]:
@@ -37,6 +42,7 @@ def _gpu(
         tflops[0], efficiency, gib, tbps, links[2],
         rates={kind: peak / tflops[0] for kind, peak in zip(kinds, tflops[1:], strict=True)},
         link=Link(links[0] * 1e9, 1e-5), network=Link(links[1] * 1e9, 2e-5), host_size=host_size,
+        fragmentation=FRAGMENTATION,
     )  # fmt: skip
 
 

@@ -37,6 +37,7 @@ class Machine:
         rates: As multiples of `flops`, its peak in "8bit", in "float32" at the default precision,
             at "high" and at "highest", and in "float64". One that is left out is the one before.
         overlap: The share of a collective's time that arithmetic hides, where it can.
+        fragmentation: The part by which its compiler's heap exceeds the temporary values in it.
         torus: The shape of a TPU's slice. None stands for a switch.
         host_link: The link to host memory. By default it is `link`.
         host_memory: One device's share of that memory, in bytes; None if it is not known.
@@ -55,6 +56,7 @@ class Machine:
     memory_efficiency: float = 1
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
     overlap: float = 0
+    fragmentation: float = 0
     torus: Torus | None = None
     host_link: Link | None = None
     host_memory: float | None = None
@@ -68,7 +70,9 @@ class Machine:
             require(_is_amount(getattr(self, field)), field, "above zero")
         for field in ("efficiency", "memory_efficiency"):
             require(_is_amount(getattr(self, field), 1), field, "above zero and at most 1")
-        require(self.overlap == 0 or _is_amount(self.overlap, 1), "overlap", "from 0 to 1")
+        for field in ("overlap", "fragmentation"):
+            share = getattr(self, field)
+            require(share == 0 or _is_amount(share, 1), field, "from 0 to 1")
         require(
             self.host_memory is None or _is_amount(self.host_memory), "host_memory", "above zero"
         )
@@ -124,7 +128,9 @@ class Machine:
         """
         figures, kind = measuring.figures(mesh, progress), mesh.devices.flat[0].device_kind
         nominal = Machine.of_device(kind)
-        known = {"memory": nominal.memory, "overlap": nominal.overlap, "link": nominal.link}
+        known = {
+            name: getattr(nominal, name) for name in ("memory", "link", "overlap", "fragmentation")
+        }
         rates = {k: v for k, v in nominal.rates.items() if k == "8bit"} | figures.pop("rates")
         return Machine(**{**known, **figures}, rates=rates, name=f"{kind}, measured")
 

@@ -107,15 +107,21 @@ class Buffer(NamedTuple):
 class Usage:
     """One device's memory over a run of the program.
 
+    Args:
+        graph: The program.
+        buffers: What it holds.
+        fragmentation: The part by which temporary buffers take more than their size.
+
     Attributes:
         timeline: The bytes in use at each op. A repeat of a shared call has its region's most.
         peak: The largest of those.
         peak_times: When that is: one time, and for a repeat of a call also the time within it.
     """
 
-    def __init__(self, graph: Graph, buffers: list[Buffer]) -> None:
+    def __init__(self, graph: Graph, buffers: list[Buffer], fragmentation: float = 0) -> None:
         self.buffers, length = buffers, len(graph.ops) + 2
         sizes, firsts, lasts = np.reshape([buffer[2:5] for buffer in buffers], (-1, 3)).T
+        sizes = sizes * (1 + fragmentation * (lasts < len(graph.ops) - 1))
         changes = np.bincount(firsts.astype(int), sizes, length)
         changes -= np.bincount(lasts.astype(int) + 1, sizes, length)
         self.timeline = timeline = np.cumsum(changes, dtype=float)[:-1]

@@ -140,7 +140,7 @@ class Schedule:
     @functools.cached_property
     def memory(self) -> Usage:
         """The bytes of device memory in use at each op."""
-        return Usage(self.graph, list(self._buffers()))
+        return Usage(self.graph, list(self._buffers()), self.model.machine.fragmentation)
 
     @property
     def host_memory(self) -> Usage:
@@ -212,4 +212,11 @@ class Schedule:
             for index, use in enumerate(op.operands):
                 if use and use.value in found and (number, index) not in slots:
                     ends[use.value] = max(ends[use.value], use.last, self.lifetimes.done[number])
+        # A copy's second reader is the weight's gradient. On a GPU, XLA puts those off to the end.
+        for number, copy in found.items() if not self.model.machine.torus else ():
+            if copy.last > copy.first:
+                op = graph.ops[copy.last]
+                found[number] = copy._replace(last=op.region.end - 1)
+                for use in (use for use in op.operands if use and use.value != number):
+                    ends[use.value] = max(ends[use.value], op.region.end - 1)
         return list(found.values())

@@ -155,7 +155,7 @@ class MemoryTest(parameterized.TestCase):
     def test_copies_of_a_carry(self, advance, copies):
         loop = jax.jit(lambda u: lax.fori_loop(0, 9, lambda _, u: advance(u), u), donate_argnums=0)
         peak = on("h100", loop, f32((2**17, 128), "x")).peak_bytes
-        self.assertAlmostEqual(peak / (8 * MIB), copies, 1)
+        self.assertBetween(peak / (8 * MIB), copies, copies + 0.1)
 
     def test_an_update_through_a_ref_is_planned(self):
         def step(w, x):
