@@ -13,8 +13,8 @@ OVERLAP = 0.9
 
 
 FRAGMENTATION = 0.05
-"""The part that a GPU's heap wastes. In the dumps of real-size programs with no loop, XLA's heap was
-from 1% to 45% larger than what was live at its peak."""
+"""The part that a GPU's heap wastes. In XLA's dumps of real-size programs with no loop, it was
+mostly a few percent larger than what was live at its peak."""
 
 
 def _chip(

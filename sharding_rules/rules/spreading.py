@@ -18,6 +18,8 @@ from sharding_rules import private, registry
 from sharding_rules.kernels import bits
 from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, core, util
 
+_ADDS = (lax.add_p, private.ad_util.add_any_p)
+
 
 class Spread(NamedTuple):
     """How to spread one op.
@@ -115,7 +117,7 @@ def _sums(body: core.Jaxpr, consts: int, carries: int) -> set[int]:
     """The carries that a body only adds to, in a dtype that is wide enough to reorder a sum."""
     atoms = (*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars))
     uses = collections.Counter(map(id, atoms))
-    adds = {id(e.outvars[0]): e for e in body.eqns if e.primitive.name in ("add", "add_any")}
+    adds = {id(e.outvars[0]): e for e in body.eqns if e.primitive in _ADDS}
     pairs = zip(body.invars[consts : consts + carries], body.outvars, strict=False)
     return {
         index
