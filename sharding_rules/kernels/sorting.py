@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -76,7 +77,9 @@ def _with_zeros_in_order(factor: Factor, shards: Shards, places: Array, ranks: A
     If there is a -0.0, a second pass sorts the zeros by their places, with the sign as a last bit.
     """
     wide = ranks.astype(jnp.promote_types(ranks.dtype, jnp.int32))
-    has_sign = collectives.all_reduce(jnp.any(wide == -1), shards.axes(factor), "max")
+    # Every device takes part in a permute, so those with other rows must make as many passes.
+    everywhere = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    has_sign = collectives.all_reduce(jnp.any(wide == -1), everywhere, "max")
 
     def one_pass(number: Array, found: Array) -> Array:
         placed = jnp.where(

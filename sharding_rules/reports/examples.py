@@ -126,7 +126,7 @@ _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.select_and_scatter_add_p.bind(x, x, select_prim=lax.ge_p, **_WINDOW),
     _select_and_scatter,
     lambda x: lax.linalg.qr(x.T, full_matrices=False),
-    lambda x: lax.linalg.cholesky(_ones(2, 4, 4), symmetrize_input=False),
+    lambda x: lax.linalg.lu(_ones(2, 4, 4)),
     lambda x: lax.scaled_dot(x, _ones(8, 2), lhs_scale=_ones(4, 2), rhs_scale=_ones(2, 2)),
     _by_rows,
     _ranked,

@@ -1,5 +1,6 @@
 """Ops that need a dim whole on one device, and have an algorithm for its shards."""
 
+import warnings
 from functools import partial
 
 import jax
@@ -10,7 +11,7 @@ from jax import P, lax
 from jax.experimental import jet
 from jax.scipy import linalg
 
-from sharding_rules import Link, Machine, explain, mode
+from sharding_rules import Link, Machine, ScheduleWarning, explain, mode
 from sharding_rules.testing import assert_same_values
 from tests.helpers import DEAR_LINKS, FAST_LINKS, XY, MeshTest, floats, ints, make_mesh
 
@@ -24,6 +25,7 @@ class AcrossTest(MeshTest):
     def setUp(self):
         super().setUp()
         self.enter_context(mode("resolve", machine=DEAR_MEMORY))
+        self.enter_context(warnings.catch_warnings(action="error", category=ScheduleWarning))
 
     def both(self, method, fn, args, specs, mesh=None):
         """One device's results and the mesh's, for a program whose report must show `method`."""
@@ -73,6 +75,11 @@ class OrderTest(AcrossTest):
             self.assertSameBits(
                 *self.both("merge", fn, [awkward(4096), ints(5, 4096)], [P(XY)] * 2)
             )
+
+    def test_only_one_row_of_a_sort_has_a_negative_zero(self):
+        x = np.stack([awkward(4096), floats(4096)])
+        with mode("resolve", machine=FREE_LINKS):
+            self.assertSameBits(*self.both("merge", jnp.sort, [x], [P("x", "y")]))
 
     def test_sort_under_transforms(self):
         self.assertConforms(jnp.sort, [floats(4096)], [P(XY)], P(XY))
@@ -268,15 +275,34 @@ class ScanTest(AcrossTest):
         fn = jax.grad(lambda *a: jnp.sin(mapped(*a)).sum(), (0, 1)) if is_gradient else mapped
         with mode("resolve", machine=FAST_LINKS):
             self.assertRuns(None, fn, [floats(5, 5), floats(256, 5)], [P(), P(XY)])
-        if batch_size != 48:
+        if batch_size in (None, 16):
             self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 100 * is_gradient)
 
-    @parameterized.parameters("threefry2x32", "rbg")
-    def test_a_mapped_draw_is_one_devices(self, impl):
-        def fn(seeds):
-            return lax.map(lambda s: jax.random.normal(jax.random.key(s, impl=impl), (9,)), seeds)
+    @parameterized.product(impl=["threefry2x32", "rbg"], batch_size=[None, 16])
+    def test_a_mapped_draw_is_one_devices(self, impl, batch_size):
+        def draw(seed):
+            return jax.random.normal(jax.random.key(seed, impl=impl), (9,))
 
-        self.assertRuns(None, fn, [ints(999, 64)], [P(XY)])
+        self.assertRuns(
+            None, partial(lax.map, draw, batch_size=batch_size), [ints(999, 64)], [P(XY)]
+        )
+
+    def test_a_key_is_handed_on(self):
+        def step(key, x):
+            key, own = jax.random.split(key)
+            return key, x + jax.random.normal(own, x.shape)
+
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertRuns(
+                None, lambda xs: lax.scan(step, jax.random.key(0), xs), [floats(512, 3)], [P(XY)]
+            )
+        self.assertLess(self.report.total_bytes, 512)
+
+    def test_a_function_that_cannot_be_mapped_still_scans(self):
+        def add(a, b):
+            return jax.pure_callback(np.add, jax.ShapeDtypeStruct(a.shape, a.dtype), a, b)
+
+        self.assertRuns(None, partial(lax.associative_scan, add), [floats(4)], [P("y")])
 
 
 class IndexTest(AcrossTest):
@@ -350,7 +376,7 @@ def experts(x, up, down, choices):
 
 
 class ExpertTest(AcrossTest):
-    @parameterized.product(spec=[P(XY), P("y")], shape=[(32, 64, 256), (8, 64, 32)])
+    @parameterized.product(spec=[P(XY), P("y")], shape=[(32, 64, 256), (16, 64, 96)])
     def test_no_token_is_dropped_under_any_routing(self, spec, shape):
         count, _, hidden = shape
 

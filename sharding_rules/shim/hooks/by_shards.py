@@ -48,7 +48,10 @@ class ByShards(abc.ABC):
             x = _on(reshards.onto_mesh(jnp.asarray(x), aval.sharding.mesh), dim, axes)
             return x.reshape(*x.shape[:dim], count, x.shape[dim] // count, *x.shape[dim + 1 :])
 
-        return self.run(stock, call, jax.tree.unflatten(tree, map(cut, leaves)), dim, axes)
+        try:
+            return self.run(stock, call, jax.tree.unflatten(tree, map(cut, leaves)), dim, axes)
+        except NotImplementedError:  # a user's function that cannot be mapped
+            return self._otherwise(stock, *args, **kwargs)
 
     @abc.abstractmethod
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:

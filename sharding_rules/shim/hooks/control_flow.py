@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import avals, registry
+from sharding_rules import avals, private, registry
 from sharding_rules.kernels import bits
 from sharding_rules.private import Fn, Param, Tree, Value, core
 from sharding_rules.tracing import retyping
@@ -63,18 +63,22 @@ def map_(stock: Fn, f: Fn, xs: Tree, *, batch_size: int | None = None) -> Tree:
     leaves = jax.tree.leaves(xs)
     types = [aval for x in leaves if (aval := avals.type_of(x)) and aval.ndim]
     count = next((n for aval in types if (n := avals.shard_count(aval, 0)) > 1), 1)
-    is_even = count > 1 and isinstance(batch_size, int) and batch_size > 0 == batch_size % count
-    lengths = {jnp.shape(x)[:1] for x in leaves} if is_even else set()
-    is_mixed = any(map(bits.mixes_keys, types))
-    size = types[0].shape[0] if len(lengths) == 1 and not is_mixed else 0
-    if not (batch_size and isinstance(size, int) and size and size % batch_size == 0):
-        loop = lambda xs: stock(f, xs, batch_size=batch_size)  # noqa: E731
-    else:
-        loop = functools.partial(_in_even_batches, stock, f, count, size // batch_size, batch_size)
+    loop = functools.partial(stock, f, batch_size=batch_size)
+    if count > 1 and isinstance(batch_size, int) and batch_size > 0 == batch_size % count:
+        length = types[0].shape[0]
+        is_plain = isinstance(length, int) and all(jnp.shape(x)[:1] == (length,) for x in leaves)
+        if is_plain and length and length % batch_size == 0:
+            loop = functools.partial(_in_batches, stock, f, count, length // batch_size, batch_size)
     return retyping.with_leading_dims_whole(lambda xs: ((), loop(xs)), xs)[1]
 
 
-def _in_even_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tree) -> Tree:
+def _in_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tree) -> Tree:
+    """Deals the rows of `count` shards into batches, unless `f` can tell which rows go together."""
+    batches = jax.tree.map(lambda x: jnp.reshape(x, (steps, size, *x.shape[1:])), xs)
+    jaxpr, like = jax.make_jaxpr(lambda xs: stock(jax.vmap(f), xs), return_shape=True)(batches)
+    atoms = (atom for eqn in private.equations(jaxpr) for atom in eqn.invars)
+    count = 1 if jaxpr.effects or any(bits.mixes_keys(atom.aval) for atom in atoms) else count
+
     def dealt(x: Value) -> Value:
         x = jnp.reshape(x, (count, steps, size // count, *x.shape[1:]))
         return lax.collapse(x.swapaxes(0, 1), 1, 3)
@@ -83,4 +87,5 @@ def _in_even_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tr
         y = y.reshape(steps, count, size // count, *y.shape[2:])
         return lax.collapse(y.swapaxes(0, 1), 0, 3)
 
-    return jax.tree.map(collected, stock(jax.vmap(f), jax.tree.map(dealt, xs)))
+    ys = core.jaxpr_as_fun(jaxpr)(*map(dealt, jax.tree.leaves(xs)))
+    return jax.tree.unflatten(jax.tree.structure(like), map(collected, ys))
