@@ -58,8 +58,7 @@ def sort(factor: Factor, shards: Shards, *operands: Array) -> list[Array]:
 
 def _merged(factor: Factor, shards: Shards, operands: Sequence[Array], keys: int) -> list[Array]:
     dim, axes = shards.params["dimension"], shards.axes(factor)
-    local = functools.partial(lax.sort, dimension=dim, is_stable=False, num_keys=keys)
-    own = local(tuple(operands))
+    own = lax.sort(operands, dim, False, keys)
     for stage in network(shards.count(factor)):
         sides = np.zeros(shards.count(factor), np.int8)
         sides[np.array(stage)] = -1, 1
@@ -67,7 +66,8 @@ def _merged(factor: Factor, shards: Shards, operands: Sequence[Array], keys: int
         other = [lax.rev(collectives.permute(x, axes, pairs), (dim,)) for x in own]
         takes = (side < 0) & private.sorts_before(other, own, keys)
         takes |= (side > 0) & private.sorts_before(own, other, keys)
-        own = local(tuple(lax.select(takes, a, b) for a, b in zip(other, own, strict=True)))
+        halves = [lax.select(takes, a, b) for a, b in zip(other, own, strict=True)]
+        own = lax.sort(halves, dim, False, keys)
     return list(own)
 
 

@@ -97,7 +97,7 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
 def ragged_dot_general(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """As a dot. A shard of the ragged dim takes its part of each group; experts can stay put."""
     if not all(blocks.has_zero(x.dtype) for x in (*operands, *results)):  # its masks give NaNs
-        yield Rule(*([whole_dims(x.ndim) for x in side] for side in (operands, results)))
+        yield Rule([whole_dims(x.ndim) for x in operands], [whole_dims(results[0].ndim)])
         return
     for way in _Groups:
         if rule := _ragged_dot(way, *operands, results=results, **params):

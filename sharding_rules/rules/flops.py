@@ -1,7 +1,7 @@
 """The arithmetic of the ops that do more than read their operands, but for products and kernels.
 
-Each function takes what the op's rule takes. The counts for matrices are the leading terms in
-Golub and Van Loan, "Matrix Computations".
+Each function takes what the op's rule takes. The counts for matrices are the leading terms of
+the textbook methods.
 """
 
 import math

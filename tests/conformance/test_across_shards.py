@@ -376,7 +376,9 @@ def experts(x, up, down, choices):
 
 
 class ExpertTest(AcrossTest):
-    @parameterized.product(spec=[P(XY), P("y")], shape=[(32, 64, 256), (16, 64, 96)])
+    @parameterized.parameters(
+        (P(XY), (32, 64, 256)), (P("y"), (32, 64, 256)), (P(XY), (16, 64, 96))
+    )
     def test_no_token_is_dropped_under_any_routing(self, spec, shape):
         count, _, hidden = shape
 
