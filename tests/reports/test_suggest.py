@@ -216,4 +216,4 @@ class ExpertsTest(parameterized.TestCase):
         self.assertEqual(
             [found.shardings[0][n].spec for n in ("up", "down")], [P("x", None, None)] * 2
         )
-        self.assertLess(found.report.total_bytes, 2 * 3 * 2 * 4096 * 4096 * 2)  # twice its tokens
+        self.assertLess(found.report.by_collective["all-gather"], 2 * 4096 * 2048)  # one matrix

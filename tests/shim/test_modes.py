@@ -11,7 +11,7 @@ from absl.testing import parameterized
 from jax import P, lax
 
 from sharding_rules import GatherWarning, ShardingTypeError, mode
-from tests.helpers import XY, MeshTest, floats, python
+from tests.helpers import XY, MeshTest, abstract, floats, python
 
 
 def sort(x):
@@ -123,26 +123,30 @@ class ModeTest(MeshTest):
                 list(pool.map(outcome, ["resolve", "strict", "off"])), [P("x", "y"), True, False]
             )
 
+    def signal(self, size):
+        """The four shards do not divide it twice, so an fft must gather it."""
+        return abstract(self.mesh, (size + 4,), "y", dtype=jnp.complex64)
+
     def test_a_large_gather_warns_once_for_each_line(self):
         def fn(x, y):
-            first = jnp.sort(x)
-            return first, jnp.sort(y)
+            first = jnp.fft.fft(x)
+            return first, jnp.fft.fft(y)
 
         with warnings.catch_warnings(record=True, action="always") as caught:
-            for size in (2**25, 2**26):
-                jax.jit(fn).lower(*[self.f32((size,), "y")] * 2)
+            for size in (2**24, 2**25):
+                jax.jit(fn).lower(*[self.signal(size)] * 2)
         start = fn.__code__.co_firstlineno
         found = [(w.category, w.filename, w.lineno - start) for w in caught]
         self.assertEqual(found, [(GatherWarning, __file__, 1), (GatherWarning, __file__, 2)])
         self.assertStartsWith(
-            str(caught[0].message), "sort of f32[33554432@y] gathers 96 MiB onto each device."
+            str(caught[0].message), "fft of c64[16777220@y] gathers 96 MiB onto each device."
         )
 
     def test_the_limit_can_be_set(self):
         with warnings.catch_warnings(action="error"):
-            jax.jit(lambda x: jnp.sort(x)).lower(self.f32((1024,), "y"))
+            jax.jit(lambda x: jnp.fft.fft(x)).lower(self.signal(1024))
             with mode("resolve", warn_bytes=1000), self.assertRaises(GatherWarning):
-                jax.jit(lambda x: jnp.sort(x)).lower(self.f32((1024,), "y"))
+                jax.jit(lambda x: jnp.fft.fft(x)).lower(self.signal(1024))
 
     def test_an_unknown_mode_lists_the_valid_ones(self):
         with self.assertRaisesWithLiteralMatch(
