@@ -20,6 +20,7 @@ from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend import op_options, reader
 from sharding_rules.frontend.structure import Reading
 from sharding_rules.inference import libraries
+from sharding_rules.ir.options import Options
 from sharding_rules.private import Aval, ClosedJaxpr, core
 from sharding_rules.solve import search
 
@@ -204,22 +205,34 @@ def _own_schedule(
     typed = search.typed(reading.graph, model)
     best = typed
     if is_free and _is_worth_solving(reading, typed):
-        reading, best = _solved(lambda: finer, best, frugal) or (reading, best)
+        solved = _solved(lambda: finer, best, frugal)
+        if solved and not (_is_single(reading, typed) and _has_first_variants(solved[1])):
+            reading, best = solved
     if finer.may_spread:
         spread = functools.partial(read, decompose=True, spread=True)
         reading, best = _solved(spread, best, frugal) or (reading, best)
     return reading, best, may_move
 
 
-def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
-    """Type inference has done what can be done for a single op, unless it has other variants or
-    the program reshards round it.
-    """
+def _free(reading: Reading) -> list[Options]:
     options = (reading.graph.ops[number].options for number, _ in reading.equations())
-    free = [each for each in options if each.is_free]
-    if len(free) != 1:
+    return [each for each in options if each.is_free]
+
+
+def _is_single(reading: Reading, typed: Schedule) -> bool:
+    """Whether it is one op with no reshard round it. Only another variant can then improve it."""
+    return not typed.reshards and len(_free(reading)) == 1
+
+
+def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
+    if not (free := _free(reading)) or not _is_single(reading, typed):
         return bool(free)
-    return bool(typed.reshards or (len(free[0].variants) > 1 and free[0].typed.transfers))
+    return bool(len(free[0].variants) > 1 and free[0].typed.transfers)
+
+
+def _has_first_variants(schedule: Schedule) -> bool:
+    pairs = zip(schedule.graph.ops, schedule.chosen, strict=True)
+    return not any(strategy.variant in op.options.variants[1:] for op, strategy in pairs)
 
 
 def _solved(

@@ -81,6 +81,10 @@ class OrderTest(AcrossTest):
         with mode("resolve", machine=FREE_LINKS):
             self.assertSameBits(*self.both("merge", jnp.sort, [x], [P("x", "y")]))
 
+    def test_a_lone_sort_that_can_move_its_axes_is_not_gathered_to_save_a_collective(self):
+        with mode("resolve", machine="cpu"):
+            self.assertRuns("all-to-all", jnp.sort, [floats(64, 64)], [P(*XY)])
+
     def test_sort_under_transforms(self):
         self.assertConforms(jnp.sort, [floats(4096)], [P(XY)], P(XY))
 

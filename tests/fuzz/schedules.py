@@ -54,6 +54,6 @@ def at_random(seed):
     with (
         mock.patch.multiple(sharing, LARGE=0, SMALLEST=1) if seed % 2 else contextlib.nullcontext(),
         mock.patch.object(search, "best", lambda *args: random_schedule(*args, seed)),
-        mock.patch("sharding_rules.pipeline._is_worth_solving", lambda *_: True),
+        mock.patch("sharding_rules.pipeline._is_single", lambda *_: False),
     ):
         yield
