@@ -30,6 +30,7 @@ class Why(enum.Enum):
     RULE = "The rule of a shardable function needs it."
     BROADCAST = "Arrays that are broadcast together share one sharding."
     CONSTRAINT = "with_sharding_constraint asks for it."
+    DERIVATIVE = "The derivative of a cumulative extreme needs its dim whole."
     SHARD_MAP = "A shard_map takes its argument as its in_specs say."
     REF = "A ref keeps its sharding."
     TRACED = "The op was traced with this sharding, before a loop's carry had settled."
@@ -47,7 +48,7 @@ class Why(enum.Enum):
 
 
 _UNREVIEWED = {
-    *(Why.COTANGENT, Why.TANGENT, Why.RESULT),
+    *(Why.COTANGENT, Why.TANGENT, Why.DERIVATIVE, Why.RESULT),
     *(Why.CONSTRAINT, Why.OPERAND, Why.RULE),
 }
 """Nobody could write these by hand, or the op that they serve has been reviewed already."""

@@ -85,6 +85,10 @@ class OrderTest(AcrossTest):
         with mode("resolve", machine="cpu"):
             self.assertRuns("all-to-all", jnp.sort, [floats(64, 64)], [P(*XY)])
 
+    def test_searchsorted_beside_an_axis_of_size_one(self):
+        args = np.sort(floats(64)), floats(2)
+        self.assertRuns(None, jnp.searchsorted, args, [P(("y", "x")), P()], make_mesh((1, 4)))
+
     def test_sort_under_transforms(self):
         self.assertConforms(jnp.sort, [floats(4096)], [P(XY)], P(XY))
 
@@ -247,11 +251,22 @@ class ScanTest(AcrossTest):
         fn = jax.grad(lambda x: lax.associative_scan(lambda a, b: jnp.exp(jnp.log(a * b)), x)[-1])
         self.assertRuns(None, fn, [x], [P(XY)])
 
+    @parameterized.parameters(lax.cummax, lax.cummin)
+    def test_ties_share_a_gradient_as_on_one_device(self, op):
+        self.assertConforms(op, [np.float32(ints(2, 24, 3))], [P("y")], transforms=("grad",))
+
+    def test_associative_scan_on_the_host(self):
+        def fn(x):
+            found = lax.associative_scan(lax.add, jax.device_put(x, jax.memory.Space.Host))
+            return jax.device_put(found, jax.memory.Space.Device)
+
+        self.assertRuns(None, fn, [floats(8, 8)], [P("x")])
+
     def test_another_interpreter_sees_only_jaxs_own_ops(self):
         fn = lambda x: jet.jet(partial(lax.associative_scan, lax.mul), (x,), ((x, x),))  # noqa: E731
         self.assertRuns(None, fn, [floats(32)], [P(XY)])
 
-    @parameterized.parameters(lax.cumprod, lax.cummax, lax.cumlogsumexp)
+    @parameterized.parameters(lax.cumprod, lax.cumlogsumexp)
     def test_the_derivative_of_a_cumulative_op_sends_only_totals(self, op):
         self.assertRuns(None, jax.grad(lambda x: op(x).sum()), [1 + floats(512) / 99], [P(XY)])
         self.assertLess(self.report.total_bytes, 256)

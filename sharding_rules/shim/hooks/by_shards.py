@@ -46,7 +46,9 @@ class ByShards(abc.ABC):
 
         def cut(x: Value) -> Value:
             x = _on(reshards.onto_mesh(jnp.asarray(x), aval.sharding.mesh), dim, axes)
-            return x.reshape(*x.shape[:dim], count, x.shape[dim] // count, *x.shape[dim + 1 :])
+            x = x.reshape(*x.shape[:dim], count, x.shape[dim] // count, *x.shape[dim + 1 :])
+            # An axis of size 1 may have gone to the rows.
+            return reshards.respec(x, lambda _, spec: with_dim(spec, dim + 1, ()), Why.RESULT)
 
         try:
             return self.run(stock, call, jax.tree.unflatten(tree, map(cut, leaves)), dim, axes)
@@ -75,6 +77,8 @@ def _sharded_along(leaves: Sequence[Value], dim: Param) -> core.ShapedArray | No
 
 
 def _is_odd(aval: core.ShapedArray) -> bool:
+    if aval.memory_space is not jax.memory.Space.Device:
+        return True
     return avals.is_tagged(aval.sharding) or not core.is_constant_shape(aval.shape) or not aval.size
 
 
