@@ -211,6 +211,13 @@ def _swapped(settings: Sequence[tuple[Any, Any]]) -> Iterator[None]:
             setting.set_local(value)
 
 
+def on_own_axes(mesh: jax.sharding.AbstractMesh) -> contextlib.AbstractContextManager[None]:
+    """Unsets devices whose mesh has other axes, since jax 0.10 lowers a `shard_map` on theirs."""
+    is_other = get_concrete_mesh().axis_names not in ((), mesh.axis_names)
+    devices = getattr(config, "device_context", None)
+    return _swapped([(devices, None)] if is_other and devices else [])
+
+
 def stock_modes_off() -> contextlib.AbstractContextManager[None]:
     """Turns off the layouts in types and the partitioner that newer JAXes have."""
     settings: list[tuple[Any, Any]] = []

@@ -79,6 +79,7 @@ def lower(
         stack.enter_context(jax.numpy_dtype_promotion("standard"))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         stack.enter_context(private.stock_modes_off())
+        stack.enter_context(private.on_own_axes(mesh))
         stack.enter_context(platform.lowering_for(private.platforms(ctx)))
         is_wide = executor.index_type(strategy) == jnp.int64
         if is_wide or any(x.dtype.name in _NEEDS_X64 for x in before + after):

@@ -396,7 +396,7 @@ def experts(x, up, down, choices):
 
 class ExpertTest(AcrossTest):
     @parameterized.parameters(
-        (P(XY), (32, 64, 256)), (P("y"), (32, 64, 256)), (P(XY), (16, 64, 96))
+        (P(XY), (32, 64, 256)), (P(("y", "x")), (32, 64, 256)), (P(XY), (16, 64, 96))
     )
     def test_no_token_is_dropped_under_any_routing(self, spec, shape):
         count, _, hidden = shape
