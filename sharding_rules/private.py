@@ -212,10 +212,10 @@ def _swapped(settings: Sequence[tuple[Any, Any]]) -> Iterator[None]:
 
 
 def on_own_axes(mesh: jax.sharding.AbstractMesh) -> contextlib.AbstractContextManager[None]:
-    """Unsets devices whose mesh has other axes, since jax 0.10 lowers a `shard_map` on theirs."""
+    """Unsets devices whose mesh has other axes, as before 0.12.2 a `shard_map` lowers on those."""
     is_other = get_concrete_mesh().axis_names not in ((), mesh.axis_names)
-    devices = getattr(config, "device_context", None)
-    return _swapped([(devices, None)] if is_other and devices else [])
+    devices = getattr(config, "device_context", None) or module("mesh").device_context
+    return _swapped([(devices, module("mesh").empty_concrete_mesh)] * is_other)
 
 
 def stock_modes_off() -> contextlib.AbstractContextManager[None]:
