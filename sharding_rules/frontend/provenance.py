@@ -9,11 +9,16 @@ from sharding_rules.private import core
 from sharding_rules.rules.decompositions import Ramps
 
 
-def _producer(builder: Builder, ref: Ref) -> tuple[core.JaxprEqn | None, list[Ref]]:
-    """The equation that made a value, beyond any region that only takes it in, and its operands."""
+def _outside(builder: Builder, ref: Ref) -> Ref:
+    """A value as it is outside the regions that only take it in."""
     while isinstance(ref, int) and ref in builder.passed:
         ref = builder.passed[ref]
-    if not isinstance(ref, int):
+    return ref
+
+
+def _producer(builder: Builder, ref: Ref) -> tuple[core.JaxprEqn | None, list[Ref]]:
+    """The equation that made a value, beyond any region that only takes it in, and its operands."""
+    if not isinstance(ref := _outside(builder, ref), int):
         return None, []
     number = builder.graph.values[ref].producer
     origin, uses = builder.out.origins[number], enumerate(builder.graph.ops[number].operands)
@@ -36,11 +41,11 @@ def ramps(builder: Builder, indices: Ref) -> Ramps:
 
 def _ramp(builder: Builder, ref: Ref) -> int | None:
     """The dim along which each element of a value is its own index, if there is one."""
-    while isinstance(ref, int) and ref in builder.passed:
-        ref = builder.passed[ref]
     eqn, operands = _producer(builder, ref)
     if eqn is None:
-        return 0 if isinstance(ref, int) and ref in builder.aranges else None
+        return (
+            0 if isinstance(ref := _outside(builder, ref), int) and ref in builder.aranges else None
+        )
     (types, (result, *_)), params = avals.of_equation(eqn), eqn.params
     if result.dtype not in (np.int32, np.int64, np.uint32) or max(result.shape, default=0) >= 2**31:
         return None

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sharding_rules.ir.rule import Factor
-from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Tree
 
@@ -121,7 +120,7 @@ class _Ring:
         bounds: Array,
     ) -> None:  # fmt: skip
         self._add, self._places, self._shards = add, places, shards
-        self._lhs, self._rhs, self._axes = lhs, rhs, shards.axes(factor)
+        self._lhs, self._rhs, self._rotate = lhs, rhs, partial(shards.rotate, factor)
         self.count, self.index = shards.count(factor), shards.index(factor)
         self.length, self.groups = lhs.shape[places[0] or 0], (len(bounds) - 1) // self.count
         self.tile = tile_of(self.length, self.count)
@@ -132,16 +131,12 @@ class _Ring:
         own = lax.dynamic_slice_in_dim(self.bounds, self.index * self.groups, self.groups + 1)
         return jnp.clip(own - first, 0, length)
 
-    def _passed(self, way: int, x: Array) -> Array:
-        pairs = [(shard, (shard + way) % self.count) for shard in range(self.count)]
-        return collectives.permute(x, self._axes, pairs)
-
     def _added(self, lhs: Array, rhs: Array, bounds: Array, result: Array) -> Array:
         shards = dataclasses.replace(self._shards, shapes=[result.shape])
         return self._add(shards, lhs, rhs, bounds, result)
 
     def tile_visits(self, way: int, hops: Array, number: Array, result: Array) -> Array:
-        out, tile, onward = self._places[2], self.tile, partial(self._passed, way)
+        out, tile, onward = self._places[2], self.tile, partial(self._rotate, by=way)
         start = self.length - (number + 1) * tile if way > 0 else number * tile
 
         def hop(done: Array, carry: Tree) -> Tree:
@@ -159,7 +154,7 @@ class _Ring:
             return _repeat(hops[number], hop, (tiles, result))[1]
         old = lax.dynamic_slice_in_dim(result, start, tile, out)
         total = _repeat(hops[number], hop, (tiles, jnp.zeros_like(old)))[1]
-        total = _repeat(hops[number], lambda _, x: self._passed(-way, x), total)
+        total = _repeat(hops[number], lambda _, x: self._rotate(x, -way), total)
         return lax.dynamic_update_slice_in_dim(result, old + total, start, out)
 
     def group_visits(self, way: int, hops: Array, number: Array, result: Array) -> Array:
@@ -172,13 +167,13 @@ class _Ring:
             return jnp.clip(ends - self.index * self.length, 0, self.length) * is_real
 
         def fetch(done: Array, carry: Tree) -> Tree:
-            group = self._passed(-way, carry[0])
+            group = self._rotate(carry[0], -way)
             return group, self._added(self._lhs, group, bounds(done + 1), carry[1])
 
         def deliver(done: Array, total: Array) -> Array:
             """A group's sum starts from the farthest shard, and grows on its way home."""
             total = self._added(self._lhs, self._rhs, bounds(hops[number] - done), total)
-            return self._passed(way, total)
+            return self._rotate(total, way)
 
         if self._places[2] is None:
             old = lax.dynamic_slice_in_dim(result, slot, 1)

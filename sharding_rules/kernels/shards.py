@@ -86,11 +86,11 @@ class Shards:
         fill = jnp.asarray(fill, block.dtype)
         return exchanges.fetch(self.axes(factor), block, dim % block.ndim, span, fill)
 
-    def rotate(self, factor: Factor, block: Array) -> Array:
-        """The `block` of the shard before this one along `factor`. The first gets the last's."""
+    def rotate(self, factor: Factor, block: Array, by: int = 1) -> Array:
+        """The `block` of the shard that is `by` before this one along `factor`, round a ring."""
         if (count := self.count(factor)) == 1:
             return block
-        pairs = [(shard, (shard + 1) % count) for shard in range(count)]
+        pairs = [(shard, (shard + by) % count) for shard in range(count)]
         return collectives.permute(block, self.axes(factor), pairs)
 
     def tiling(self, factor: Factor) -> Tiling | None:

@@ -87,9 +87,9 @@ def scaled_dot(*operands: ShapedArray, dimension_numbers: Numbers = _MATMUL, **_
         sizes = [x.shape[dim] for x, dim in zip(operands, pair * 2, strict=True)]
         # One scale may serve the whole dim. JAX wants at least two elements for each.
         count = math.gcd(sizes[0], sizes[0] // 2, *(size for size in sizes if size > 1)) or 1
-        blocks = Factor(Kind.REDUCTION, count)
+        scaled = Factor(Kind.REDUCTION, count)
         for own, dim, size in zip(dims, pair * 2, sizes, strict=True):
-            own[dim] = (blocks, whole(size // count)) if size > 1 else whole()
+            own[dim] = (scaled, whole(size // count)) if size > 1 else whole()
     return Rule(dims, [result], leader=0, native=True)
 
 
