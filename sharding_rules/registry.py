@@ -53,6 +53,7 @@ class Facts(NamedTuple):
         contracts: It is a dot or a conv, whose data leads while its weight travels.
         sums_in_f32: It adds up in f32 on one device, so its partial sums must not overflow.
         adds: It adds the operands in which it is linear, and does not scale them.
+        shares_ties: Its derivative treats operands that are tied otherwise than either of them.
         divides: It scales the operand in which it is linear by the inverse of the other.
         reshapes: It gives its operand's elements another shape.
         on_all_dims: For an op that can reduce vectors to a scalar: from all the dims of arrays of
@@ -82,6 +83,7 @@ class Facts(NamedTuple):
     contracts: bool = False
     sums_in_f32: bool = False
     adds: bool = False
+    shares_ties: bool = False
     divides: bool = False
     reshapes: bool = False
     on_all_dims: Callable[[tuple[int, ...]], dict[str, Param]] | None = None

@@ -13,9 +13,9 @@ from sharding_rules.registry import Results, built_in, register
 
 _POINTWISE = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
+    bessel_i1e cbrt ceil clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
     expm1 floor fma fmuladd ge gt integer_pow is_finite le le_to lgamma log log1p log2 log2p1
-    logistic lt lt_to max min mulhi ne nextafter not one_minus_square or polygamma polynomial
+    logistic lt lt_to mulhi ne nextafter not one_minus_square or polygamma polynomial
     population_count pow reduce_precision rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor zeta
     philox2x32 philox4x32 random_clone random_fold_in random_seed threefry2x32 threefry4x32
@@ -26,6 +26,9 @@ _POINTWISE = """
 def pointwise(*operands: ShapedArray, results: Results, **_: object) -> Rule:
     """Every dim is parallel. Scalars and dims of size 1 are broadcast."""
     return _pointwise(operands, results)
+
+
+register(built_in("clamp max min", shares_ties=True), pointwise.rule)
 
 
 def _pointwise(operands: Sequence[ShapedArray], results: Results) -> Rule:

@@ -28,8 +28,9 @@ def _reducing(dims: tuple[int, ...]) -> dict[str, Param]:
 
 
 register(built_in("reduce_sum", sums_in_f32=True, on_all_dims=_reducing), partial(reduce, "sum"))
-register(built_in("reduce_max", on_all_dims=_reducing), partial(reduce, "max"))
-register(built_in("reduce_min", on_all_dims=_reducing), partial(reduce, "min"))
+for _kind in ("max", "min"):
+    _extreme = built_in(f"reduce_{_kind}", shares_ties=True, on_all_dims=_reducing)
+    register(_extreme, partial(reduce, _kind))
 
 
 @register(built_in("reduce_prod reduce_xor"))

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax import lax
-
 from sharding_rules.private import Fn
 from sharding_rules.shim import patching
 from sharding_rules.shim.hooks import (
@@ -23,7 +21,7 @@ from sharding_rules.shim.hooks import (
     shard_map,
     structs,
 )
-from sharding_rules.shim.hooks.rows import Call, Matching, Whole, Within
+from sharding_rules.shim.hooks.rows import Matching, Whole, Within
 from sharding_rules.tracing.reshards import Why
 
 Version = tuple[int, ...]
@@ -61,11 +59,6 @@ class Hook(NamedTuple):
         if expected[-1] != "...":
             return parameters == expected
         return parameters[: len(expected) - 1] == expected[:-1]
-
-
-def _with_ties(call: Call) -> list[int]:
-    """The dim of a cummax or cummin. How a tie shares its tangent depends on the scan's tree."""
-    return [call["axis"]] * (call["combine_fn"] in (lax.max, lax.min))
 
 
 _CONV = "window_strides padding lhs_dilation rhs_dilation dimension_numbers feature_group_count"
@@ -111,8 +104,6 @@ HOOKS = (
          f"f store {_FORWARD}",
          autodiff.custom_vjp_forward, since=(0, 12)),
     Hook("custom_derivatives:_flatten_bwd", "f in_tree in_avals ...", autodiff.custom_vjp_backward),
-    Hook("lax.control_flow.loops:_cumulative_jvp_rule", "primals tangents * axis ...",
-         Whole(primals=_with_ties, tangents=_with_ties, always=True, why=Why.DERIVATIVE)),
     Hook("lax.convolution:_conv_general_dilated_transpose_lhs",
          f"g lhs rhs * {_CONV} batch_group_count ...", autodiff.transpose_conv),
     Hook("lax.windowed_reductions:_reduce_window_sum_transpose_rule",

@@ -30,7 +30,7 @@ class Why(enum.Enum):
     RULE = "The rule of a shardable function needs it."
     BROADCAST = "Arrays that are broadcast together share one sharding."
     CONSTRAINT = "with_sharding_constraint asks for it."
-    DERIVATIVE = "The derivative of a cumulative extreme needs its dim whole."
+    DERIVATIVE = "A scan of maxima in shards of odd length needs its dim whole, in case of ties."
     SHARD_MAP = "A shard_map takes its argument as its in_specs say."
     REF = "A ref keeps its sharding."
     TRACED = "The op was traced with this sharding, before a loop's carry had settled."

@@ -251,9 +251,20 @@ class ScanTest(AcrossTest):
         fn = jax.grad(lambda x: lax.associative_scan(lambda a, b: jnp.exp(jnp.log(a * b)), x)[-1])
         self.assertRuns(None, fn, [x], [P(XY)])
 
-    @parameterized.parameters(lax.cummax, lax.cummin)
-    def test_ties_share_a_gradient_as_on_one_device(self, op):
-        self.assertConforms(op, [np.float32(ints(2, 24, 3))], [P("y")], transforms=("grad",))
+    @parameterized.named_parameters(
+        ("cummax", lax.cummax, 32),
+        ("cummin_in_reverse", partial(lax.cummin, reverse=True), 24),
+        ("maximum", partial(lax.associative_scan, jnp.maximum), 48),
+        ("minimum_in_odd_shards", partial(lax.associative_scan, jnp.minimum, reverse=True), 20),
+        ("reduced", partial(lax.associative_scan, lambda *xs: jnp.stack(xs).max(0)), 24),
+    )
+    def test_ties_share_a_gradient_as_on_one_device(self, op, length):
+        self.assertConforms(op, [np.float32(ints(2, length, 3))], [P("y")], transforms=("grad",))
+
+    @parameterized.parameters(False, True)
+    def test_shards_of_a_power_of_two_combine_in_one_devices_order(self, reverse):
+        fn = partial(lax.associative_scan, lambda a, b: 3 * a - b, reverse=reverse)
+        self.assertRuns(None, fn, [ints(9, 64)], [P(XY)])
 
     def test_associative_scan_on_the_host(self):
         def fn(x):
@@ -266,7 +277,7 @@ class ScanTest(AcrossTest):
         fn = lambda x: jet.jet(partial(lax.associative_scan, lax.mul), (x,), ((x, x),))  # noqa: E731
         self.assertRuns(None, fn, [floats(32)], [P(XY)])
 
-    @parameterized.parameters(lax.cumprod, lax.cumlogsumexp)
+    @parameterized.parameters(lax.cumprod, lax.cumlogsumexp, lax.cummax)
     def test_the_derivative_of_a_cumulative_op_sends_only_totals(self, op):
         self.assertRuns(None, jax.grad(lambda x: op(x).sum()), [1 + floats(512) / 99], [P(XY)])
         self.assertLess(self.report.total_bytes, 256)

@@ -5,16 +5,18 @@ joins the shards' results. That takes only JAX's own ops, so every transform and
 """
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree import map as each
 
-from sharding_rules import avals
+from sharding_rules import avals, private, registry
 from sharding_rules.ir.mesh import Axes, with_dim, without
-from sharding_rules.private import Fn, Param, Params, Tree, Value, core
+from sharding_rules.private import ClosedJaxpr, Fn, Param, Params, Tree, Value, core
 from sharding_rules.shim.hooks import rows
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
@@ -87,45 +89,120 @@ def _on(x: Value, dim: int, axes: Axes) -> Value:
 
 
 class AssociativeScan(ByShards):
-    """Scans each shard and then the shards' totals, which it folds into the shards after them."""
+    """Combines pairs within each shard, level by level, and then scans what is left across them."""
 
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
         return callable(call["fn"])
 
     def run(self, stock: Fn, call: Params, arrays: Tree, dim: int, axes: Axes) -> Tree:
-        fn, reverse, each = call["fn"], call["reverse"], jax.tree.map
-        count, length = jax.tree.leaves(arrays)[0].shape[dim : dim + 2]
-        scan = functools.partial(stock, fn, reverse=reverse, axis=dim)
-
-        def row(tree: Tree, index: int, keeps: bool = True) -> Tree:
-            index = length - 1 - index if reverse else index
-            return each(lambda x: lax.index_in_dim(x, index, dim + 1, keeps), tree)
-
-        def shifted(x: Value) -> Value:
-            return lax.expand_dims(
-                _on(jnp.roll(x, -1 if reverse else 1, dim), dim, axes), [dim + 1]
-            )
-
-        def first(chosen: Value, other: Value) -> Value:
-            shape = [count if d == dim else 1 for d in range(other.ndim)]
-            is_first = lax.broadcasted_iota(int, shape, dim) == (count - 1) * reverse
-            return jnp.where(is_first, chosen, other)
-
-        scanned = jax.vmap(scan, dim, dim)(arrays)
-        totals = each(
-            lambda x: reshards.drop_axes(x, axes, Why.RESULT), row(scanned, length - 1, False)
+        scanned, _ = _Scan(stock, call["fn"], call["reverse"], dim, axes).scanned(arrays)
+        return each(
+            lambda x, given: _like(lax.collapse(x, dim, dim + 2), given, dim),
+            scanned,
+            call["elems"],
         )
-        if length == 1:
-            results = scan(totals)
-        else:
-            # Nothing precedes the first shard. It repeats a step of its own, lest an overflow in
-            # what is dropped should reach a gradient.
-            before = each(first, row(arrays, 0), each(shifted, scan(totals)))
-            before = each(lambda x, y: jnp.broadcast_to(x, y.shape), before, scanned)
-            folded = jax.vmap(fn, dim, dim)(before, each(first, row(arrays, 1), scanned))
-            folded = jax.tree.unflatten(jax.tree.structure(scanned), jax.tree.leaves(folded))
-            results = each(lambda *xs: lax.collapse(first(*xs), dim, dim + 2), scanned, folded)
-        return each(lambda x, given: _like(x, given, dim), results, call["elems"])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scan:
+    """One `associative_scan`, of arrays whose dim `dim` is the shards and whose next is the rows.
+
+    It combines elements in stock JAX's order, since that decides how tied maxima share a gradient.
+    """
+
+    stock: Fn
+    fn: Fn
+    reverse: bool
+    dim: int
+    axes: Axes
+
+    def scanned(self, arrays: Tree) -> tuple[Tree, Tree]:
+        """Returns the scan, and for each shard the one row that it has at the end of the last."""
+        dim, length = self.dim + 1, jax.tree.leaves(arrays)[0].shape[self.dim + 1]
+        if length % 2:
+            return self._across(arrays, length)
+        early, late = (
+            each(functools.partial(_alternate, dim, start), arrays) for start in self._ordered(0, 1)
+        )
+        odd, before = self.scanned(self._combined(early, late))
+        # Nothing precedes the first element. It repeats a step of the scan, lest an overflow in
+        # what is dropped should reach a gradient.
+        previous = each(
+            lambda *xs: lax.concatenate(self._ordered(*xs), dim),
+            self._at_first(self._rows(early, 0, 1), before, 1),
+            self._rows(odd, 0, length // 2 - 1),
+        )
+        even = self._at_first(early, self._combined(previous, self._at_first(late, early, 1)), 1)
+        pairs = each(lambda *xs: jnp.stack(self._ordered(*xs), dim + 1), even, odd)
+        return each(lambda x: lax.collapse(x, dim, dim + 2), pairs), before
+
+    def _across(self, arrays: Tree, length: int) -> tuple[Tree, Tree]:
+        """As `scanned`, for shards of an odd length, where a pair would lie across two."""
+        scan = functools.partial(self.stock, self.fn, reverse=self.reverse, axis=self.dim)
+
+        def whole(tree: Tree, freed: Fn) -> Tree:
+            found = scan(each(lambda x: freed(lax.collapse(x, self.dim, self.dim + 2)), tree))
+            return each(lambda x, y: _on(x, self.dim, self.axes).reshape(y.shape), found, tree)
+
+        def preceding(tree: Tree) -> Tree:
+            rolled = each(lambda x: jnp.roll(x, -1 if self.reverse else 1, self.dim), tree)
+            return each(lambda x: _on(x, self.dim, self.axes), rolled)
+
+        gathered = functools.partial(reshards.drop_axes, axes=self.axes, why=Why.RESULT)
+        moved = functools.partial(reshards.clear_dims, dims=[self.dim], why=Why.DERIVATIVE)
+        if length == 1 or _shares_ties(jax.make_jaxpr(self._combined)(arrays, arrays)):
+            scanned = whole(arrays, gathered if length == 1 else moved)
+            return scanned, preceding(self._rows(scanned, length - 1, length))
+        # In any other order the values and gradients are the same, so only totals need to move.
+        scanned = jax.vmap(scan, self.dim, self.dim)(arrays)
+        before = preceding(whole(self._rows(scanned, length - 1, length), gathered))
+        first = self._at_first(self._rows(arrays, 0, 1), before)
+        folded = self._combined(
+            each(lambda x, y: jnp.broadcast_to(x, y.shape), first, scanned),
+            self._at_first(self._rows(arrays, 1, 2), scanned),
+        )
+        return self._at_first(scanned, folded), before
+
+    def _combined(self, first: Tree, second: Tree) -> Tree:
+        found = jax.vmap(self.fn, self.dim, self.dim)(first, second)
+        return jax.tree.unflatten(jax.tree.structure(first), jax.tree.leaves(found))
+
+    def _ordered(self, first: Tree, second: Tree) -> list[Tree]:
+        return [second, first] if self.reverse else [first, second]
+
+    def _rows(self, tree: Tree, start: int, end: int) -> Tree:
+        """Some rows of each shard, counted in the direction of the scan."""
+        length = jax.tree.leaves(tree)[0].shape[self.dim + 1]
+        start, end = (length - end, length - start) if self.reverse else (start, end)
+        return each(lambda x: lax.slice_in_dim(x, start, end, axis=self.dim + 1), tree)
+
+    def _at_first(self, chosen: Tree, other: Tree, depth: int = 0) -> Tree:
+        """`chosen` in the first shard, or at a `depth` of 1 in its first row; else `other`."""
+
+        def select(x: Value, y: Value) -> Value:
+            is_first = True
+            for dim in range(self.dim, self.dim + depth + 1):
+                shape = [size if d == dim else 1 for d, size in enumerate(y.shape)]
+                is_first &= lax.broadcasted_iota(int, shape, dim) == (shape[dim] - 1) * self.reverse
+            return jnp.where(is_first, x, y)
+
+        return each(select, chosen, other)
+
+
+def _alternate(dim: int, start: int, x: Value) -> Value:
+    return lax.slice_in_dim(x, start, None, 2, dim)
+
+
+def _shares_ties(jaxpr: ClosedJaxpr) -> bool:
+    """Whether the derivative of a function shares a tangent among floats that are tied."""
+    for eqn in private.opened(jaxpr).eqns:
+        if registry.facts_of(eqn.primitive).shares_ties:
+            if jnp.issubdtype(avals.of_equation(eqn)[1][0].dtype, jnp.inexact):
+                return True
+        # A custom derivative, such as that of `logaddexp`, is not that of its body.
+        elif "jvp_jaxpr_fun" not in eqn.params and any(map(_shares_ties, private.bodies(eqn))):
+            return True
+    return False
 
 
 def _like(x: Value, given: Value, dim: int) -> Value:

@@ -34,7 +34,6 @@ class Whole:
         then: What becomes of the first argument's axes in the result, unless the caller gave an
             `out_sharding`: "restore" gives the result that argument's sharding, and "drop" takes
             the moved axes off it, for a function that reduces their dims away.
-        why: The reason that reports give.
         **dims: For each argument, by name, a function from the call to its dims.
     """
 
@@ -43,10 +42,9 @@ class Whole:
         *,
         always: bool = False,
         then: Literal["restore", "drop"] | None = None,
-        why: Why = Why.WHOLE,
         **dims: Callable[[Call], Iterable[int]],
     ) -> None:
-        self._always, self._then, self._why, self._dims = always, then, why, dims
+        self._always, self._then, self._dims = always, then, dims
 
     def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         if not any(map(avals.type_of, jax.tree.leaves((args, kwargs)))):
@@ -60,7 +58,7 @@ class Whole:
         given = dict(call.arguments)
         for name, dims in self._dims.items():
             if any(map(avals.type_of, jax.tree.leaves(given[name]))):
-                clear = functools.partial(reshards.clear_dims, dims=dims(given), why=self._why)
+                clear = functools.partial(reshards.clear_dims, dims=dims(given))
                 call.arguments[name] = jax.tree.map(clear, given[name])
         return self._finished(stock(*call.args, **call.kwargs), given)
 
@@ -69,7 +67,7 @@ class Whole:
         if not self._then or given.get("out_sharding") or not (aval := avals.type_of(given[name])):
             return result
         if self._then == "restore":
-            return reshards.match(result, aval, self._why)
+            return reshards.match(result, aval, Why.WHOLE)
         axes = [axis for dim in dims(given) for axis in avals.spec_of(aval)[dim]]
         return reshards.drop_axes(result, axes, Why.RESULT)
 
