@@ -20,7 +20,6 @@ from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend import op_options, reader
 from sharding_rules.frontend.structure import Reading
 from sharding_rules.inference import libraries
-from sharding_rules.ir.options import Options
 from sharding_rules.private import Aval, ClosedJaxpr, core
 from sharding_rules.solve import search
 
@@ -204,30 +203,17 @@ def _own_schedule(
     reading = read() if finer.is_decomposed else finer
     typed = search.typed(reading.graph, model)
     best = typed
-    if is_free and _is_worth_solving(reading, typed):
+    free = [each for n, _ in reading.equations() if (each := reading.graph.ops[n].options).is_free]
+    # One op with no reshard round it runs as it does eagerly, unless another variant is better.
+    is_single = len(free) == 1 and not typed.reshards
+    if is_free and free and (not is_single or (free[0].variants[1:] and free[0].typed.transfers)):
         solved = _solved(lambda: finer, best, frugal)
-        if solved and not (_is_single(reading, typed) and _has_first_variants(solved[1])):
+        if solved and not (is_single and _has_first_variants(solved[1])):
             reading, best = solved
     if finer.may_spread:
         spread = functools.partial(read, decompose=True, spread=True)
         reading, best = _solved(spread, best, frugal) or (reading, best)
     return reading, best, may_move
-
-
-def _free(reading: Reading) -> list[Options]:
-    options = (reading.graph.ops[number].options for number, _ in reading.equations())
-    return [each for each in options if each.is_free]
-
-
-def _is_single(reading: Reading, typed: Schedule) -> bool:
-    """Whether it is one op with no reshard round it. Only another variant can then improve it."""
-    return not typed.reshards and len(_free(reading)) == 1
-
-
-def _is_worth_solving(reading: Reading, typed: Schedule) -> bool:
-    if not (free := _free(reading)) or not _is_single(reading, typed):
-        return bool(free)
-    return bool(len(free[0].variants) > 1 and free[0].typed.transfers)
 
 
 def _has_first_variants(schedule: Schedule) -> bool:

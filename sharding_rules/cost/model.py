@@ -11,7 +11,6 @@ from sharding_rules.ir import resharding
 from sharding_rules.ir.mesh import Grid, Shape
 from sharding_rules.ir.options import Options, Role
 from sharding_rules.ir.resharding import Steps
-from sharding_rules.ir.rule import Kind
 from sharding_rules.ir.sharding import Sharding, steps_between
 from sharding_rules.ir.strategy import Strategy, Transfer, transfers
 
@@ -85,6 +84,7 @@ class CostModel:
     def __init__(self, machine: Machine, network: Network) -> None:
         self.machine, self._collective = machine, functools.cache(network.seconds)
         self._bandwidth = machine.memory_bandwidth * machine.memory_efficiency
+        self._rate = functools.cache(machine.rate)
         self._ops: dict[Strategy, OpCost] = {}
         self._reshards: dict[tuple[Grid, Shape, float, Sharding, Sharding], ReshardCost] = {}
 
@@ -102,7 +102,7 @@ class CostModel:
             share = KERNEL_SHARE if work.is_product and not work.is_contraction else 1
             known = self._ops[strategy] = OpCost(
                 flops,
-                flops / (share * machine.rate(work.rate)),
+                flops / (share * self._rate(work.rate)),
                 touched / self._bandwidth,
                 self.communication(strategy.transfers),
                 work.offloaded and host.latency + work.offloaded / host.bandwidth,
@@ -124,10 +124,7 @@ class CostModel:
             is_halo = all(step.rows and step.rows[1].is_aligned for step in steps)
             is_slice = all(step.kind == resharding.SLICE for step in steps)
             written = 0 if is_slice else FUSED_SHARE if is_halo else 1
-            busy = (
-                passes * count / self.machine.rate(None)
-                + (passes + written) * held / self._bandwidth
-            )
+            busy = passes * count / self._rate(None) + (passes + written) * held / self._bandwidth
             time = Time(busy, self.communication(found))
             # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
             # But a block with a halo stands in for the block, as where a kernel fetches the halo.
@@ -158,9 +155,7 @@ def _work(options: Options, strategy: Strategy) -> tuple[float, float]:
     inner = zip(variant.tensors, (*strategy.inner_operands, *strategy.inner_results), strict=True)
     counts = [math.prod(sharding.block(grid, tensor.shape)) for tensor, sharding in inner]
     for index, (tensor, count) in enumerate(zip(variant.tensors, counts, strict=True)):
-        sparse = [f for dim in tensor.dims for f in dim if f.kernel and f.kernel.is_sparse]
-        is_read = index >= len(variant.operands) and all(f.kind is Kind.REDUCTION for f in sparse)
-        if is_read or not sparse:
+        if index not in variant.sparse:
             flops, touched = max(flops, count), touched + count * tensor.itemsize
     for factor, axes in strategy.assignment.items():
         if factor.kernel and grid.count(axes) > 1:

@@ -1,5 +1,6 @@
 """A strategy for every op, and what follows from that: the reshards, the time and the memory."""
 
+import collections
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -81,7 +82,8 @@ class Schedule:
         """Each op's collectives, less what an earlier op has fetched: XLA does that only once."""
         found, fetched = [], set()
         for op, strategy in zip(self.graph.ops, self.chosen, strict=True):
-            found.append(own := list[Transfer]())
+            own: list[Transfer] = []
+            found.append(own)
             for transfer in strategy.transfers:
                 use = None if transfer.operand is None else op.operands[transfer.operand]
                 key = use and (use.value, transfer._replace(operand=0))
@@ -111,16 +113,22 @@ class Schedule:
     def _by_region(self) -> dict[Region, list[float]]:
         """For one run of each region: seconds of arithmetic, of communication, and bytes."""
         graph, found = self.graph, dict[Region, list[float]]()
-        ops = ((op.region, self.time(n), self.own_transfers[n]) for n, op in enumerate(graph.ops))
-        edges = (
-            (graph.values[r.value].region, r.cost.time, r.cost.transfers) for r in self.reshards
+        alike = collections.defaultdict[Hashable, list[int]](list)  # layers repeat their ops
+        each = zip(graph.ops, self.chosen, self.lifetimes.shares, self.own_transfers, strict=True)
+        for number, (op, strategy, shares, own) in enumerate(each):
+            alike[op.region, strategy, shares, *own].append(number)
+        ops = (
+            (graph.ops[n[0]].region, len(n), self.time(n[0]), self.own_transfers[n[0]])
+            for n in alike.values()
         )
-        for region, time, transfers in (*ops, *edges):
+        edges = (
+            (graph.values[r.value].region, 1, r.cost.time, r.cost.transfers) for r in self.reshards
+        )
+        for region, count, time, transfers in (*ops, *edges):
             sums = found.setdefault(region, [0, 0, 0])
-            sums[0] += time.arithmetic
-            sums[1] += time.communication
-            if transfers:
-                sums[2] += sum(transfer.bytes for transfer in transfers)
+            sums[0] += count * time.arithmetic
+            sums[1] += count * time.communication
+            sums[2] += count * sum(transfer.bytes for transfer in transfers)
         return found
 
     @functools.cached_property

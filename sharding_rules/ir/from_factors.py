@@ -40,7 +40,7 @@ def strategy(
     summed = sum((assignment[factor] for factor in reduced), ())
     # Partial sums that are wider than the results are added up before they leave the op. So are
     # those that an array joins, which must keep the bits of what nothing is added to.
-    joined = [variant.lacking(index, assignment) for index in range(count)]
+    joined = [variant.lacking(index, assignment) if reduced else () for index in range(count)]
     is_inside = variant.work.widening > 1 or (any(joined) and not starts_at_zero)
     inside = tuple(axis for axis in summed if is_inside and axis not in passing)
     found = []
@@ -94,10 +94,12 @@ def _sharding(
     combine: Combine,
 ) -> Sharding | None:
     """The sharding of an operand, or else of a result; None if a tiling cannot hold there."""
-    spec, found = tensor.spec_under(assignment), list[Tiling | None]()
+    spec = tensor.spec_under(assignment)
+    ordered = tuple([axis for axis in grid.sizes if axis in partial]) if partial else ()
+    if not tilings:
+        return Sharding(spec, ordered, combine)
+    found: list[Tiling | None] = []
     for (major, *minors), size, axes in zip(tensor.dims, tensor.shape, spec, strict=True):
-        if not tilings:
-            break
         if any(factor in tilings and factor in assignment for factor in minors):
             return None
         if major not in tilings or major not in assignment:
@@ -109,7 +111,6 @@ def _sharding(
         tiling = Tiling(*(rows * math.prod(factor.size or 1 for factor in minors) for rows in own))
         is_even = tiling == Tiling.compact(size, count) and size % count == 0
         found.append(None if is_even else tiling)
-    ordered = tuple(axis for axis in grid.sizes if axis in partial) if partial else ()
     return Sharding(spec, ordered, combine, tuple(found) if any(found) else ())
 
 

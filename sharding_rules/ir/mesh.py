@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping
 
 Axes = tuple[str, ...]
@@ -85,6 +86,7 @@ class Grid:
         self.sizes = {part: known[part] for axis in sizes for part in parts.get(axis, (axis,))}
         self.devices = math.prod(sizes.values())
         self._key = tuple(self.sizes.items())
+        self._hash = hash(self._key)
         # A strategy asks these hundreds of times, and a hit in such a cache runs no Python.
         self.count = count = functools.cache(lambda axes: math.prod(known[a] for a in axes))
         self.splitting = functools.cache(
@@ -96,14 +98,14 @@ class Grid:
         return Grid, self._given
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self._key == other._key
 
     def block(self, shape: Shape, spec: Spec) -> Shape:
         """The shape that one device holds."""
-        return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
+        return tuple(map(operator.floordiv, shape, map(self.count, spec)))
 
 
 def placed(spec: Spec) -> list[tuple[str, int]]:

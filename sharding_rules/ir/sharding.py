@@ -38,9 +38,11 @@ class Sharding(NamedTuple):
 
     def with_dim(self, dim: int, axes: Axes, tiling: Tiling | None = None) -> "Sharding":
         """Returns this sharding with other axes on one dim, evenly unless `tiling` is given."""
+        spec = with_dim(self.spec, dim, axes)
+        if not (tiling or self.tilings):
+            return Sharding(spec, self.partial, self.combine)
         tilings = self.tilings or (None,) * len(self.spec)
         tilings = (*tilings[:dim], tiling, *tilings[dim + 1 :])
-        spec = with_dim(self.spec, dim, axes)
         return Sharding(spec, self.partial, self.combine, tilings if any(tilings) else ())
 
     def tiling(self, grid: Grid, shape: Shape, dim: int) -> Tiling:
@@ -86,7 +88,9 @@ def steps_between(grid: Grid, shape: Shape, source: Sharding, target: Sharding) 
     ends = source.spec, target.spec, source.partial, target.partial
     is_sum = source.combine in ("sum", "owner")
     if not (source.tilings or target.tilings):
-        return resharding.with_reduction(grid, shape, *ends, is_sum)
+        # Only what divides a size matters to the steps, so most arrays of one rank share them.
+        like = tuple([math.gcd(size, grid.devices) for size in shape])
+        return resharding.with_reduction(grid, like, *ends, is_sum)
     dims = range(len(shape))
     first, last = ([end.tiling(grid, shape, d) for d in dims] for end in (source, target))
     counts = [(grid.count(source.spec[d]), grid.count(target.spec[d])) for d in dims]

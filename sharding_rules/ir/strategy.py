@@ -90,7 +90,7 @@ class Strategy:
     @functools.cached_property
     def transfers(self) -> list[Transfer]:
         """Its collectives, in the order in which they run."""
-        if not self.variant:
+        if not self.variant or not any((*self.operand_steps, *self.result_steps, *self.kernels)):
             return []
         before, after = self.variant.operands, self.variant.results
         found = [

@@ -139,6 +139,7 @@ class Variant:
         holders: For each factor, the operands that hold it, as bits.
         constraints: The assignments that the op can be computed under.
         linear: The operands through which partial sums pass.
+        sparse: The indices of the tensors of which a kernel reads or writes only a small part.
     """
 
     def __init__(
@@ -158,6 +159,13 @@ class Variant:
         self.operands = _with_dims(operands, rule.operands)
         self.results = _with_dims(results, rule.results)
         self.tensors = self.operands + self.results
+        self.sparse = {
+            index
+            for index, tensor in enumerate(self.tensors)
+            for factor in sum(tensor.dims, ())
+            if factor.kernel and factor.kernel.is_sparse
+            if index < len(operands) or factor.kind is not Kind.REDUCTION
+        }
         known = self.tensors if fixed else self.operands
         carried = {axis for tensor in known for axis, _ in placed(tensor.sharding.spec)} - hidden
         self.axes = tuple(axis for axis in grid.sizes if axis in carried)

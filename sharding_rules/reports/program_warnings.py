@@ -19,7 +19,8 @@ LEAST_SHARE = 0.05
 def program(scheduled: Program) -> None:
     """Warns of traffic that nobody asked for, and of a peak that the machine cannot hold."""
     schedule, limit = scheduled.schedule, settings.current().warn_bytes
-    if limit < math.inf and (schedule.totals.bytes > limit or scheduled.inner):
+    waits = schedule.totals.time.communication > LEAST_SHARE * schedule.seconds
+    if limit < math.inf and ((waits and schedule.totals.bytes > limit) or scheduled.inner):
         moving = [site for site in sites.of(scheduled) if site.transfers]
         if not _warn_of_gathers(scheduled, moving, limit):
             _warn_of_traffic(scheduled, moving, limit)

@@ -107,6 +107,8 @@ class Changes:
         # Under a kernel, an operand may not divide though the result does.
         if (size > 1 and size % count and not filling) or options.factors[index].kernel:
             choices.append(base.with_dim(index, axes, Tiling.compact(size, count)))
+        if len(choices) == 1:
+            return self._best(choices[0])
         possible: Iterable[Strategy] = filter(None, map(self._best, choices))
         return min(possible, key=lambda s: self._model.op(options, s).touching, default=None)
 
@@ -114,7 +116,7 @@ class Changes:
         """The choice without `axes`, nor any on a factor whose major one they have left."""
         options, choice = self._options, self._choice
         for index, (held, tiling) in enumerate(choice.dims()):
-            if not set(held).isdisjoint(axes):
+            if held and not set(held).isdisjoint(axes):
                 rest = tuple(axis for axis in choice.spec[index] if axis not in axes)
                 if tiling and rest:  # the blocks that remain are whole runs of the old ones
                     step = tiling.step * options.grid.count(held) // options.grid.count(rest)

@@ -37,8 +37,7 @@ def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
     capacity = scipy.sparse.csr_array((np.minimum(costs, 2 * most) * scale, ends), (count + 2,) * 2)
     capacity.data = np.minimum(np.rint(capacity.data), _LARGEST).astype(np.int32)
     csgraph = scipy.sparse.csgraph
-    residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow
-    residual.eliminate_zeros()
+    residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow  # it stores no zeros
     reached = np.zeros(count + 2, bool)
     reached[csgraph.breadth_first_order(residual, source, return_predecessors=False)] = True
     return reached[:count]

@@ -1,5 +1,6 @@
 """What the solver minimises, as arrays, and the best mixture of two choices of strategies."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class _Column:
 def by_pairs(fn: Callable[[int, int], object], first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns `fn` of each pair of numbers, and calls it once for each distinct pair."""
     keys, inverse = np.unique(first << 32 | second, return_inverse=True)
-    return np.array([fn(key >> 32, key & 0xFFFFFFFF) for key in keys.tolist()])[inverse]
+    return np.array(list(map(fn, (keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist())))[inverse]
 
 
 class _Copies(NamedTuple):
@@ -86,7 +87,7 @@ class Objective:
         self._numbers: dict[Strategy, int] = {}
         self._array_numbers: dict[tuple[Shape, float, Sharding], int] = {}
         self._arrays: list[tuple[Shape, float, Sharding]] = []
-        self._reshards: dict[tuple[int, int], tuple[float, float, bool]] = {}
+        self._reshard = functools.cache(self._new_reshard)
         self._terms, self._bytes = _Column(float, 4), _Column(float)
         self._offsets, self._slots = _Column(np.int64), _Column(np.int64)
         graph, variables, edges = problem.graph, problem.variables, problem.edges
@@ -146,11 +147,11 @@ class Objective:
         return self._numbers[strategy]
 
     def _array(self, tensor: Tensor, sharding: Sharding) -> int:
-        if (key := (tensor.shape, tensor.itemsize, sharding)) not in self._array_numbers:
-            self._array_numbers[key] = len(self._arrays)
+        key = tensor.shape, tensor.itemsize, sharding
+        if (number := self._array_numbers.setdefault(key, len(self._arrays))) == len(self._arrays):
             self._arrays.append(key)
             self._bytes.append(block_bytes(self.problem.graph.grid, *key))
-        return self._array_numbers[key]
+        return number
 
     def state(self, chosen: Sequence[Strategy]) -> State:
         """Returns the state in which each variable has the strategy chosen for its first op."""
@@ -235,10 +236,11 @@ class Objective:
         gains[0] += np.bincount(
             bits[makers[changed[makers]]], saved[changed[makers]], len(variables)
         )
-        made = firm.edges << 32 | firm.targets
+        made = np.append(firm.edges << 32 | firm.targets, np.iinfo(np.int64).max)  # in order
 
         for switched, needed in ((False, before), (True, after)):
-            is_open = ~is_firm & ~np.isin(self._used[uses] << 32 | needed, made)
+            keys = self._used[uses] << 32 | needed
+            is_open = ~is_firm & (made[np.searchsorted(made, keys)] != keys)
             copies = self._copies(uses[is_open], needed[is_open])
             makers = self._producers[copies.edges]
             same, other = (self._costs(s, copies) for s in ((new, old) if switched else (old, new)))
@@ -289,18 +291,16 @@ class Objective:
             costs[moved] += FORBIDDEN * joins * ~self._is_zero[edges[moved]]
         return costs
 
-    def _reshard(self, source: int, target: int) -> tuple[float, float, bool]:
+    def _new_reshard(self, source: int, target: int) -> tuple[float, float, bool]:
         """A reshard's seconds, the bytes that its copy holds, and whether it makes a partial sum.
 
         A value that joined one device's term would no longer cancel against the others' terms.
         """
-        if (known := self._reshards.get((source, target))) is None:
-            (shape, itemsize, before), after = self._arrays[source], self._arrays[target][2]
-            cost = self.model.reshard(self.problem.graph.grid, shape, itemsize, before, after)
-            seconds = cost.time.arithmetic + self._traffic_weight * cost.time.communication + _TIE
-            joins = not set(after.partial) <= set(before.partial * (before.combine == "sum"))
-            known = self._reshards[source, target] = seconds, cost.held, joins
-        return known
+        (shape, itemsize, before), after = self._arrays[source], self._arrays[target][2]
+        cost = self.model.reshard(self.problem.graph.grid, shape, itemsize, before, after)
+        seconds = cost.time.arithmetic + self._traffic_weight * cost.time.communication + _TIE
+        joins = not set(after.partial) <= set(before.partial * (before.combine == "sum"))
+        return seconds, cost.held, joins
 
 
 def _columns(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:

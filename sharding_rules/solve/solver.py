@@ -5,6 +5,7 @@ as by putting (x, y) on the batch, and a minimum cut finds the best subset of op
 repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -47,7 +48,7 @@ class Solver:
         self._objective, self._only_refines = objective, only_refines
         self._changes: list[Change] = []
         self._numbers: dict[Change, int] = {}
-        self._outcomes: dict[tuple[int, int], int] = {}
+        self._outcome = functools.cache(self._new_outcome)
         self._axes = tuple(a for a in objective.problem.graph.grid.sizes if (a,) in axis_sets)
         self.proposals = list(self._proposals(axis_sets))
 
@@ -94,17 +95,13 @@ class Solver:
         proposed[proposal.variables] = outcomes
         return proposed
 
-    def _outcome(self, number: int, change: int) -> int:
-        if (known := self._outcomes.get((number, change))) is None:
-            (options, old), (method, *arguments) = (
-                self._objective.strategies[number],
-                self._changes[change],
-            )
-            new = method(Changes(self._objective.model, options, old), *arguments)
-            if self._only_refines and not _refines(new, options.start):
-                new = old
-            known = self._outcomes[number, change] = self._objective.number(options, new)
-        return known
+    def _new_outcome(self, number: int, change: int) -> int:
+        options, old = self._objective.strategies[number]
+        method, *arguments = self._changes[change]
+        new = method(Changes(self._objective.model, options, old), *arguments)
+        if new is old or (self._only_refines and not _refines(new, options.start)):
+            return number
+        return self._objective.number(options, new)
 
     def _number(self, *change: Hashable) -> int:
         if change not in self._numbers:
