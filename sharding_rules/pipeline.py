@@ -20,6 +20,7 @@ from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend import op_options, reader
 from sharding_rules.frontend.structure import Reading
 from sharding_rules.inference import libraries
+from sharding_rules.ir.options import Options
 from sharding_rules.private import Aval, ClosedJaxpr, core
 from sharding_rules.solve import search
 
@@ -204,8 +205,7 @@ def _own_schedule(
     typed = search.typed(reading.graph, model)
     best = typed
     free = [each for n, _ in reading.equations() if (each := reading.graph.ops[n].options).is_free]
-    # One op with no reshard round it runs as it does eagerly, unless another variant is better.
-    is_single = len(free) == 1 and not typed.reshards
+    is_single = _is_single(free, typed)
     if is_free and free and (not is_single or (free[0].variants[1:] and free[0].typed.transfers)):
         solved = _solved(lambda: finer, best, frugal)
         if solved and not (is_single and _has_first_variants(solved[1])):
@@ -214,6 +214,11 @@ def _own_schedule(
         spread = functools.partial(read, decompose=True, spread=True)
         reading, best = _solved(spread, best, frugal) or (reading, best)
     return reading, best, may_move
+
+
+def _is_single(free: Sequence[Options], typed: Schedule) -> bool:
+    """Whether it is one op with no reshard round it. Only another variant can then improve it."""
+    return len(free) == 1 and not typed.reshards
 
 
 def _has_first_variants(schedule: Schedule) -> bool:

@@ -1,19 +1,58 @@
 """What can be told of a user's function from its jaxpr."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from sharding_rules import keys, private, registry
-from sharding_rules.private import ClosedJaxpr, Param, core
+from sharding_rules.ir.mesh import Grid, Shape
+from sharding_rules.ir.rule import Rule
+from sharding_rules.kernels.shards import Shards
+from sharding_rules.private import Aval, ClosedJaxpr, Param, Tree, core
+from sharding_rules.tracing.described import described_p
+
+
+def unsharded(fn: Callable[..., Tree], types: Sequence[Aval]) -> tuple[ClosedJaxpr, Tree]:
+    """Returns the jaxpr of a function on whole arrays, and the shapes of its results."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        whole = (jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+        return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*whole)
 
 
 def is_opaque(jaxpr: ClosedJaxpr) -> bool:
     """Whether it has an op that XLA may refuse to partition, as it does a TPU kernel."""
     entries = (registry.lookup(eqn.primitive) for eqn in private.equations(jaxpr))
-    return any(entry is None or entry.name == "pallas_call" for entry in entries)
+    return any(entry is None or entry.facts.is_kernel for entry in entries)
+
+
+def is_light(jaxpr: ClosedJaxpr) -> bool:
+    """Whether it gives only floats, and does little more than read its operands."""
+    for eqn in private.equations(jaxpr):
+        entry = registry.lookup(eqn.primitive)
+        if not entry or entry.facts.control not in (None, "call", "remat"):
+            return False
+        if entry.facts.flops or entry.facts.is_kernel or entry.facts.is_foreign:
+            return False
+    return all(jnp.issubdtype(x.dtype, jnp.floating) for x in jaxpr.out_avals)
+
+
+def watching(rules: list[Rule], types: Sequence[Aval], shapes: list[Shape]) -> Callable[[], bool]:
+    """Returns a test of whether the rules' programs still compute what they do now."""
+    whole = Shards(Grid({}), {}, shapes, described_p.bind, {}, jnp.int32, {})
+
+    def now() -> Hashable:
+        try:
+            jaxpr, _ = unsharded(lambda *xs: [r.local(whole, *xs) for r in rules if r.local], types)
+        except Exception:  # a user's program that cannot run unsharded is left as it is typed
+            return object()
+        return Fingerprint(jaxpr)
+
+    before = now()
+    return lambda: now() == before
 
 
 class Fingerprint:

@@ -8,21 +8,20 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, keys, registry, settings
 from sharding_rules.avals import to_partition_spec
-from sharding_rules.backend import executor, inspection
+from sharding_rules.backend import derivatives, executor, inspection
 from sharding_rules.diagnostics import policy, source
 from sharding_rules.inference import op_types
 from sharding_rules.inference.plan import Plan
-from sharding_rules.ir.mesh import Grid, Shape, Spec
+from sharding_rules.ir.mesh import Spec
 from sharding_rules.ir.notation import Notation
 from sharding_rules.ir.rule import Kind, Rule, RuleError
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.kernels import bits
 from sharding_rules.kernels.shards import Bind, Shards
-from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
+from sharding_rules.private import Aval, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
 from sharding_rules.rules import arithmetic
 from sharding_rules.tracing import described, reshards
@@ -76,7 +75,7 @@ def shardable(
             source.hide_frames()
             leaves = jax.tree.leaves(rest)
             if all(isinstance(x, str | int | float) for x in leaves) and _can_hash(rest):
-                whole, _ = _unsharded(lambda *xs: fn(*xs, *rest[0], **kwargs), types)
+                whole, _ = inspection.unsharded(lambda *xs: fn(*xs, *rest[0], **kwargs), types)
                 return jitted(operands, rest, (keys.exact(leaves), inspection.Fingerprint(whole)))
             return run(operands, *rest)
 
@@ -107,31 +106,32 @@ def _run(
     types, params = list(map(core.typeof, operands)), dict(kwargs)
     mesh = op_types.mesh_of(types, {})
     assert mesh is not None
-    traced, shapes = _unsharded(functools.partial(call, **params), types)
+    traced, shapes = inspection.unsharded(functools.partial(call, **params), types)
     results = [core.ShapedArray(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)]
     with jax.sharding.use_abstract_mesh(mesh):
         operands = [reshards.drop_axes(x, avals.hidden_axes(), Why.VMAP) for x in operands]
         types = list(map(core.typeof, operands))
         read = params if callable(rule) else {}
-        given = registry.variants(registry.as_function(rule, name), name, types, results, read)
+        given = [*registry.variants(registry.as_function(rule, name), name, types, results, read)]
         rules = [_completed(each, name, call, params) for each in given]
         strategy = op_types.strategy_under(lambda *_: rules[0], name, types, results, {}, mesh)
         policy.forbid_moves(name, strategy, types)
         manual = set(mesh.explicit_axes) - strategy.op.hidden
         manual |= set(mesh.auto_axes if inspection.is_opaque(traced) else ())
-        is_unchanged = _watching(rules, types, [result.shape for result in results])
+        is_unchanged = inspection.watching(rules, types, [result.shape for result in results])
         accepts = functools.partial(_accepts, name)
-        description = Description(name, rules, arithmetic.of_jaxpr(traced), is_unchanged, accepts)
+        is_light = inspection.is_light(traced) and all(map(_is_plain, given))
+        flops = arithmetic.of_jaxpr(traced)
+        description = Description(name, rules, flops, is_light, is_unchanged, accepts)
+        derivatives.define()
         typed = functools.partial(_as_typed, strategy, manual)
         values = described.call(typed, description, operands)
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
 
-def _unsharded(fn: Callable[..., Tree], types: Sequence[Aval]) -> tuple[ClosedJaxpr, Tree]:
-    """The jaxpr of a function on whole arrays, and the shapes of its results."""
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        whole = (jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
-        return jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*whole)
+def _is_plain(rule: Rule) -> bool:
+    """Whether each device only calls the function, and any partial results are summed."""
+    return rule.local is None and rule.combine == "sum"
 
 
 def _completed(rule: Rule, name: str, call: Bind, params: Params) -> Rule:
@@ -153,23 +153,6 @@ def _completed(rule: Rule, name: str, call: Bind, params: Params) -> Rule:
         return values
 
     return dataclasses.replace(rule, local=local, native=False)
-
-
-def _watching(rules: list[Rule], types: Sequence[Aval], shapes: list[Shape]) -> Callable[[], bool]:
-    """Gives a test of whether the rules' programs still compute what they do now."""
-    whole = Shards(Grid({}), {}, shapes, described.described_p.bind, {}, jnp.int32, {})
-
-    def now() -> Hashable:
-        try:
-            jaxpr, _ = _unsharded(
-                lambda *xs: [r.local(whole, *xs) for r in rules if r.local], types
-            )
-        except Exception:  # a user's program that cannot run unsharded is left as it is typed
-            return object()
-        return inspection.Fingerprint(jaxpr)
-
-    before = now()
-    return lambda: now() == before
 
 
 def _accepts(

@@ -194,6 +194,7 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     work, rules = Work(given.flops, rate=rate, is_product=True), given.rules
     # A reshard would add up partial results in their own dtype, which the typed call avoids.
     reduces = any(f.kind is Kind.REDUCTION for rule in rules for f in rule.factors)
+    reduces |= any(rule.partial for rule in rules)
     is_narrow = any(x.dtype == bool or bits.may_overflow(x) for x in results)
     if (reduces and is_narrow) or not given.is_unchanged():
         return None

@@ -1,8 +1,7 @@
 """The primitive that a `shardable` function is bound as: a call that comes with its rules.
 
 Its body runs the function as it is typed. The solver may instead follow a rule, and then the
-function is traced again on other blocks. Differentiation opens the call, since no rule describes
-what a derivative keeps for the backward pass.
+function is traced again on other blocks. `backend/derivatives.py` has its derivatives.
 """
 
 import dataclasses
@@ -10,7 +9,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from sharding_rules import private
 from sharding_rules.ir.rule import Factor, Rule
@@ -28,6 +27,7 @@ class Description:
         name: The function's.
         rules: Its variants, each with a `local` program that needs nothing but the blocks.
         flops: Its arithmetic on all devices together.
+        is_light: Whether its derivatives may be calls too, which compute it again.
         is_unchanged: Whether it still computes what it did when it was called. The variables
             that it closes over may have been set anew since.
         accepts: Whether it can run by a strategy, on operands of some types.
@@ -36,6 +36,7 @@ class Description:
     name: str
     rules: Sequence[Rule]
     flops: float
+    is_light: bool
     is_unchanged: Callable[[], bool]
     accepts: Callable[[Sequence[Aval], Sequence[Aval], Strategy], bool]
 
@@ -62,20 +63,6 @@ def call(typed: Fn, described: Description, operands: Sequence[Value]) -> list[V
     if jaxpr.effects or not is_closed or private.opened(jaxpr).is_high:
         return _evaluate(*operands, jaxpr=jaxpr)
     return described_p.bind(*operands, jaxpr=jaxpr, described=described)
-
-
-def _transposed(
-    cotangents: Sequence[Value], *operands: Value, jaxpr: ClosedJaxpr, **_: object
-) -> list[Value]:
-    def linear(*unknown: Value) -> list[Value]:
-        rest = iter(unknown)
-        return _evaluate(
-            *(next(rest) if ad.is_undefined_primal(x) else x for x in operands), jaxpr=jaxpr
-        )
-
-    types = [x.aval for x in operands if ad.is_undefined_primal(x)]
-    found = iter(jax.linear_transpose(linear, *types)(list(map(ad.instantiate_zeros, cotangents))))
-    return [next(found) if ad.is_undefined_primal(x) else None for x in operands]
 
 
 def _batched(
@@ -111,6 +98,5 @@ def _mapped(rule: Rule, dims: Sequence[int | None]) -> Rule:
 @functools.cache
 def define() -> None:
     """Enters `described_p` in JAX's rule tables, where it is inert unless it is bound."""
-    ad.primitive_transposes[described_p] = _transposed
     batching.primitive_batchers[described_p] = _batched
     mlir.register_lowering(described_p, mlir.lower_fun(_evaluate))

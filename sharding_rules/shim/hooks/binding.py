@@ -86,14 +86,24 @@ def _as_jaxs_ops(
     return reshards.match(primitive.definition(*args, **params), core.typeof(args[0]), Why.RESULT)
 
 
-def _unless_staged(
+def _unless_kept(
     primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]
 ) -> Tree:
-    """Binds the body of a described call, unless that is being staged or mapped."""
-    is_kept = type(core.trace_ctx.trace) in (pe.DynamicJaxprTrace, batching.BatchTrace)
-    if is_kept or primitive is not described.described_p:
+    """Binds the body of a described call, unless the present trace can keep it as one op."""
+    if primitive is not described.described_p:
         return None
-    return described.described_p.definition(*args, **params)
+    trace = core.trace_ctx.trace
+    is_kept = type(trace) in (pe.DynamicJaxprTrace, batching.BatchTrace)
+    if type(trace) in (ad.JVPTrace, ad.LinearizeTrace):
+        is_kept = params["described"].is_light or not any(
+            transforms.belongs(x, trace) for x in args
+        )
+    elif type(trace) is pe.JaxprTrace:  # a result that is known must not wait for the others
+        unknown = [isinstance(x, pe.JaxprTracer) and not x.is_known() for x in args]
+        is_kept = not any(unknown) or all(
+            pe.partial_eval_jaxpr_nounits(params["jaxpr"], unknown, False)[2]
+        )
+    return None if is_kept else described.described_p.definition(*args, **params)
 
 
 _TRACES = (
@@ -105,7 +115,7 @@ _REBINDERS: dict[str, Fn] = {
     **dict.fromkeys(["scan", "while", "cond"], control_flow.settle),
     **dict.fromkeys(REDUCERS, reduce_mapped_dims),
     **dict.fromkeys([roll.roll_p.name, pins.uneven_pin_p.name], _as_jaxs_ops),
-    described.described_p.name: _unless_staged,
+    described.described_p.name: _unless_kept,
 }
 """By a primitive's name, what may bind other ops in its place. Each gives None if it does not."""
 

@@ -49,7 +49,7 @@ def differentiated(
         return results
 
     def is_off(result: Tree, like: core.ShapedArray) -> bool:
-        parts = [result, result.tangent] if _belongs(result, trace) else [result]
+        parts = [result, result.tangent] if belongs(result, trace) else [result]
         return any(
             isinstance(x, core.Tracer | jax.Array)
             and avals.differ_in_sharding(core.typeof(x), like)
@@ -68,7 +68,7 @@ def batched(
     params: dict[str, Param],
 ) -> Any:
     """A batching rule sees the mapped dim, but no axis may move onto it or off it."""
-    mapped = any(_belongs(x, trace) and x.batch_dim is not None for x in args)
+    mapped = any(belongs(x, trace) and x.batch_dim is not None for x in args)
     if not mapped or not registry.rule_of(primitive):
         return stock(primitive, trace, args, types, params)
     hidden = tuple(trace.axis_data.explicit_mesh_axis or ())
@@ -94,7 +94,7 @@ def batched(
     def is_off(result: Tree, like: core.ShapedArray) -> bool:
         off = avals.differ_in_sharding(core.typeof(result), like)
         if (
-            _belongs(result, trace)
+            belongs(result, trace)
             and result.batch_dim is not None
             and (full := avals.type_of(result.val))
         ):
@@ -142,5 +142,6 @@ def _retyped(
     return given if primitive.multiple_results else given[0]
 
 
-def _belongs(x: Value, trace: Any) -> bool:
+def belongs(x: Value, trace: Any) -> bool:
+    """Whether `x` is a tracer of that `jvp` or `vmap`."""
     return isinstance(x, core.Tracer) and getattr(x._trace, "tag", None) is trace.tag
