@@ -109,7 +109,7 @@ def _of_some(fn: Fn, operands: Sequence[Value], indices: Sequence[int]) -> Fn:
     return of_some
 
 
-def _parallel(*sides: Sequence[Sequence[Dim]]) -> list[list[list[Dim]]]:
+def _parallel(*sides: Sequence[Sequence[Dim]]) -> list[list[Sequence[Dim]]]:
     """Some arrays' dims, in which what was summed over is parallel, as it is in a transpose."""
 
     @functools.cache

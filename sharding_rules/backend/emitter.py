@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, keys, private, registry
 from sharding_rules.backend import steps
+from sharding_rules.cost.model import block_bytes
+from sharding_rules.cost.overlap import Slack
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import op_options
 from sharding_rules.frontend.other_mesh import Route
@@ -20,6 +22,9 @@ from sharding_rules.ir import strategy as strategies
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.private import Aval, ClosedJaxpr, Params, core, source_info_util
+
+LARGE_COPY = 2**20
+"""The bytes from which a gathered copy is worth holding back until it is needed."""
 
 Source = source_info_util.SourceInfo | None
 
@@ -38,6 +43,7 @@ class _Emitter:
         self._copies: dict[tuple[int, Sharding], core.Var] = {}
         self._hoisted = private.hoisted(reading.top.jaxpr)
         self._eqns: list[core.JaxprEqn] = []
+        self._is_early = Slack(reading.graph).is_early
         self._stored = functools.cache(self._stored_type)
         self._body = functools.cache(self._new_body)  # the calls of a shared body get one jaxpr
         with jax.sharding.use_abstract_mesh(self._mesh), private.annotated((None, None)):
@@ -93,7 +99,7 @@ class _Emitter:
             assert isinstance(constant, Constant)
             self._step(constant, [], [self._define(op.results[0])], None)
             return
-        operands = [self._operand((number, i), atom.aval) for i, atom in enumerate(eqn.invars)]
+        operands = self._operands(number, eqn)
         if op.options.role is Role.BOUNDARY and strategy.choice:  # a reshard that is not a pin
             self._atoms[op.results[0]] = operands[0]
             return
@@ -132,6 +138,30 @@ class _Emitter:
             return aval
         shape, spec = sharding.stored(grid, tensor.shape)
         return aval.update(shape=shape, sharding=jax.NamedSharding(self._mesh, avals.tagged(spec)))
+
+    def _operands(self, number: int, eqn: core.JaxprEqn) -> list[core.Atom]:
+        """An op's operands. A product's weight is gathered only once its data is ready."""
+        op, types = self._graph.ops[number], avals.of_equation(eqn)[0]
+        found: dict[int, core.Atom] = {}
+        uses = {i: use.value for i, use in enumerate(op.operands) if use}
+        data = [index for index, value in uses.items() if not self._is_early[value]]
+        for index, value in uses.items() if op.options.work.is_product and data else ():
+            if self._is_early[value] and self._is_gathered(value, (number, index)):
+                given = found.get(data[0]) or self._operand((number, data[0]), types[data[0]])
+                both = [self._atoms[value], given]
+                weight, found[data[0]] = ready = [core.Var(atom.aval) for atom in both]
+                self._step(steps.Wait(), both, ready, eqn.source_info)
+                self._atoms[value] = weight
+                found[index] = self._operand((number, index), types[index])
+                self._atoms[value] = both[0]
+        return [found.get(i) or self._operand((number, i), aval) for i, aval in enumerate(types)]
+
+    def _is_gathered(self, number: int, slot: Slot) -> bool:
+        """Whether an operand needs a new copy of a value, which is much larger than its shard."""
+        value, target = self._graph.values[number], self._schedule.chosen[slot[0]].operands[slot[1]]
+        size = functools.partial(block_bytes, self._graph.grid, value.shape, value.itemsize)
+        is_large = size(target) - size(self._schedule.sharding(number)) >= LARGE_COPY
+        return is_large and (number, target) not in self._copies
 
     def _operand(self, slot: Slot, aval: Aval, is_exact: bool = False) -> core.Atom:
         """An op's operand of type `aval`, resharded as the op needs it.

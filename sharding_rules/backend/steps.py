@@ -4,9 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.sharding import AbstractMesh
 
-from sharding_rules import keys, registry
+from sharding_rules import keys, private, registry
 from sharding_rules.backend import lowering
 from sharding_rules.frontend.structure import Constant
 from sharding_rules.ir.strategy import Strategy
@@ -30,7 +31,15 @@ class Run:
     params: keys.Params = keys.Params({})  # noqa: RUF009
 
 
-Task = Run | Constant | None
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    """Returns its operands, on a CPU only once all have been computed.
+
+    That compiler runs every op as early as it can, so it would gather all the weights at once.
+    """
+
+
+Task = Run | Constant | Wait | None
 
 
 @functools.cache
@@ -56,7 +65,10 @@ def _lower(
     if isinstance(task, Constant):
         return mlir.lower_fun(lambda: [task.value])(ctx)
     values: Lowered = args
-    if task:
+    if isinstance(task, Wait):
+        is_cpu = set(private.platforms(ctx)) == {"cpu"}
+        values = hlo.OptimizationBarrierOp(args).results if is_cpu else args
+    elif task:
         values = lowering.lower(task.strategy, task.primitive, dict(task.params), ctx, args, mesh)
     # A schedule leaves out axes of size 1, but XLA holds the branches of a `cond` to the same ones.
     pairs = zip(values, ctx.avals_out, strict=True)

@@ -14,7 +14,7 @@ from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
 from sharding_rules.cost.forecast import Forecast
 from sharding_rules.diagnostics import policy
-from sharding_rules.errors import DoesNotFitError, format_bytes
+from sharding_rules.errors import DoesNotFitError, MemoryWarning, format_bytes
 from sharding_rules.frontend import free_shardings, reader
 from sharding_rules.ir.graph import Graph
 from sharding_rules.pipeline import Program
@@ -23,8 +23,12 @@ from sharding_rules.reports import calls, caveats, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
 from sharding_rules.solve import alternatives, search
 
-USABLE_MEMORY = 0.85
-"""The part of a machine's memory that is spent by default. The rest covers the estimate's error."""
+SAFE_MEMORY = 2 / 3
+"""The part of a machine's memory that is spent by default. Among the benchmarks for H100s, the
+lowest estimate of a peak is that part of the compiler's."""
+
+RISKY_MEMORY = 0.85
+"""If a program needs more, its leanest shardings are given with a warning, up to this part."""
 
 CHEAPER, DEARER = (1 / 64, 1 / 4), (4, 16, 256)
 """Factors on the price of memory: those tried if the usual price fits, and if it does not."""
@@ -56,8 +60,8 @@ def suggest(
         donate_argnums: The arguments that are state. Their leaves pair with the results in order,
             by shape and dtype, and each such result gets its argument's sharding. By default they
             are those that a jitted `fn` donates.
-        memory_limit: The bytes that a device may hold, arguments included. By default it is 85%
-            of the machine's memory.
+        memory_limit: The bytes that a device may hold, arguments included. By default it is two
+            thirds of the machine's memory, or with a warning up to 85% if no less will do.
 
     Raises:
         DoesNotFitError: If no shardings were found that keep within the limit.
@@ -81,6 +85,8 @@ def suggest(
         while not (first := min(searches, key=lambda each: each.rank)).trials:
             first.fit()
         best = first.refined()
+        if best.excess and memory_limit is None:
+            best = _at_a_risk(best)
         if best.excess:
             raise _does_not_fit(best, call)
         with calls.entering(best.mesh):
@@ -124,6 +130,20 @@ class _Trial(NamedTuple):
         return self.excess, self.seconds
 
 
+def _at_a_risk(least: _Trial) -> _Trial:
+    """A trial that is beyond the safe limit, under the risky one. Warns if it keeps within that."""
+    memory = least.program.schedule.model.machine.memory
+    if not (least := least._replace(limit=RISKY_MEMORY * memory)).excess:
+        warnings.warn(
+            f"The leanest shardings that were found need about "
+            f"{format_bytes(least.program.memory.peak)} of a device's {format_bytes(memory)}, and "
+            "the compiler may need half as much again. Check with explain(..., compiled=True).",
+            MemoryWarning,
+            stacklevel=3,
+        )
+    return least
+
+
 def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
     peak, values = (
         least.program.memory.peak,
@@ -153,7 +173,7 @@ class _Search:
     ) -> None:
         self.mesh, self._call, self._donated = mesh, call, donated
         model = devices.cost_model(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
-        self._limit = limit or USABLE_MEMORY * model.machine.memory
+        self._limit = limit or SAFE_MEMORY * model.machine.memory
         with calls.entering(mesh):
             self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
             self._schedule_at = alternatives.trade_off(self._freed(), model)

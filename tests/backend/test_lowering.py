@@ -3,15 +3,17 @@
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
 from jax import lax
 from jax.experimental import xla_metadata
 
+import sharding_rules
 from sharding_rules import private
 from sharding_rules.kernels import platform
 from sharding_rules.testing import assert_same_values
-from tests.helpers import MeshTest, floats
+from tests.helpers import XY, MeshTest, floats
 
 X = floats(8, 16)
 
@@ -32,6 +34,21 @@ class LoweringTest(MeshTest):
         assert_same_values(
             jax.jit(pull_back)(self.put(x, "x", "y"), self.put(X, "x", "y")), expected
         )
+
+    def test_on_a_cpu_a_weight_is_gathered_only_when_its_layer_is_reached(self):
+        def fn(x, weights):
+            for w in weights:
+                x = jnp.tanh(x @ w)
+            return x
+
+        x, w = self.f32((2**14, 1024), "x"), self.f32((1024, 1024), XY)
+        with sharding_rules.mode("resolve", machine="v5p"):
+            traced = jax.jit(fn).trace(x, [w] * 16)
+            self.assertNotIn("barrier", traced.lower(lowering_platforms=("cuda",)).as_text())
+            scratch = traced.lower().compile().memory_analysis().temp_size_in_bytes
+        if jax.__version_info__ < (0, 12):
+            self.skipTest("This XLA drops barriers before it orders the ops.")
+        self.assertLess(scratch, 8 * 4 * 1024**2)
 
     @parameterized.named_parameters(
         ("metadata", lambda: xla_metadata.set_xla_metadata(mine="yes"), "mine"),

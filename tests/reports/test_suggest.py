@@ -1,5 +1,6 @@
 """`suggest` finds the usual layouts with no devices, and its shardings run."""
 
+import dataclasses
 import functools
 import math
 
@@ -126,6 +127,18 @@ class LayoutTest(parameterized.TestCase):
         message = r"(?s)fit in 64 MiB.*least is 38\d[.\d]* MiB.*192 MiB: 3 of .*layers\[\*\]"
         with self.assertRaisesRegex(DoesNotFitError, message):
             suggest(forward, pairs(8192, 3), like(4, 8192), mesh=LINE, memory_limit=2**26)
+
+    def test_the_default_limit_leaves_room_for_the_estimates_error(self):
+        def on(memory, *args):
+            machine = dataclasses.replace(sharding_rules.Machine.named("v5p"), memory=memory)
+            with sharding_rules.mode("resolve", machine=machine):
+                return suggest(forward, pairs(8192, 3), *args, mesh=LINE).report.peak_bytes
+
+        roomy = on(2**40, x := like(2**16, 8192))
+        self.assertLess(on(1.4 * roomy, x), 2 / 3 * 1.4 * roomy)
+        with self.assertWarnsRegex(sharding_rules.MemoryWarning, r"38\d.* of a device's 512 MiB"):
+            on(2**29, like(4, 8192))
+        self.assertRaisesRegex(DoesNotFitError, "fit in 340 MiB", on, 400 * 2**20, like(4, 8192))
 
     @parameterized.named_parameters(
         ("mesh_of_another_kind", dict(mesh=(2, 4)), TypeError, "mesh must be a Mesh"),

@@ -180,7 +180,7 @@ class _Scan:
         """`chosen` in the first shard, or at a `depth` of 1 in its first row; else `other`."""
 
         def select(x: Value, y: Value) -> Value:
-            is_first = True
+            is_first: Value = True
             for dim in range(self.dim, self.dim + depth + 1):
                 shape = [size if d == dim else 1 for d, size in enumerate(y.shape)]
                 is_first &= lax.broadcasted_iota(int, shape, dim) == (shape[dim] - 1) * self.reverse
