@@ -218,14 +218,23 @@ def on_own_axes(mesh: jax.sharding.AbstractMesh) -> contextlib.AbstractContextMa
     return _swapped([(devices, module("mesh").empty_concrete_mesh)] * is_other)
 
 
-def stock_modes_off() -> contextlib.AbstractContextManager[None]:
-    """Turns off the layouts in types and the partitioner that newer JAXes have."""
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """Sets how our own programs are traced. A user's flags say only what their code may do.
+
+    Ranks and dtypes are promoted as usual, and types have no layouts and no partitioner of JAX's.
+    """
     settings: list[tuple[Any, Any]] = []
     if hasattr(memory_layout, "layout_tracing_mode"):
         settings.append((memory_layout.layout_tracing_mode, memory_layout.LayoutMode.AUTO))
     if hasattr(config, "jax_partitioning"):
         settings.append((config.jax_partitioning, False))
-    return _swapped(settings)
+    with (
+        _swapped(settings),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 Annotations = tuple[Any, Any]
@@ -324,6 +333,23 @@ def as_bound(eqn: core.JaxprEqn) -> Iterator[None]:
         eqn.ctx.manager,
     ):
         yield
+
+
+def interpreted(
+    jaxpr: core.Jaxpr,
+    inputs: Sequence[Value],
+    apply: Callable[[core.JaxprEqn, list[Value]], Sequence[Value]],
+) -> list[Value]:
+    """As `eval_jaxpr` on the constants and then the arguments, but `apply` runs each equation."""
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: core.Atom) -> Value:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        with as_bound(eqn):
+            values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def written_inputs(jaxpr: core.Jaxpr) -> set[int]:

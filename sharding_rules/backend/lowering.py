@@ -58,10 +58,7 @@ def lower(
     args: Lowered,
     mesh: AbstractMesh,
 ) -> Lowered:
-    """Lowers a strategy's program in an op's place, on plain types and under settings of its own.
-
-    The user's flags say what their own code may do, so a kernel is traced under the defaults.
-    """
+    """Lowers a strategy's program in an op's place, on plain types and in the default modes."""
     before, after = ([_plain(x) for x in side] for side in _types(ctx))
     annotations = private.annotations()
 
@@ -76,9 +73,7 @@ def lower(
     op = executor.Op(primitive.name, bind, local_params, [x.dtype for x in after], is_kernel)
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-        stack.enter_context(jax.numpy_dtype_promotion("standard"))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
-        stack.enter_context(private.stock_modes_off())
+        stack.enter_context(private.default_modes())
         stack.enter_context(private.on_own_axes(mesh))
         stack.enter_context(platform.lowering_for(private.platforms(ctx)))
         is_wide = executor.index_type(strategy) == jnp.int64
@@ -178,8 +173,10 @@ def _is_left_to_xla(strategy: Strategy, mesh: AbstractMesh, may_fail: bool) -> b
         return not any(factor.kernel or factor.kind is Kind.WHOLE for factor in sharded)
     # XLA's maximum across devices drops NaNs. Where one operand of a contraction is to be
     # sliced, it may gather the other instead. And to slice a result, it would split the op
-    # along a dim that the rule could not.
-    reductions = {resharding.ALL_REDUCE} if rule.combine == "sum" else set()
+    # along a dim that the rule could not. It sums over two sharded dims one after the other.
+    summed = [f for f, axes in strategy.assignment.items() if f.kind is Kind.REDUCTION and axes]
+    is_one_sum = rule.combine == "sum" and (len(summed) == 1 or bool(mesh.auto_axes))
+    reductions = {resharding.ALL_REDUCE} if is_one_sum else set()
     slices = set() if variant.work.is_contraction else {resharding.SLICE}
     return before <= slices and after <= reductions
 

@@ -95,10 +95,6 @@ class SpreadingReader(EquationReader):
     ) -> list[Ref]:
         """Reads a function in the place of `eqn`, and spreads nothing within it."""
         with eqn.ctx.manager, jax.sharding.use_abstract_mesh(self.mesh), settings.mode("resolve"):
-            with (
-                private.stock_modes_off(),
-                jax.numpy_rank_promotion("allow"),
-                jax.numpy_dtype_promotion("standard"),
-            ):
+            with private.default_modes():
                 jaxpr = private.pruned(jax.make_jaxpr(fn)(*types))
         return self._opened(eqn, jaxpr, operands, dataclasses.replace(scope, is_spread=True))

@@ -144,28 +144,18 @@ def _prefetching(
 
 def _evaluate(jaxpr: ClosedJaxpr, starts: Mapping[int, Array], *args: Value) -> list[Value]:
     """Runs a kernel with `starts` added to its `program_id`s, also within calls and conds."""
-    body = private.opened(jaxpr)
-    inputs = [*getattr(jaxpr, "consts", ()), *args]
-    values = dict(zip([*body.constvars, *body.invars], inputs, strict=True))
 
-    def read(atom: core.Atom) -> Value:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+    def is_offset(eqn: core.JaxprEqn) -> bool:
+        return eqn.primitive.name == "program_id" and eqn.params["axis"] in starts
 
-    for eqn in body.eqns:
-        primitive, operands = eqn.primitive, list(map(read, eqn.invars))
-        inner = [functools.partial(_evaluate, each, starts) for each in private.bodies(eqn)]
-        ops = (op for each in private.bodies(eqn) for op in private.equations(each))
-        reads = any(op.primitive.name == "program_id" and op.params["axis"] in starts for op in ops)
-        with private.as_bound(eqn):
-            if reads and "branches" in eqn.params:
-                results = lax.switch(
-                    operands[0], [functools.partial(f, *operands[1:]) for f in inner]
-                )
-            elif reads:
-                results = inner[0](*operands)
-            else:
-                results = private.bind(primitive, operands, eqn.params)
-            if primitive.name == "program_id" and eqn.params["axis"] in starts:
-                results = [results[0] + starts[eqn.params["axis"]]]
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, body.outvars))
+    def apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        bodies = private.bodies(eqn)
+        if not any(is_offset(op) for body in bodies for op in private.equations(body)):
+            results = private.bind(eqn.primitive, operands, eqn.params)
+            return [results[0] + starts[eqn.params["axis"]]] if is_offset(eqn) else results
+        inner = [functools.partial(_evaluate, body, starts) for body in bodies]
+        if "branches" in eqn.params:
+            return lax.switch(operands[0], [functools.partial(f, *operands[1:]) for f in inner])
+        return inner[0](*operands)
+
+    return private.interpreted(private.opened(jaxpr), [*getattr(jaxpr, "consts", ()), *args], apply)

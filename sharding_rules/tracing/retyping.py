@@ -186,21 +186,14 @@ def _traced(
 
 def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
     """As `eval_jaxpr`, on constants and arguments that may be sharded otherwise than it says."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
     pinned = {id(eqn.invars[0]) for eqn in jaxpr.eqns if pins.is_pin(eqn)}
 
-    def read(atom: core.Atom) -> Value:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
+    def apply(eqn: core.JaxprEqn, args: list[Value]) -> list[Value]:
+        if any(map(avals.differ_in_sharding, _types(args), avals.of_equation(eqn)[0])):
+            return _on_new_types(eqn, args, any(id(v) in pinned for v in eqn.outvars))
+        return private.bind(eqn.primitive, args, eqn.params)
 
-    for eqn in jaxpr.eqns:
-        args = list(map(read, eqn.invars))
-        with private.as_bound(eqn):
-            if any(map(avals.differ_in_sharding, _types(args), avals.of_equation(eqn)[0])):
-                results = _on_new_types(eqn, args, any(id(v) in pinned for v in eqn.outvars))
-            else:
-                results = private.bind(eqn.primitive, args, eqn.params)
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return private.interpreted(jaxpr, inputs, apply)
 
 
 def _on_new_types(eqn: core.JaxprEqn, args: list[Value], is_pinned: bool) -> list[Value]:

@@ -76,7 +76,7 @@ class FindingTest(MeshTest):
     )
     def test_arrays_that_are_flattened_to_be_reduced_stay_in_place(self, fn):
         arrays = floats(3, 16, 32), floats(3, 16, 32, seed=1)
-        found = self.check(fn, arrays, (P(None, None, XY),) * 2)
+        found = self.check(fn, arrays, (P(None, "x", "y"),) * 2)
         self.assertLessEqual(sum(found.values()), 2 * 7)
 
     def test_a_flat_array_that_is_also_used_otherwise_is_still_made(self):
@@ -312,7 +312,10 @@ class MachineTest(MeshTest):
             self.assertEqual(explain(fn, *args, compiled=True).compiled.bytes, 7)
 
     def test_bad_input(self):
-        with self.assertRaisesRegex(ValueError, "Unknown machine 'v9'.*v5e, v5p.*h100.*cpu"):
+        names = (
+            "v4, v5e, v5p, v6e, tpu7x, l4, a100-40gb, a100, h100, h200, b200, gb200, mi300x, cpu"
+        )
+        with self.assertRaisesRegex(ValueError, f"Unknown machine 'v9'.*{names}"):
             mode("resolve", machine="v9")
         self.assertRaisesRegex(TypeError, "must be a Machine", mode, "resolve", machine=3)
         self.assertRaisesRegex(TypeError, "takes a name.*got 3", Machine.named, 3)
