@@ -125,7 +125,15 @@ def _run(
         description = Description(name, rules, flops, is_light, is_unchanged, accepts)
         derivatives.define()
         typed = functools.partial(_as_typed, strategy, manual)
-        values = described.call(typed, description, operands)
+        try:
+            values = described.call(typed, description, operands)
+        except NotImplementedError as error:
+            if not any(map(avals.type_of, traced.consts)):
+                raise
+            raise RuleError(
+                f"{name} uses an array on the mesh that its rule does not name. Make it one of the "
+                "leading positional arguments, and add it to the rule."
+            ) from error
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
 
 

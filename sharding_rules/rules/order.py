@@ -53,6 +53,8 @@ def sort(*operands: ShapedArray, **params: Param) -> Rule | list[Rule]:
         bits.is_packed(x) or bits.is_key(x) for x in operands
     ):
         return plain
+    if not params["is_stable"] and len(operands) > params["num_keys"]:
+        return plain  # only XLA's own sort leaves ties in one device's order
     width = 1 + 4 / first.dtype.itemsize if sorting.needs_places(operands, params, size) else 1
     if len(operands) == width == 1 and params["is_stable"]:
         width = bits.widening(first)

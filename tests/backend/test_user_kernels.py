@@ -174,5 +174,14 @@ class UserKernelTest(ConformanceTest):
             with self.assertRaisesRegex(AssertionError, r"f32\[8,16@x\].*under variant 1"):
                 check_rule(lambda x: lax.cumsum(x, 1), X)
 
+    def test_an_array_on_the_mesh_that_the_rule_does_not_name(self):
+        def scaled(x, scale):
+            return shardable("m n -> m n")(lambda x: x * scale)(x)
+
+        with jax.set_mesh(self.mesh):
+            args = jax.device_put((X, np.float32(2)), (P("x", "y"), P()))
+            for fn in (scaled, jax.jit(scaled), shardable("m n -> m n")(jnp.multiply)):
+                self.assertRaisesRegex(RuleError, "that its rule does not name", fn, *args)
+
     def test_something_that_is_no_rule(self):
         self.assertRaisesRegex(TypeError, "A rule is a string .* but got 3", shardable, 3)

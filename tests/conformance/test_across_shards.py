@@ -76,6 +76,10 @@ class OrderTest(AcrossTest):
                 *self.both("merge", fn, [awkward(4096), ints(5, 4096)], [P(XY)] * 2)
             )
 
+    def test_an_unstable_sort_leaves_ties_as_one_device_does(self):
+        with mode("resolve", machine=FREE_LINKS):
+            self.assertRuns(None, jax.grad(jnp.median), [np.float32(ints(5, 4096))], [P(XY)])
+
     def test_only_one_row_of_a_sort_has_a_negative_zero(self):
         x = np.stack([awkward(4096), floats(4096)])
         with mode("resolve", machine=FREE_LINKS):
