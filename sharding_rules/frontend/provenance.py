@@ -81,13 +81,19 @@ def _ramp(builder: Builder, ref: Ref) -> int | None:
 def shard_count(builder: Builder, ref: Ref, dim: int) -> int:
     """Returns the shards of a value's dim in its type, or in that of one that it is a form of.
 
-    A hook may have taken the axes off a leading dim, and cut that into batches.
+    A hook may have taken the axes off a leading dim, and cut that into batches. `vmap` may then
+    have put another dim before it.
     """
     if not isinstance(ref, int) or not avals.explicit_mesh([aval := builder.out.types[ref]]):
         return 1
-    if (count := avals.shard_count(aval, dim)) > 1 or dim:
-        return count
     eqn, operands = _producer(builder, ref)
-    facts = eqn and registry.facts_of(eqn.primitive)
-    is_form = facts and (facts.only_moves or facts.reshapes) and avals.of_equation(eqn)[0][0].ndim  # type: ignore[arg-type]
-    return shard_count(builder, operands[0], 0) if is_form else 1
+    if (count := avals.shard_count(aval, dim)) > 1 or eqn is None:
+        return count
+    if eqn.primitive is lax.transpose_p:
+        return shard_count(builder, operands[0], eqn.params["permutation"][dim])
+    facts = registry.facts_of(eqn.primitive)
+    if facts.reshapes:
+        before = avals.of_equation(eqn)[0][0].shape
+        is_cut = dim < len(before) and before[:dim] == aval.shape[:dim]
+        return shard_count(builder, operands[0], dim) if is_cut else 1
+    return shard_count(builder, operands[0], dim) if facts.only_moves else 1

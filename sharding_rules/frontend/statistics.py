@@ -12,6 +12,9 @@ from sharding_rules.tracing import ranked
 MOST_RANKS = 16
 """How many ranks one gather may read. Counting compares each with every value."""
 
+_TESTS = (lax.ne_p, lax.not_p, lax.convert_element_type_p)
+"""The elementwise ops by which `nanquantile` finds the numbers in its sorted array."""
+
 
 def without_sorts(jaxpr: core.Jaxpr, eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     """Returns `eqns`, which stand for those of `jaxpr`, rewritten so; the same list if none is."""
@@ -20,17 +23,34 @@ def without_sorts(jaxpr: core.Jaxpr, eqns: list[core.JaxprEqn]) -> list[core.Jax
         return eqns
     readers = collections.defaultdict[core.Var, list[core.JaxprEqn]](list)
     for eqn in eqns:
-        for atom in (x for x in eqn.invars if isinstance(x, core.Var) and x in sorts):
-            readers[atom].append(eqn)
+        for var in dict.fromkeys(x for x in eqn.invars if isinstance(x, core.Var)):
+            readers[var].append(eqn)
+    results = {atom for atom in jaxpr.outvars if isinstance(atom, core.Var)}
+
+    def only_counts(eqn: core.JaxprEqn, var: core.Var, dim: int) -> bool:
+        """Whether an op on `var` alone leads only to sums along `dim`, as a count of NaNs does."""
+        if any(x is not var for x in eqn.invars):
+            return False
+        if eqn.primitive is lax.reduce_sum_p:
+            return dim in eqn.params["axes"] and eqn.params.get("reduction_order") is None
+        if eqn.primitive not in _TESTS or (result := eqn.outvars[0]) in results:
+            return False
+        return all(only_counts(reader, result, dim) for reader in readers[result])
+
     changed: dict[int, list[core.JaxprEqn]] = {}
-    for var, found in readers.items():
-        is_result = any(atom is var for atom in jaxpr.outvars)
-        if not is_result and all(_reads_ranks(eqn, sorts[var]) for eqn in found):
+    for var, sort in sorts.items():
+        (source,), dim = sort.invars, sort.params["dimension"]
+        ranks = [eqn for eqn in readers[var] if _reads_ranks(eqn, sort)]
+        others = [eqn for eqn in readers[var] if not _reads_ranks(eqn, sort)]
+        if others and source.aval != var.aval:
+            continue
+        if ranks and var not in results and all(only_counts(eqn, var, dim) for eqn in others):
             ranked.define()
-            changed[id(sorts[var])] = []
-            for eqn in found:
-                operands = [*sorts[var].invars, eqn.invars[1]]
-                changed[id(eqn)] = [eqn.replace(operands, primitive=ranked.ranked_p)]
+            changed[id(sort)] = []
+            for eqn in readers[var]:
+                operands = [source if x is var else x for x in eqn.invars]
+                primitive = ranked.ranked_p if _reads_ranks(eqn, sort) else eqn.primitive
+                changed[id(eqn)] = [eqn.replace(operands, primitive=primitive)]
     return [new for eqn in eqns for new in changed.get(id(eqn), [eqn])] if changed else eqns
 
 

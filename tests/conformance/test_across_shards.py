@@ -108,6 +108,27 @@ class OrderTest(AcrossTest):
         x[5, 1] = np.nan if dtype != np.int32 else 0
         self.assertRuns("counting", partial(jnp.quantile, axis=0, **options), [x], [P(XY)])
 
+    @parameterized.named_parameters(
+        ("median", lambda x: jnp.nanmedian(x[:, 1])),
+        ("columns", partial(jnp.nanquantile, q=np.float32([0, 0.3, 1]), axis=0)),
+        ("keepdims", partial(jnp.nanpercentile, q=90, axis=0, keepdims=True, method="lower")),
+    )
+    def test_quantiles_that_skip_nans_by_counting(self, fn):
+        x = np.stack([floats(8192), awkward(8192), np.full(8192, np.nan, np.float32)], 1)
+        self.assertRuns("counting", fn, [x], [P(XY)])
+
+    @parameterized.named_parameters(
+        ("returned", lambda y: y != y),
+        ("along_rows", lambda y: lax.convert_element_type(y != y, int).sum(1)),
+        ("with_another", lambda y: (y != jnp.float32(ints(3, 1024, 2))).sum(0)),
+    )
+    def test_a_sort_stays_if_its_order_is_also_read(self, other):
+        def fn(x):
+            y = lax.sort(x, 0)
+            return y[np.int32([5, 500])], other(y)
+
+        self.assertRuns(None, fn, [awkward(2048).reshape(1024, 2)], [P(XY)])
+
     @parameterized.parameters(np.int16, np.uint32, np.float32)
     def test_some_ranks_of_a_sort(self, dtype):
         x = np.nan_to_num(awkward(8192), posinf=9, neginf=-9) * 99
@@ -300,6 +321,15 @@ class ScanTest(AcrossTest):
         with mode("resolve", machine=DEAR_LINKS):
             self.assertRuns(None, fn if is_gradient else recur, args, [P(), P("y", "x")])
         self.assertLess(self.report.total_bytes, args[1].nbytes / 4)
+
+    def test_a_carry_is_handed_on_under_vmap(self):
+        def recur(xs):
+            return lax.scan(lambda h, x: (jnp.tanh(h + x),) * 2, jnp.zeros(8), xs)[1]
+
+        xs = floats(2, 256, 8)
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertRuns(None, jax.vmap(recur), [xs], [P(None, XY)])
+        self.assertLess(self.report.total_bytes, xs.nbytes / 16)
 
     @parameterized.product(batch_size=[None, 4, 16, 48], is_gradient=[False, True])
     def test_each_device_maps_its_own_rows(self, batch_size, is_gradient):
