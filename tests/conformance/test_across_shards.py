@@ -110,12 +110,14 @@ class OrderTest(AcrossTest):
 
     @parameterized.named_parameters(
         ("median", lambda x: jnp.nanmedian(x[:, 1])),
+        ("mapped", jax.vmap(jnp.nanmedian, 1)),
         ("columns", partial(jnp.nanquantile, q=np.float32([0, 0.3, 1]), axis=0)),
         ("keepdims", partial(jnp.nanpercentile, q=90, axis=0, keepdims=True, method="lower")),
     )
     def test_quantiles_that_skip_nans_by_counting(self, fn):
         x = np.stack([floats(8192), awkward(8192), np.full(8192, np.nan, np.float32)], 1)
-        self.assertRuns("counting", fn, [x], [P(XY)])
+        method = "counting" if jax.__version_info__ >= (0, 12) else "counting|merge"
+        self.assertRuns(method, fn, [x], [P(XY)])
 
     @parameterized.named_parameters(
         ("returned", lambda y: y != y),
