@@ -378,13 +378,14 @@ def along(d, shape):
         return at.add(at.get()) if writes else at.get()
 
     axis, flag = d.dim(shape), d.one(False, True)
+    quantile = jnp.nanquantile if flag else jnp.quantile
     return d.one(
         bound(scanned, axis=axis, reverse=flag),
         bound(looped, reverse=flag, is_carried=d.one(True, False)),
         bound(mapped, batch_size=d.one(None, 2, 4, 3)),
         bound(searched, side=d.one("left", "right")),
         bound(by_arange, d.indices(-1, shape[1:][0] if shape[1:] else 1, shape[0]), writes=flag),
-        bound(jnp.quantile, q=d.one(0.5, 0.25), axis=d.one(axis, None), method="lower"),
+        bound(quantile, q=d.one(0.5, 0.25), axis=d.one(axis, None), method="lower"),
     )
 
 
