@@ -46,8 +46,10 @@ class SpreadingReader(EquationReader):
                 return [self._swapping(eqn, scope).made(operands[0], swap, eqn.params["new_sizes"])]
         if facts.spread and (fn := self._spread(eqn, facts, operands)):
             self.out.may_spread = True
-            if self._spreads:
-                return self._applied(eqn, fn, operands, avals.of_equation(eqn)[0], scope)
+            if self._spreads and (parts := self._mapped(eqn, fn)):
+                return self._opened(
+                    eqn, parts, operands, dataclasses.replace(scope, is_spread=True)
+                )
         return super()._equation(eqn, operands, scope)
 
     def _spread(self, eqn: core.JaxprEqn, facts: Facts, operands: list[Ref]) -> Fn | None:
@@ -86,15 +88,20 @@ class SpreadingReader(EquationReader):
         """Reads a function that takes a value as it lies, and whose result no other op shares."""
         aval = self.out.types[ref] if isinstance(ref, int) else ref.aval
         swaps, self._swaps = self._swaps, {}
-        (result,) = self._applied(eqn, fn, [ref], [aval], dataclasses.replace(scope, known={}))
+        own = dataclasses.replace(scope, known={}, is_spread=True)
+        (result,) = self._opened(eqn, self._traced(eqn, fn, [aval]), [ref], own)
         self._swaps = swaps
         return result
 
-    def _applied(
-        self, eqn: core.JaxprEqn, fn: Fn, operands: list[Ref], types: Sequence[Aval], scope: Scope
-    ) -> list[Ref]:
-        """Reads a function in the place of `eqn`, and spreads nothing within it."""
+    def _mapped(self, eqn: core.JaxprEqn, fn: Fn) -> ClosedJaxpr | None:
+        """The jaxpr of an op's spread form; None if `vmap` cannot take some op that it runs."""
+        try:
+            return self._traced(eqn, fn, avals.of_equation(eqn)[0])
+        except NotImplementedError:
+            return None
+
+    def _traced(self, eqn: core.JaxprEqn, fn: Fn, types: Sequence[Aval]) -> ClosedJaxpr:
+        """The jaxpr of a function that stands in the place of `eqn`."""
         with eqn.ctx.manager, jax.sharding.use_abstract_mesh(self.mesh), settings.mode("resolve"):
             with private.default_modes():
-                jaxpr = private.pruned(jax.make_jaxpr(fn)(*types))
-        return self._opened(eqn, jaxpr, operands, dataclasses.replace(scope, is_spread=True))
+                return private.pruned(jax.make_jaxpr(fn)(*types))

@@ -353,6 +353,16 @@ class ScanTest(AcrossTest):
             None, partial(lax.map, draw, batch_size=batch_size), [ints(999, 64)], [P(XY)]
         )
 
+    def test_a_body_that_vmap_cannot_take_is_scanned_as_it_is(self):
+        fn = lambda xs, w: lax.map(lambda x: lax.ragged_dot(x, w, np.int32([1, 3])), xs)  # noqa: E731
+        self.assertRuns(None, fn, [floats(8, 4, 5), floats(2, 5, 3)], [P("y"), P()])
+
+    @parameterized.parameters(False, True)
+    def test_associative_scan_traces_with_more_rows_than_an_int32_counts(self, reverse):
+        x = jax.ShapeDtypeStruct((2**35,), "int8", sharding=jax.NamedSharding(self.mesh, P("y")))
+        found = jax.eval_shape(partial(lax.associative_scan, lax.add, reverse=reverse), x)
+        self.assertEqual((found.shape, found.sharding.spec), (x.shape, P("y")))
+
     def test_a_key_is_handed_on(self):
         def step(key, x):
             key, own = jax.random.split(key)

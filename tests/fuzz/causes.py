@@ -36,7 +36,8 @@ def other_cause(program, actual, expected):
         exact = jax.jit(program.fn)(*finer)
         if error(actual, exact) <= error(expected, exact):
             return "apart: rounding in a narrow float, which is worse on one device"
-    if "sort" in program.text and has_two_bits(program.args[0].dtype):
+    traced = str(jax.make_jaxpr(program.fn)(*program.args))
+    if " sort[" in traced and has_two_bits(program.args[0].dtype):
         if agree(lambda: actual, with_sorts_of_bytes(program)):
             return "apart: on one device, XLA does not sort 2-bit integers"
     with jax.disable_jit(), sharding_rules.mode("off"):
@@ -46,7 +47,7 @@ def other_cause(program, actual, expected):
         options = {"xla_disable_hlo_passes": "reduce-window-rewriter"}
         if agree(lambda: actual, jax.jit(program.fn, compiler_options=options)(*program.args)):
             return "apart: on one device, XLA rewrites a window so that its initial value repeats"
-    if "select_and_gather_add" in str(jax.make_jaxpr(program.fn)(*program.args)):
+    if "select_and_gather_add" in traced:
         sharded, whole = both_ways(program, without_ties)
         if agree(lambda: sharded, whole):
             return "apart: the forward derivative of a pooling, only at ties or NaNs"
@@ -54,12 +55,12 @@ def other_cause(program, actual, expected):
 
 
 def fails_in_stock_too(run, error):
-    """Whether XLA raises the same error without the plugin."""
+    """Whether JAX or XLA raises the same error without the plugin."""
     try:
         with sharding_rules.mode("off"):
             jax.block_until_ready(run())
     except Exception as other:
-        return isinstance(other, jax.errors.JaxRuntimeError) and str(other) == str(error)
+        return type(other) is type(error) and str(other) == str(error)
     return False
 
 

@@ -109,10 +109,12 @@ def check_values(program):
             with jax.set_mesh(program.mesh):
                 actual = run(*args)
             assert_same_values(actual, expected, name)
-        except (AssertionError, jax.errors.JaxRuntimeError) as error:
+        except (AssertionError, ValueError, jax.errors.JaxRuntimeError) as error:
             with jax.set_mesh(program.mesh):
                 if actual is None and fails_in_stock_too(partial(run, *args), error):
-                    return "apart: XLA raises the same error without the plugin"
+                    return "apart: the same error is raised without the plugin"
+            if isinstance(error, ValueError):
+                raise
             if cause := other_cause(program, actual, expected):
                 return cause
             raise

@@ -180,10 +180,13 @@ class _Scan:
         """`chosen` in the first shard, or at a `depth` of 1 in its first row; else `other`."""
 
         def select(x: Value, y: Value) -> Value:
-            is_first: Value = True
-            for dim in range(self.dim, self.dim + depth + 1):
-                shape = [size if d == dim else 1 for d, size in enumerate(y.shape)]
-                is_first &= lax.broadcasted_iota(int, shape, dim) == (shape[dim] - 1) * self.reverse
+            shape = [size if d == self.dim else 1 for d, size in enumerate(y.shape)]
+            first = (shape[self.dim] - 1) * self.reverse
+            is_first = lax.broadcasted_iota(int, shape, self.dim) == first
+            if depth:  # by padding, since an int32 may not count a shard's rows
+                low, high = self._ordered(0, y.shape[self.dim + 1] - 1)
+                edges = [(low, high, 0) if d == self.dim + 1 else (0, 0, 0) for d in range(y.ndim)]
+                is_first = lax.pad(is_first, False, edges)
             return jnp.where(is_first, x, y)
 
         return each(select, chosen, other)
