@@ -42,6 +42,7 @@ def lower_typed(
                 strategy, ctx
             )
             may_fail = may_fail or _is_mishandled(strategy, primitive, mesh, [*operands, *results])
+            may_fail = may_fail or _may_lose_clamp(primitive, operands)
         if registry.facts_of(primitive).is_kernel:
             if _partitions_itself(strategy, mesh) and not may_fail:
                 return None
@@ -188,6 +189,15 @@ def _is_mishandled(
     computes = not registry.facts_of(primitive).only_moves
     is_at_risk = strategy.transfers or (computes and (mesh.auto_axes or platform.is_cpu()))
     return bool(is_at_risk) and any(platform.mishandles(x.dtype) for x in types)
+
+
+def _may_lose_clamp(primitive: core.Primitive, operands: Sequence[ShapedArray]) -> bool:
+    """Whether an op reads one window, whose start XLA would not clamp if a reshard then sliced it.
+
+    That is so even where the op itself is replicated. Its kernel clamps first.
+    """
+    is_lone = primitive is jax.lax.gather_p and all(n == 1 for n in operands[1].shape[:-1])
+    return jax.__version_info__ < (0, 12, 1) and (is_lone or primitive is jax.lax.dynamic_slice_p)
 
 
 def _types(ctx: mlir.LoweringRuleContext) -> tuple[Sequence[private.Aval], Sequence[private.Aval]]:

@@ -42,6 +42,18 @@ class SliceTest(ConformanceTest):
             write, (X, floats(8, size), np.int32(start)), [*in_specs, P()], out_spec
         )
 
+    @parameterized.parameters(False, True)
+    def test_a_replicated_window_is_clamped_before_it_is_sharded(self, is_gather):
+        def read(x, start):
+            numbers = lax.GatherDimensionNumbers((0, 1), (), (1,))
+            if is_gather:
+                return lax.gather(x, start[None], numbers, (8, 8), mode="clip")
+            return lax.dynamic_slice_in_dim(x, start, 8, axis=1)
+
+        with jax.set_mesh(self.mesh):
+            fn = jax.jit(lambda *args: jax.reshard(read(*args), P(None, "y")))
+            np.testing.assert_array_equal(fn(jax.device_put(X, P()), np.int32(30)), X[:, -8:])
+
     def test_window_on_two_sharded_dims(self):
         def fn(x, i, j):
             return lax.dynamic_update_slice(x, 2 * lax.dynamic_slice(x, (i, j), (3, 5)), (j, i))
