@@ -54,6 +54,10 @@ def sort_as_bytes(shards: Shards, *operands: Array) -> list[Array]:
 
 def top_k(factor: Factor, dim: int, k: int, shards: Shards, block: Array) -> list[Array]:
     """Picks among every shard's best. They are gathered in order, so ties fall as on one device."""
+    if platform.is_cpu() and bits.is_packed(block):  # XLA would give the indices its packed layout
+        wide = block.astype(jnp.float32 if bits.is_float(block) else jnp.int8)
+        values, indices = top_k(factor, dim, k, shards, wide)
+        return [values.astype(block.dtype), indices]
     if not shards.axes(factor):
         return shards.bind(block)
     values, indices = shards.bind(block, k=min(k, block.shape[dim]))

@@ -106,6 +106,14 @@ class OrderTest(ConformanceTest):
     def test_order(self, fn, out_spec):
         self.assertConforms(fn, (X,), [BOTH], out_spec)
 
+    @parameterized.parameters(jnp.uint4, jnp.int2, jnp.float4_e2m1fn)
+    def test_top_k_of_a_packed_type(self, dtype):
+        x, fn = np.float32(floats(8, 4) > 0), jax.jit(lambda x: lax.top_k(x, 2, axis=0))
+        with jax.set_mesh(self.mesh):
+            values, indices = fn(jax.device_put(x.astype(dtype), P("y", "x")))
+        self.assertEqual(values.dtype, dtype)
+        np.testing.assert_array_equal([np.asarray(values, np.float32), indices], fn(x))
+
 
 class LinalgTest(ConformanceTest):
     @parameterized.named_parameters(
