@@ -14,6 +14,7 @@ from sharding_rules.errors import (
     GatherWarning,
     MemoryWarning,
     MissingRuleWarning,
+    ScheduleError,
     ScheduleWarning,
     UnsupportedJaxError,
     UntestedJaxWarning,
@@ -38,7 +39,7 @@ __all__ = [  # noqa: RUF022
     "register", "lookup", "Entry", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
     "Kernel", "Shards",
     # Errors and warnings.
-    "ShardingTypeError", "RuleError", "UnsupportedJaxError", "DoesNotFitError",
+    "ShardingTypeError", "RuleError", "UnsupportedJaxError", "DoesNotFitError", "ScheduleError",
     "GatherWarning", "MissingRuleWarning", "UntestedJaxWarning",
     "MemoryWarning", "ScheduleWarning",
 ]  # fmt: skip

@@ -25,6 +25,10 @@ class UnsupportedJaxError(RuntimeError):
     """The installed JAX lacks something that the package hooks into."""
 
 
+class ScheduleError(RuntimeError):
+    """The processes of a job might not run the same collectives, and so would hang."""
+
+
 class DoesNotFitError(ValueError):
     """`suggest` found no shardings that keep a program within the limit on memory."""
 

@@ -16,13 +16,13 @@ from sharding_rules.cost.forecast import Forecast
 from sharding_rules.cost.memory import Buffer, Usage
 from sharding_rules.cost.model import CostModel, Time
 from sharding_rules.cost.schedule import Schedule, Totals
-from sharding_rules.errors import ScheduleWarning
-from sharding_rules.frontend import op_options, reader
+from sharding_rules.errors import ScheduleError, ScheduleWarning
+from sharding_rules.frontend import nesting, op_options, reader
 from sharding_rules.frontend.structure import Reading
 from sharding_rules.inference import libraries
 from sharding_rules.ir.options import Options
 from sharding_rules.private import Aval, ClosedJaxpr, core
-from sharding_rules.solve import search
+from sharding_rules.solve import partial_sums, search
 
 MOST_OPS = 500_000
 """A larger graph is not scheduled."""
@@ -162,7 +162,8 @@ def scheduled(
                 )
             elif not options.variants and (bodies := _bodies(eqn, facts)):
                 is_own = facts.control not in ("opaque", None)
-                inner[number] = [closed(body, is_free and is_own) for body in bodies]
+                with private.checking_vma(eqn.params.get("check_vma")):
+                    inner[number] = [closed(body, is_free and is_own) for body in bodies]
                 scratch[number] = max(body.own_scratch for body in inner[number])
         return Program(reading, schedule, may_move, inner, scratch)
 
@@ -178,8 +179,8 @@ def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
     """The programs that a closed op runs. Another library's op may be lowered as one."""
     if facts.control or registry.lookup(eqn.primitive):
         return private.bodies(eqn) if facts.control else []
-    with eqn.ctx.manager, contextlib.suppress(*private.REFUSALS):
-        body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, platforms=())
+    with contextlib.suppress(*private.REFUSALS):
+        body = libraries.body(eqn, platforms=())
         return [private.expanded(body)] if body else []
     return []
 
@@ -210,10 +211,25 @@ def _own_schedule(
         solved = _solved(lambda: finer, best, frugal)
         if solved and not (is_single and _has_first_variants(solved[1])):
             reading, best = solved
+    if may_move and (blocks := _loops_to_nest(reading, best)):
+        nested = functools.partial(read, decompose=True, blocks=blocks)
+        if solved := _solved(nested, best, frugal):
+            reading, best = solved
+            read = nested
     if finer.may_spread:
         spread = functools.partial(read, decompose=True, spread=True)
         reading, best = _solved(spread, best, frugal) or (reading, best)
     return reading, best, may_move
+
+
+def _loops_to_nest(reading: Reading, schedule: Schedule) -> dict[int, int]:
+    """By the id of its body, the most trips in a block of each loop that sums too often."""
+    blocks: dict[int, int] = {}
+    for number, block in partial_sums.blocks_worth_trying(schedule).items():
+        eqn = reading.origins[number].eqn
+        if eqn and (body := nesting.body_of(eqn)):
+            blocks[id(body)] = min(block, blocks.get(id(body), block))
+    return blocks
 
 
 def _is_single(free: Sequence[Options], typed: Schedule) -> bool:
@@ -241,10 +257,6 @@ def _solved(
         report_failure("the solver", error)
         return None
     return None if found is baseline else (dataclasses.replace(reading, graph=found.graph), found)
-
-
-class ScheduleError(RuntimeError):
-    """Scheduling failed in one of several processes, which must all run the same collectives."""
 
 
 def report_failure(stage: str, error: Exception) -> None:

@@ -18,6 +18,7 @@ from jax._src import (
     config,
     core,
     dispatch,
+    distributed,
     linear_util,
     sharding_impls,
     source_info_util,
@@ -95,6 +96,8 @@ PLUMBING = tuple(
     """.split()
 )
 """The files whose frames only pass a call on, between the user and a function of JAX's API."""
+METHOD_OF_TRACER = core.Tracer.reshape.__code__  # type: ignore[attr-defined]
+"""The one function by which a tracer passes on a call of any of its array methods."""
 
 
 def module(name: str) -> Any:
@@ -168,6 +171,19 @@ def sorts_before(first: Sequence[Value], second: Sequence[Value], keys: int) -> 
     return _sort_lt_comparator(*operands, num_keys=keys)
 
 
+def dot_dtype(lhs: Value, rhs: Value, precision: Param, preferred: Param) -> Any:
+    """The dtype of a dot's result."""
+    vectors = [jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs)]
+    numbers = ((0,), (0,)), ((), ())
+    dot = functools.partial(
+        jax.lax.dot_general,
+        dimension_numbers=numbers,
+        precision=precision,
+        preferred_element_type=preferred,
+    )
+    return jax.eval_shape(dot, *vectors).dtype
+
+
 def is_sum(spec: jax.P) -> bool:
     """Whether the reduction that `spec` leaves pending is a sum, as it always is in jax 0.10."""
     kind = getattr(spec, "unreduced_kind", None)
@@ -184,6 +200,11 @@ def plain_storage(aval: core.ShapedArray) -> core.ShapedArray:
     return core.ShapedArray(
         aval.shape, aval.dtype, aval.weak_type, sharding=aval.sharding, manual_axis_type=aval.mat
     )
+
+
+def varying(aval: core.ShapedArray, axes: frozenset[str]) -> core.ShapedArray:
+    """`aval`, said to vary along just these manual axes."""
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))
 
 
 def state_layout(ctx: mlir.LoweringRuleContext, value: Any, aval: core.ShapedArray) -> Any:
@@ -229,12 +250,36 @@ def default_modes() -> Iterator[None]:
         settings.append((memory_layout.layout_tracing_mode, memory_layout.LayoutMode.AUTO))
     if hasattr(config, "jax_partitioning"):
         settings.append((config.jax_partitioning, False))
-    with (
-        _swapped(settings),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
+    with _swapped(settings), usual_promotion():
         yield
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Promotes ranks and dtypes as JAX does by default."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def binding_manual_axes() -> contextlib.AbstractContextManager[None]:
+    """Binds the names of the present mesh's manual axes, as the `shard_map`s round it did."""
+    mesh = jax.sharding.get_abstract_mesh()
+    bound = core.get_axis_env().axis_sizes
+    missing = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes if axis not in bound]
+    return core.extend_axis_env_nd(missing) if missing else contextlib.nullcontext()
+
+
+def checking_vma(is_on: bool | None) -> contextlib.AbstractContextManager[None]:
+    """Sets whether types say along which manual axes they vary. None leaves that as it is."""
+    return contextlib.nullcontext() if is_on is None else config._check_vma(is_on)
+
+
+def present_flags() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Returns a function that enters the config flags and the annotations that hold now."""
+    names = set(config.trace_context_names()) - {"check_vma", "jax_partitioning"}
+    flags = [flag for name, flag in config.config._value_holders.items() if name in names]
+    values = [(flag, flag.value) for flag in (*flags, *_ANNOTATIONS)]
+    return lambda: _swapped([(flag, value) for flag, value in values if flag.value != value])
 
 
 Annotations = tuple[Any, Any]
@@ -249,6 +294,34 @@ def annotations() -> Annotations:
 
 def annotated(values: Annotations) -> contextlib.AbstractContextManager[None]:
     return _swapped(list(zip(_ANNOTATIONS, values, strict=True)))
+
+
+@contextlib.contextmanager
+def own_lowering_caches(ctx: mlir.LoweringRuleContext) -> Iterator[None]:
+    """What is lowered meanwhile reuses no function from before, and leaves none for later."""
+    caches = [ctx.module_context.lowering_cache, ctx.module_context.cached_primitive_lowerings]
+    before = [dict(cache) for cache in caches]
+    for cache in caches:
+        cache.clear()
+    try:
+        yield
+    finally:
+        for cache, entries in zip(caches, before, strict=True):
+            cache.clear()
+            cache.update(entries)
+
+
+def is_staging() -> bool:
+    """Whether ops are being added to a jaxpr, as inside a `jit` or a loop's body, and not run."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def distributed_client() -> Any:
+    """The connection to a job's coordinator; None without `jax.distributed`."""
+    return distributed.global_state.client
 
 
 def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
@@ -403,6 +476,11 @@ def states_placement(params: Params) -> bool:
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
     is_stated = any(not isinstance(s, sharding_impls.UnspecifiedValue) for s in shardings)
     return is_stated or any(layout is not None for layout in layouts)
+
+
+def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether an op calls a `custom_jvp` or a `custom_vjp` function."""
+    return "jvp_jaxpr_fun" in eqn.params or "fwd_jaxpr_thunk" in eqn.params
 
 
 def is_barrier(eqn: core.JaxprEqn) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
+from sharding_rules import private
 from sharding_rules.cost.machine import Machine
 from sharding_rules.private import Param
 
@@ -85,6 +86,9 @@ def mode(
         machine: What to schedule for: a `Machine`, or a name that `Machine.named` knows. At first
             it is found from the mesh's devices.
         schedule: False runs each op by itself, between the shardings in its types.
+
+    Raises:
+        ValueError: If it is entered inside a jit, with another machine or schedule than outside.
     """
     changes: dict[str, Param] = {"mode": _valid_mode(name)}
     if warn_bytes is not None:
@@ -95,7 +99,7 @@ def mode(
         if not isinstance(schedule, bool):
             raise TypeError(f"schedule must be True or False, but is {schedule!r}.")
         changes["schedule"] = schedule
-    return Override(**changes)
+    return _UsersOverride(**changes)
 
 
 class Override(contextlib.ContextDecorator):
@@ -111,6 +115,28 @@ class Override(contextlib.ContextDecorator):
 
     def __exit__(self, *exception: object) -> None:
         self._thread.entered.pop().__exit__(*exception)
+
+
+class _UsersOverride(Override):
+    """One that raises where it would have no effect."""
+
+    def __enter__(self) -> None:
+        # The machine and the schedule are read when a whole program is lowered.
+        if private.is_staging():
+            for name, in_force in (("machine", _machine()), ("schedule", current().schedule)):
+                if self._changes.get(name, in_force) != in_force:
+                    raise ValueError(
+                        f"mode({name}=...) has no effect inside a jit or a loop's body, since the "
+                        "whole program is scheduled at once. Put it round the call of the "
+                        "outermost jitted function."
+                    )
+        super().__enter__()
+
+
+def _machine() -> Machine:
+    """The mode's machine, or else that of the present mesh's devices."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return current().machine or Machine.of_device(device and device.device_kind)
 
 
 def _valid_machine(machine: object, source: str) -> Machine:

@@ -16,7 +16,7 @@ from absl.testing import parameterized
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import sharding_rules
-from sharding_rules import avals, registry, settings
+from sharding_rules import avals, registry, settings, staging
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.errors import format_bytes
 from sharding_rules.ir.mesh import Shape
@@ -269,7 +269,7 @@ class _Check:
             if self.eager:
                 actual["eager"] = self.fn(*placed)
             # eval_shape's own results show no sharding where some axes are Auto.
-            abstract = jax.make_jaxpr(self.fn)(*placed).out_avals
+            abstract = staging.jaxpr_of(self.fn, *placed).out_avals
         for name, values in actual.items():
             assert_same_values(
                 values, self.expected.get(name, self.expected["jit"]), f"under {name}"

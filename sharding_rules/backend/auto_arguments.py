@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules import avals, private, settings
+from sharding_rules import avals, private, settings, staging
 from sharding_rules.avals import to_partition_spec, to_spec
 from sharding_rules.ir.mesh import Axes, without
 from sharding_rules.kernels import platform
@@ -30,7 +30,8 @@ def prepared(
             fn = _preparation(var.aval, sharding.spec, mesh)
         if fn:
             with jax.sharding.use_abstract_mesh(mesh), settings.mode("off"):
-                added = private.opened(jax.make_jaxpr(fn)(var.aval))
+                with staging.x64_for([var.aval]):
+                    added = private.opened(staging.jaxpr_of(fn, var.aval))
             inputs[index] = added.invars[0]
             eqns += [*added.eqns[:-1], added.eqns[-1].replace(outvars=[var])]
     if not eqns:

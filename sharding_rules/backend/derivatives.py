@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.interpreters import ad
 
-from sharding_rules.backend import inspection
+from sharding_rules import private
 from sharding_rules.ir.rule import Dim, Factor, Kind, Rule, factors_of
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.private import ClosedJaxpr, Fn, Value, core
+from sharding_rules.private import Aval, ClosedJaxpr, Fn, Value, core
 from sharding_rules.tracing import described as calls
 from sharding_rules.tracing.described import Description, described_p
 
@@ -32,22 +32,35 @@ def _jvp(
     """The tangents come from a second call, of the operands and their tangents."""
     moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
+    def primal(fn: Fn, *operands: Value) -> list[Value]:
+        of_moving = _of_some(fn, operands, moving)
+        return jax.linearize(of_moving, *(operands[index] for index in moving))[0]
+
     def pushed(fn: Fn, *given: Value) -> list[Value]:
         operands = given[: len(primals)]
         of_moving = _of_some(fn, operands, moving)
         return jax.jvp(of_moving, [operands[i] for i in moving], list(given[len(primals) :]))[1]
 
-    def derived(rule: Rule) -> Rule:
-        def local(shards: Shards, *blocks: Value) -> list[Value]:
-            return pushed(functools.partial(_local(rule), shards), *blocks)
+    def call(transform: Fn, extras: Sequence[int]) -> list[Value]:
+        """Binds `transform` of the function, which also takes the tangents `extras`."""
 
-        operands = [*rule.operands, *(rule.operands[index] for index in moving)]
-        return dataclasses.replace(rule, operands=operands, local=local, linear=())
+        def derived(rule: Rule) -> Rule:
+            def local(shards: Shards, *blocks: Value) -> list[Value]:
+                return transform(functools.partial(calls.local_of(rule), shards), *blocks)
 
-    operands = [*primals, *(tangents[index] for index in moving)]
-    results = described_p.bind(*primals, jaxpr=jaxpr, described=described)
-    typed = functools.partial(pushed, core.jaxpr_as_fun(jaxpr))
-    return results, _call(typed, described, derived, operands, results)
+            operands = [*rule.operands, *(rule.operands[index] for index in extras)]
+            return dataclasses.replace(rule, operands=operands, local=local, linear=())
+
+        typed = functools.partial(transform, core.jaxpr_as_fun(jaxpr))
+        operands = [*primals, *(tangents[index] for index in extras)]
+        return _call(typed, described, derived, operands, jaxpr.out_avals)
+
+    # A custom derivative gives the results too, and a higher derivative goes by how it does.
+    if any(map(private.has_custom_derivative, private.equations(jaxpr))):
+        results = call(primal, [])
+    else:
+        results = described_p.bind(*primals, jaxpr=jaxpr, described=described)
+    return results, call(pushed, moving)
 
 
 def _transpose(
@@ -67,7 +80,7 @@ def _transpose(
             pairs = zip(shards.shapes, types, strict=True)
             like = [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in pairs]
             forward = dataclasses.replace(shards, shapes=[x.shape for x in blocks[len(known) :]])
-            return pulled(functools.partial(_local(rule), forward), like, *blocks)
+            return pulled(functools.partial(calls.local_of(rule), forward), like, *blocks)
 
         taken = [*(rule.operands[index] for index in known), *rule.results]
         taken, gives = _parallel(taken, [rule.operands[index] for index in linear])
@@ -85,18 +98,11 @@ def _call(
     original: Description,
     derived: Callable[[Rule], Rule],
     operands: Sequence[Value],
-    results: Sequence[Value],
+    results: Sequence[Aval],
 ) -> list[Value]:
-    rules, types = list(map(derived, original.rules)), list(map(core.typeof, operands))
-    is_unchanged = inspection.watching(rules, types, [result.shape for result in results])
-    flops = 2 * original.flops
-    description = dataclasses.replace(original, rules=rules, flops=flops, is_unchanged=is_unchanged)
+    types = list(map(core.typeof, operands))
+    description = original.transformed(derived, types, results, 2 * original.flops)
     return calls.call(typed, description, operands)
-
-
-def _local(rule: Rule) -> Fn:
-    assert rule.local
-    return rule.local
 
 
 def _of_some(fn: Fn, operands: Sequence[Value], indices: Sequence[int]) -> Fn:

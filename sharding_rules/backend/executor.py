@@ -1,5 +1,6 @@
 """The one executor. It runs a strategy as a `shard_map`: reshard, compute blocks, reduce."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from sharding_rules import avals, settings
-from sharding_rules.backend import padding
+from sharding_rules.backend import auto_axes, padding
 from sharding_rules.ir import resharding
 from sharding_rules.ir.mesh import Shape, mesh_axis
 from sharding_rules.ir.rule import RuleError
@@ -28,6 +29,7 @@ class Op(NamedTuple):
         params: Gives those parameters inside the `shard_map`, for f32 arrays if it is passed True.
         dtypes: The dtypes of its results.
         is_kernel: Whether XLA cannot partition it, so that Auto axes must be manual too.
+        is_users: Whether a user wrote its rule.
     """
 
     name: str
@@ -35,6 +37,7 @@ class Op(NamedTuple):
     params: Callable[[bool], Params]
     dtypes: Sequence[jnp.dtype]
     is_kernel: bool = False
+    is_users: bool = True
 
 
 def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array]:
@@ -85,7 +88,9 @@ def shards_of(strategy: Strategy, bind: Bind, params: Mapping[str, object]) -> S
 
 def _compute(strategy: Strategy, op: Op, given: Sequence[Array]) -> list[Array]:
     """One device's part of the op, from the blocks that it is given to those that it gives."""
-    variant, grid, is_wide = strategy.op, strategy.op.grid, strategy.is_widened
+    variant, grid = strategy.op, strategy.op.grid
+    beside_auto = auto_axes.are_present()
+    is_wide = strategy.is_widened or (beside_auto and auto_axes.may_overflow(variant))
     shards = shards_of(strategy, op.bind, op.params(is_wide))
 
     def arrive(index: int, block: Array) -> Array:
@@ -109,7 +114,11 @@ def _compute(strategy: Strategy, op: Op, given: Sequence[Array]) -> list[Array]:
     is_packed = platform.is_cpu() and any(map(bits.is_packed, operands))
     if is_wide and (is_packed or "preferred_element_type" not in shards.params):
         operands = [x.astype(jnp.float32) if bits.is_float(x) else x for x in operands]
-    results = jax.tree.leaves((variant.rule.local or Shards.bind)(shards, *operands))
+    local = functools.partial(variant.rule.local or Shards.bind, shards)
+    if beside_auto:
+        results = auto_axes.computed(variant, local, operands, op.is_users)
+    else:
+        results = jax.tree.leaves(local(*operands))
     if is_wide:
         results = list(map(bits.widened, results))
     check_blocks(

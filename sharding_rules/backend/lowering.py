@@ -11,8 +11,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules import avals, private, registry
-from sharding_rules.backend import executor
+from sharding_rules import avals, private, registry, staging
+from sharding_rules.backend import auto_axes, executor
 from sharding_rules.frontend.op_options import is_on_host
 from sharding_rules.inference import op_types
 from sharding_rules.ir import resharding
@@ -20,8 +20,6 @@ from sharding_rules.ir.rule import Kind
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.kernels import bits, platform
 from sharding_rules.private import Lowered, Params, core, mlir
-
-_NEEDS_X64 = ("float64", "complex128", "int64", "uint64")
 
 
 def lower_typed(
@@ -43,6 +41,10 @@ def lower_typed(
             )
             may_fail = may_fail or _is_mishandled(strategy, primitive, mesh, [*operands, *results])
             may_fail = may_fail or _may_lose_clamp(primitive, operands)
+            if auto_axes.are_present(mesh):
+                # XLA drops a write whose start needs clamping. Our kernel clamps first.
+                may_fail = may_fail or primitive is jax.lax.dynamic_update_slice_p
+                may_fail = may_fail or auto_axes.is_at_risk(strategy, [x.dtype for x in results])
         if registry.facts_of(primitive).is_kernel:
             if _partitions_itself(strategy, mesh) and not may_fail:
                 return None
@@ -71,21 +73,23 @@ def lower(
         return _local_params(params, is_wide, has_reducers=not is_kernel)
 
     is_kernel = registry.facts_of(primitive).is_kernel
-    op = executor.Op(primitive.name, bind, local_params, [x.dtype for x in after], is_kernel)
+    is_users = registry.overrides_stock(primitive)
+    dtypes = [x.dtype for x in after]
+    op = executor.Op(primitive.name, bind, local_params, dtypes, is_kernel, is_users)
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         stack.enter_context(private.default_modes())
+        stack.enter_context(private.checking_vma(False))
         stack.enter_context(private.on_own_axes(mesh))
         stack.enter_context(platform.lowering_for(private.platforms(ctx)))
-        is_wide = executor.index_type(strategy) == jnp.int64
-        if is_wide or any(x.dtype.name in _NEEDS_X64 for x in before + after):
+        if executor.index_type(strategy) == jnp.int64:
             stack.enter_context(jax.enable_x64(True))
         # A reshard's annotations are for its collectives. Any other op's are not.
         if strategy.choice or not registry.facts_of(primitive).only_moves:
             stack.enter_context(private.annotated((None, None)))
         program = _program(strategy, op, primitive, params, ctx)
         inner = ctx.replace(avals_in=before, avals_out=after)
-        results = mlir.lower_fun(program)(inner, *args)
+        results = staging.lowering_rule(program)(inner, *args)
     ctx.set_tokens_out(inner.tokens_out)
     return [private.state_layout(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
 
@@ -211,8 +215,12 @@ def _leaves_host(strategy: Strategy, ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def _plain(aval: ShapedArray) -> ShapedArray:
-    """A type without what changes nothing in a kernel: its memory space, layout and `reduced`."""
+    """A type without what changes nothing in a kernel.
+
+    That is its memory space, its layout, `reduced`, and the manual axes along which it varies.
+    """
     spec = aval.sharding.spec.update(reduced=frozenset())
+    aval = private.varying(aval, frozenset())
     return private.plain_storage(aval).update(sharding=aval.sharding.update(spec=spec))
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import avals, keys, registry, settings
+from sharding_rules import avals, private, registry, settings, staging
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.backend import derivatives, executor, inspection
 from sharding_rules.diagnostics import policy, source
@@ -21,10 +21,10 @@ from sharding_rules.ir.rule import Kind, Rule, RuleError
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.kernels import bits
 from sharding_rules.kernels.shards import Bind, Shards
-from sharding_rules.private import Aval, Params, Tree, Value, core
+from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
 from sharding_rules.rules import arithmetic
-from sharding_rules.tracing import described, reshards
+from sharding_rules.tracing import described, replicas, reshards
 from sharding_rules.tracing.described import Description
 from sharding_rules.tracing.reshards import Why
 
@@ -53,13 +53,6 @@ def shardable(
 
     def decorate(fn: Fn) -> Fn:
         name = getattr(fn, "__name__", type(fn).__name__)
-        run = functools.partial(_run, fn, name, parsed)
-
-        # An eager shard_map is slow. The key tells apart arguments that are equal, as 2 and 2.0,
-        # and what the function makes of the variables that it closes over, which may change.
-        @functools.partial(jax.jit, static_argnums=(1, 2))
-        def jitted(operands: Value, rest: Any, key: Hashable) -> Tree:
-            return run(operands, *rest)
 
         @functools.wraps(fn)
         def sharded(*args: Tree, **kwargs: Tree) -> Tree:
@@ -68,48 +61,42 @@ def shardable(
                     f"The rule {rule!r} for {name} needs {count} positional "
                     f"arguments, but got {len(args)}."
                 )
-            operands, rest = args[:count], (args[count:] if count else (), tuple(kwargs.items()))
-            types = [] if settings.current().mode == "off" else list(map(core.typeof, operands))
-            if not op_types.mesh_of(types, {}):
+            operands = args[:count]
+            is_off = settings.current().mode == "off"
+            if is_off or not op_types.mesh_of(list(map(core.typeof, operands)), {}):
                 return fn(*args, **kwargs)
             source.hide_frames()
-            leaves = jax.tree.leaves(rest)
-            if all(isinstance(x, str | int | float) for x in leaves) and _can_hash(rest):
-                whole, _ = inspection.unsharded(lambda *xs: fn(*xs, *rest[0], **kwargs), types)
-                return jitted(operands, rest, (keys.exact(leaves), inspection.Fingerprint(whole)))
-            return run(operands, *rest)
+            flags = private.present_flags()
+
+            def call(*blocks: Value, **keywords: Tree) -> Tree:
+                # A schedule calls this at lowering, outside any scope that it was written in.
+                with flags():
+                    return fn(*blocks, *args[len(operands) :], **keywords)
+
+            return _run(call, name, parsed, operands, kwargs)
 
         return cast(Fn, sharded)
 
     return decorate
 
 
-def _can_hash(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
 def _run(
-    fn: Callable[..., Tree],
+    call: Bind,
     name: str,
     rule: Notation | Rule | RuleFn,
     operands: Sequence[Value],
-    args: Sequence[Tree],
-    kwargs: Iterable[tuple[str, Tree]],
+    params: Params,
 ) -> Tree:
-    def call(*blocks: Value, **keywords: Tree) -> Tree:
-        return fn(*blocks, *args, **keywords)
-
-    types, params = list(map(core.typeof, operands)), dict(kwargs)
+    """Traces one call on sharded operands. Nothing is cached, so it sees what Python holds now."""
+    types = list(map(core.typeof, operands))
     mesh = op_types.mesh_of(types, {})
     assert mesh is not None
-    traced, shapes = inspection.unsharded(functools.partial(call, **params), types)
+    traced, shapes = described.on_whole_arrays(functools.partial(call, **params), types)
+    if inspection.names_axes(traced):  # it is no op of one replica, so its own ops are typed
+        return call(*operands, **params)
     results = [core.ShapedArray(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)]
     with jax.sharding.use_abstract_mesh(mesh):
-        operands = [reshards.drop_axes(x, avals.hidden_axes(), Why.VMAP) for x in operands]
+        operands = list(map(reshards.drop_hidden_axes, operands))
         types = list(map(core.typeof, operands))
         read = params if callable(rule) else {}
         given = [*registry.variants(registry.as_function(rule, name), name, types, results, read)]
@@ -118,15 +105,21 @@ def _run(
         policy.forbid_moves(name, strategy, types)
         manual = set(mesh.explicit_axes) - strategy.op.hidden
         manual |= set(mesh.auto_axes if inspection.is_opaque(traced) else ())
-        is_unchanged = inspection.watching(rules, types, [result.shape for result in results])
-        accepts = functools.partial(_accepts, name)
-        is_light = inspection.is_light(traced) and all(map(_is_plain, given))
-        flops = arithmetic.of_jaxpr(traced)
-        description = Description(name, rules, flops, is_light, is_unchanged, accepts)
+        has_programs = any(each.local for each in given)
+        description = Description(
+            name,
+            rules,
+            flops=arithmetic.of_jaxpr(traced),
+            is_light=inspection.is_light(traced) and all(map(_is_plain, given)),
+            accepts=functools.partial(_accepts, name),
+            recorded=(
+                described.record(rules, types, results) if has_programs else [traced] * len(rules)
+            ),
+        )
         derivatives.define()
         typed = functools.partial(_as_typed, strategy, manual)
         try:
-            values = described.call(typed, description, operands)
+            values = _bound(typed, description, operands, traced)
         except NotImplementedError as error:
             if not any(map(avals.type_of, traced.consts)):
                 raise
@@ -135,6 +128,25 @@ def _run(
                 "leading positional arguments, and add it to the rule."
             ) from error
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
+
+
+def _bound(
+    typed: Bind, description: Description, operands: Sequence[Value], traced: ClosedJaxpr
+) -> list[Value]:
+    """Binds a call, in each replica of any `shard_map` round it."""
+    closes_over_tracers = any(isinstance(x, core.Tracer) for x in traced.consts)
+    if not (closes_over_tracers and jax.sharding.get_abstract_mesh().manual_axes):
+        return replicas.on_each_replica(
+            lambda *xs: described.call(typed, description, xs), operands
+        )
+    # What it closes over may vary among the replicas too, or need its gradient summed over them.
+    jaxpr = staging.jaxpr_of(typed, *operands)
+    count = len(jaxpr.consts)
+
+    def evaluate(*values: Value) -> list[Value]:
+        return core.eval_jaxpr(private.opened(jaxpr), values[:count], *values[count:])
+
+    return replicas.on_each_replica(evaluate, [*jaxpr.consts, *operands])
 
 
 def _is_plain(rule: Rule) -> bool:
@@ -176,8 +188,8 @@ def _accepts(
         for x, (shape, spec) in zip(operands, stored, strict=True)
     ]
     try:
-        with jax.sharding.use_abstract_mesh(mesh):
-            jaxpr = jax.make_jaxpr(lambda *xs: executor.execute(strategy, op, xs))(*types)
+        with jax.sharding.use_abstract_mesh(mesh), staging.x64_for(types):
+            jaxpr = staging.jaxpr_of(lambda *xs: executor.execute(strategy, op, xs), *types)
     except Exception:  # whatever a user's function raises for blocks that it was not written for
         return False
     return inspection.has_whole_tiles(jaxpr)
@@ -206,13 +218,16 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
         values = rule.local(executor.shards_of(strategy, described.described_p.bind, {}), *blocks)
         return [x[None] if summed else x for x in values]
 
-    values = jax.shard_map(
-        on_device,
-        in_specs=specs,
-        out_specs=[to_partition_spec(lead + inner.spec) for inner in strategy.inner_results],
-        axis_names=manual,
-        check_vma=False,
-    )(*operands)
+    if manual:
+        values = jax.shard_map(
+            on_device,
+            in_specs=specs,
+            out_specs=[to_partition_spec(lead + inner.spec) for inner in strategy.inner_results],
+            axis_names=manual,
+            check_vma=False,
+        )(*operands)
+    else:  # a `vmap` has every axis, so one example is on one device
+        values = on_device(*operands)
     if not summed:
         return [
             reshards.to(x, s.spec, Why.RULE) for x, s in zip(values, strategy.results, strict=True)

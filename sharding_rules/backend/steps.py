@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax.extend.mlir.dialects import stablehlo as hlo
 from jax.sharding import AbstractMesh
 
-from sharding_rules import keys, private, registry
+from sharding_rules import keys, private, registry, staging
 from sharding_rules.backend import lowering
 from sharding_rules.frontend.structure import Constant
 from sharding_rules.ir.strategy import Strategy
@@ -63,7 +63,7 @@ def _lower(
     if isinstance(task, Constant) and holder is not None:
         return [mlir.ir_constant(task.value, const_lowering=ctx.const_lowering, aval=types[0])]
     if isinstance(task, Constant):
-        return mlir.lower_fun(lambda: [task.value])(ctx)
+        return staging.lowering_rule(lambda: [task.value])(ctx)
     values: Lowered = args
     if isinstance(task, Wait):
         is_cpu = set(private.platforms(ctx)) == {"cpu"}

@@ -55,6 +55,7 @@ class Builder:
         index_rows: The same for each row of a scan's stacked results.
         aranges: The constants that are 0, 1, 2 and so on.
         passed: For a value that a region takes in unchanged, the one outside.
+        while_lengths: As `Nested.lengths`, for the loops that we have made.
     """
 
     def __init__(self, mesh: AbstractMesh, jaxpr: ClosedJaxpr) -> None:
@@ -65,6 +66,7 @@ class Builder:
         self.index_rows: dict[int, np.ndarray | None] = {}
         self.aranges: set[int] = set()
         self.passed: dict[int, Ref] = {}
+        self.while_lengths: dict[int, tuple[float, float]] = {}
         self.fixed = functools.cache(functools.partial(op_options.fixed, mesh))
         self._of_boundary = functools.cache(functools.partial(op_options.of_boundary, mesh))
 

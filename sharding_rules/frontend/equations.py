@@ -6,16 +6,16 @@ once, as XLA computes it once.
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from sharding_rules import avals, keys, private, registry, settings
+from sharding_rules import avals, keys, private, registry, staging
 from sharding_rules.frontend import (
     flattening,
     mapped_loops,
+    nesting,
     op_options,
     other_mesh,
     provenance,
@@ -38,10 +38,18 @@ class EquationReader(Builder):
     """Reads bodies. It takes the arguments of `reader.read`."""
 
     def __init__(
-        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, may_move: bool, decompose: bool
+        self,
+        mesh: AbstractMesh,
+        jaxpr: ClosedJaxpr,
+        may_move: bool,
+        decompose: bool,
+        blocks: Mapping[int, int],
+        is_final: bool,
     ) -> None:
         super().__init__(mesh, jaxpr)
         self._may_move, self._decompose = may_move, decompose
+        self._blocks, self._is_final = blocks, is_final
+        self._nested_loops: list[nesting.Nested] = []  # while their bodies' ids are in use
         self._shared_bodies = sharing.shared_bodies(jaxpr)
         self._calls: dict[Hashable, SharedCall] = {}
         self._options: dict[Hashable, Options] = {}
@@ -118,16 +126,16 @@ class EquationReader(Builder):
     def _described(self, eqn: core.JaxprEqn, operands: list[Ref]) -> Options | None:
         if not (self._may_move and self._may_place(eqn, operands) and self._may_open(eqn)):
             return None
-        if (key := (*eqn.params.values(), eqn.ctx)) not in self._calls_options:
-            with eqn.ctx.manager:
+        key = eqn.params["described"].key(eqn.params["jaxpr"]), eqn.ctx
+        if key not in self._calls_options:
+            with staging.context_of(eqn):
                 self._calls_options[key] = op_options.of_described(self.mesh, eqn)
         return self._calls_options[key]
 
     def _may_open(self, eqn: core.JaxprEqn) -> bool:
-        """A call stays closed if it has annotations, shardings or layouts of its own, or refs."""
-        with eqn.ctx.manager:
-            if private.annotations() != (None, None) or private.states_placement(eqn.params):
-                return False
+        """A call stays closed if it has refs, or its own shardings, layouts or `compute_on`."""
+        if private.states_placement(eqn.params):
+            return False
         is_static = isinstance(eqn.params.get("length", 1), int) and eqn.params.get("length", 1) > 0
         on_arrays = all(type(atom.aval) is core.ShapedArray for atom in (*eqn.invars, *eqn.outvars))
         return is_static and on_arrays and op_options.is_unconstrained(eqn.ctx, self.mesh)
@@ -137,6 +145,8 @@ class EquationReader(Builder):
     ) -> Sequence[Ref] | None:
         """Reads the programs that an op runs. Returns None if they cannot be seen."""
         regions = RegionReader(self, self.body, eqn, scope)
+        if inner := self._nested(eqn, operands):
+            return self._opened(eqn, inner, operands, scope)
         match facts.control:
             case "scan":
                 return regions.scan(operands)
@@ -155,9 +165,20 @@ class EquationReader(Builder):
                 return self._call(eqn, regions, operands, scope)
         kind = self.mesh.abstract_device.device_kind.lower() if self.mesh.abstract_device else ""
         platforms = [name for name in ("cpu", "tpu") if kind.startswith(name)] or None
-        with eqn.ctx.manager:
-            body = libraries.body(eqn.primitive, avals.of_equation(eqn)[0], eqn.params, platforms)
+        body = libraries.body(eqn, platforms)
         return self._opened(eqn, body, operands, scope) if body and not body.effects else None
+
+    def _nested(self, eqn: core.JaxprEqn, operands: list[Ref]) -> ClosedJaxpr | None:
+        """The jaxpr of a loop as two, if it is one of those to nest."""
+        block = self._blocks.get(id(nesting.body_of(eqn)))
+        if not block or not self._may_place(eqn, operands):
+            return None
+        if not (nested := nesting.nested(eqn, block)):
+            return None
+        self.while_lengths |= nested.lengths
+        self._nested_loops.append(nested)
+        self.out.is_nested = True
+        return nested.jaxpr
 
     def _call(
         self, eqn: core.JaxprEqn, regions: RegionReader, operands: list[Ref], scope: Scope
@@ -169,7 +190,8 @@ class EquationReader(Builder):
                 return regions.call_again(operands, name, first)
             values, self._calls[key] = regions.call(operands, name, is_shared=True)
             return values
-        if private.is_barrier(eqn):
+        # XLA reads some metadata from the call itself, so one that has any stays a call.
+        if private.is_barrier(eqn) or eqn.ctx.xla_metadata:
             return regions.call(operands, name, is_shared=False)[0]
         return self._opened(eqn, eqn.params[name], operands, scope)
 
@@ -193,8 +215,7 @@ class EquationReader(Builder):
             known[1] = provenance.ramps(self, operands[1])
         if not (fn := facts.decomposed(types, known, **eqn.params)):
             return None
-        with eqn.ctx.manager, settings.mode("resolve"):
-            return jax.make_jaxpr(fn)(*types)
+        return staging.jaxpr_of(fn, *types, instead_of=eqn)
 
     def _opened(
         self, eqn: core.JaxprEqn, jaxpr: ClosedJaxpr, operands: list[Ref], scope: Scope
@@ -252,9 +273,9 @@ class EquationReader(Builder):
         op = eqn.primitive, tuple(types), tuple(results), keys.Params(eqn.params), known
         if (options := self._options.get(key := (*op, is_free, eqn.ctx))) is None:
             is_free = is_free and op_options.is_unconstrained(eqn.ctx, self.mesh)
-            with eqn.ctx.manager:
+            with staging.context_of(eqn):
                 options = self._options[key] = op_options.with_rule(
-                    self.mesh, *op, is_free, eqn.ctx
+                    self.mesh, *op, is_free, self._is_final, eqn.ctx
                 )
         return options
 

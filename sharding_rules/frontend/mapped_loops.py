@@ -4,13 +4,12 @@ JAX lowers it as a loop that runs while any example goes on, and keeps the old c
 Those two steps relate the predicate to the carry, so the schedule has to see them.
 """
 
-import jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from sharding_rules import avals, settings
+from sharding_rules import avals, staging
 from sharding_rules.private import ClosedJaxpr, Value, core, util
-from sharding_rules.tracing import reshards
+from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
 
@@ -27,14 +26,15 @@ def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
 
         def body(carry: list[Value]) -> list[Value]:
             stepped, (going,) = step(*fixed, *carry), test(*tested, *carry)
-            chosen = [
-                lax.select(lax.broadcast_in_dim(going, old.shape, range(going.ndim)), new, old)
-                for new, old in zip(stepped, carry, strict=True)
-            ]
+            chosen = []
+            for new, old in zip(stepped, carry, strict=True):
+                # Within a shard_map, a carry keeps its type even if the predicate varies more.
+                own = replicas.marked(going, core.typeof(old).mat.varying)
+                mask = lax.broadcast_in_dim(own, old.shape, range(going.ndim))
+                chosen.append(lax.select(mask, new, old))
             return reshards.match_tree(chosen, map(core.typeof, carry), Why.CARRY)
 
         last = lax.while_loop(lambda carry: test(*tested, *carry)[0].any(), body, init)
         return reshards.match_tree(last, avals.of_equation(eqn)[1], Why.CARRY)
 
-    with eqn.ctx.manager, settings.mode("resolve"):
-        return jax.make_jaxpr(loop)(*avals.of_equation(eqn)[0])
+    return staging.jaxpr_of(loop, *avals.of_equation(eqn)[0], instead_of=eqn)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from sharding_rules import avals, keys, private, registry
+from sharding_rules import avals, keys, private, registry, staging
 from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Grid, Spec
 from sharding_rules.ir.options import Limits, Options, Role
 from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims, whole_dims
 from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.strategy import Strategy
 from sharding_rules.ir.variant import Tensor, Work
 from sharding_rules.kernels import bits, blocks
 from sharding_rules.private import Aval, core, util
@@ -133,7 +134,7 @@ def of_statement(mesh: AbstractMesh, grid: Grid, aval: Aval, has_operand: bool) 
 def without_rule(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options:
     """Returns the options of an op that has no rule, and so runs as it is typed."""
     operands, results = avals.of_equation(eqn)
-    with eqn.ctx.manager:
+    with staging.context_of(eqn):
         typed = op_types.strategy_of(eqn.primitive, operands, results, eqn.params)
     return Options(*_sides(mesh, operands, results), Role.HEAVY, typed)
 
@@ -147,11 +148,13 @@ def with_rule(
     key: keys.Params,
     known: tuple[Known, ...],
     is_free: bool,
+    is_final: bool,
     context: core.JaxprEqnContext,
 ) -> Options:
     """Returns the options of an op that has a rule, which are its own for each set of arguments.
 
     `known` says what is known of each operand's value. The op runs as typed unless it `is_free`.
+    Unless it `is_final`, its types will change, and may then split any sum.
     """
     params, sides, entry = dict(key), _sides(mesh, operands, results), registry.lookup(primitive)
     assert entry and entry.rule
@@ -172,6 +175,14 @@ def with_rule(
     if not is_free or not is_known or params.get("reduction_order") is not None:
         return Options(*sides, role, typed, work=work)
     linear = _deferrable(rules[0], operands, results, known)
+    keeps_sums_whole = False
+    if is_final and _would_round_parts(rules, typed, results):
+        if entry.facts.sums_in_f32:
+            work = work._replace(keeps_parts_in_f32=True)
+            linear = ()  # it would round each device's part of its operand's sum
+        else:
+            # cuDNN's attention rounds to 16 bits on its way in any case.
+            keeps_sums_whole = entry.origin == "user"
     rules = [dataclasses.replace(rule, linear=[linear]) if linear else rule for rule in rules]
     # What a user's kernel makes of padding is unknown, and random bits go by their place.
     # Padding is masked with zeros, which one dtype lacks.
@@ -183,6 +194,7 @@ def with_rule(
         deferring=bool(linear),
         adds=entry.facts.adds,
         starts_at_zero=entry.facts.adds and known[0] is Known.ZERO,
+        keeps_sums_whole=keeps_sums_whole,
     )
     return Options(*sides, role, typed, rules, limits, work)
 
@@ -201,9 +213,26 @@ def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     typed = op_types.strategy_under(
         lambda *_: rules[0], given.name, operands, results, {}, mesh, True, work
     )
-    limits = Limits(False, False, accepts=functools.partial(given.accepts, operands, results))
+    limits = Limits(
+        uneven=False,
+        subaxes=False,
+        accepts=functools.partial(given.accepts, operands, results),
+        keeps_sums_whole=_would_round_parts(rules, typed, results),
+    )
     options = Options(*_sides(mesh, operands, results), Role.HEAVY, typed, rules, limits, work)
     return options if options.is_free else None
+
+
+def _would_round_parts(
+    rules: Sequence[Rule], typed: Strategy | None, results: Sequence[Aval]
+) -> bool:
+    """Whether an op adds up to bf16, and as it is typed rounds only the complete sum.
+
+    The parts of a sum may be far larger than it, so rounding each can cost most of its digits.
+    """
+    if not any(x.dtype == jnp.bfloat16 for x in results) or (typed and typed.splits_sum):
+        return False
+    return any(rule.adds_over(factor) for rule in rules for factor in rule.factors)
 
 
 def _role(rule: Rule, work: Work) -> Role:

@@ -1,6 +1,6 @@
 """Reads a whole program as a graph, from its arguments to its results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jax.sharding import AbstractMesh
 
@@ -23,6 +23,8 @@ def read(
     decompose: bool = False,
     out_shardings: Sequence[object] = (),
     spread: bool = False,
+    blocks: Mapping[int, int] = {},
+    is_final: bool = True,
 ) -> Reading:
     """Returns the graph of a program on `mesh`.
 
@@ -35,8 +37,11 @@ def read(
         decompose: Whether to read an op as the simpler ones that its entry says it is made of.
         out_shardings: Those that jit was given. They count here if they are on another mesh.
         spread: Whether to read an op that needs a dim whole as ops on its shards, where it can be.
+        blocks: For each loop to nest, by the id of its body, the most trips in a block.
+        is_final: False if the program will be traced again with other shardings.
     """
-    reader, body = SpreadingReader(mesh, jaxpr, may_move, decompose, spread), private.opened(jaxpr)
+    reader = SpreadingReader(mesh, jaxpr, may_move, decompose, spread, blocks, is_final)
+    body = private.opened(jaxpr)
     graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)

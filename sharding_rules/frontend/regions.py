@@ -37,7 +37,7 @@ class RegionReader:
         inner = self._scope.inside(self._eqn, params["jaxpr"], params["length"])
         (consts, carries), types = private.scan_counts(params), _input_types(inner)
         entries = [
-            self._carry(ref, aval, self._results[index - consts], [inner])
+            self._carry(ref, aval, self._results[index - consts], [inner], params["length"])
             if consts <= index < consts + carries
             else self._entry(ref, [(aval, inner)], is_constant=index < consts)
             for index, (ref, aval) in enumerate(zip(operands, types, strict=True))
@@ -53,16 +53,16 @@ class RegionReader:
 
     def while_loop(self, operands: list[Ref]) -> list[int]:
         params, eqn = self._eqn.params, self._eqn
-        test, step = (
-            self._scope.inside(eqn, params[n], math.inf) for n in ("cond_jaxpr", "body_jaxpr")
-        )
+        length, most = self._builder.while_lengths.get(id(params["body_jaxpr"]), (math.inf,) * 2)
+        test = self._scope.inside(eqn, params["cond_jaxpr"], length)
+        step = self._scope.inside(eqn, params["body_jaxpr"], length)
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         scopes = [test] * first + [step] * (second - first)
         types = _input_types(test)[:first] + _input_types(step)
         entries = [
             self._entry(ref, [(aval, scopes[index])], is_constant=True)
             if index < second
-            else self._carry(ref, aval, self._results[index - second], [step, test])
+            else self._carry(ref, aval, self._results[index - second], [step, test], most)
             for index, (ref, aval) in enumerate(zip(operands, types, strict=True))
         ]
         inputs = [self._graph.ops[entry].results for entry in entries]
@@ -161,12 +161,12 @@ class RegionReader:
                 self._builder.passed |= {value: ref} if is_constant else {}
         return number
 
-    def _carry(self, ref: Ref, inner: Aval, result: Aval, scopes: list[Scope]) -> int:
+    def _carry(self, ref: Ref, inner: Aval, result: Aval, scopes: list[Scope], trips: float) -> int:
         """Adds a carry: it takes the first and next values, and gives the body's and the last."""
         self._entries.append((number := self._graph.now, 0))
         types = [inner, inner], [*[inner] * len(scopes), result]
         op = self._builder.boundary([ref], types, self._eqn, self._scope)
-        op.trips = self._eqn.params.get("length", math.inf)
+        op.trips = trips
         for value, scope in zip(op.results, scopes, strict=False):
             self._graph.values[value].region = scope.region
             self._graph.values[value].holds_memory = False

@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 from jax.sharding import AbstractMesh
 
-from sharding_rules import avals, private, settings
+from sharding_rules import avals, private, staging
 from sharding_rules.frontend import interleaving, provenance
 from sharding_rules.frontend.builder import Ref, Scope
 from sharding_rules.frontend.equations import EquationReader
 from sharding_rules.frontend.interleaving import Swap, Swaps
-from sharding_rules.private import Aval, ClosedJaxpr, Fn, core
+from sharding_rules.private import Aval, ClosedJaxpr, Fn, Tree, Value, core
 from sharding_rules.registry import Facts
 
 
@@ -20,9 +20,16 @@ class SpreadingReader(EquationReader):
     """It takes the arguments of `reader.read`."""
 
     def __init__(
-        self, mesh: AbstractMesh, jaxpr: ClosedJaxpr, may_move: bool, decompose: bool, spread: bool
+        self,
+        mesh: AbstractMesh,
+        jaxpr: ClosedJaxpr,
+        may_move: bool,
+        decompose: bool,
+        spread: bool,
+        blocks: Mapping[int, int],
+        is_final: bool,
     ) -> None:
-        super().__init__(mesh, jaxpr, may_move, decompose)
+        super().__init__(mesh, jaxpr, may_move, decompose, blocks, is_final)
         self._spreads = spread
         self._shard_counts: dict[Hashable, int] = {}  # a derivative's op is spread as the op is
         self._swaps: dict[int, Swap] = {}
@@ -102,6 +109,9 @@ class SpreadingReader(EquationReader):
 
     def _traced(self, eqn: core.JaxprEqn, fn: Fn, types: Sequence[Aval]) -> ClosedJaxpr:
         """The jaxpr of a function that stands in the place of `eqn`."""
-        with eqn.ctx.manager, jax.sharding.use_abstract_mesh(self.mesh), settings.mode("resolve"):
-            with private.default_modes():
-                return private.pruned(jax.make_jaxpr(fn)(*types))
+
+        def on_mesh(*operands: Value) -> Tree:
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                return fn(*operands)
+
+        return private.pruned(staging.jaxpr_of(on_mesh, *types, instead_of=eqn))

@@ -82,6 +82,7 @@ class Reading:
         constants: What stands for each constant: its atom, or its value.
         is_decomposed: Whether some ops were read as the simpler ones that they are made of.
         is_rewritten: Whether some of its equations were replaced before they were read.
+        is_nested: Whether some loops were read as two.
         may_spread: Whether some ops could also be read as ops on the shards of a dim.
         routes: For the ops that only take a value to another mesh, the way there.
         unpaired: The indices of the donated arguments whose memory no result can reuse.
@@ -96,6 +97,7 @@ class Reading:
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     is_decomposed: bool = False
     is_rewritten: bool = False
+    is_nested: bool = False
     may_spread: bool = False
     routes: dict[int, Route] = dataclasses.field(default_factory=dict)
     unpaired: list[int] = dataclasses.field(default_factory=list)

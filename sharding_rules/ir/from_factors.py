@@ -41,7 +41,8 @@ def strategy(
     # Partial sums that are wider than the results are added up before they leave the op. So are
     # those that an array joins, which must keep the bits of what nothing is added to.
     joined = [variant.lacking(index, assignment) if reduced else () for index in range(count)]
-    is_inside = variant.work.widening > 1 or (any(joined) and not starts_at_zero)
+    widening = variant.widening(assignment)
+    is_inside = widening > 1 or (any(joined) and not starts_at_zero)
     inside = tuple(axis for axis in summed if is_inside and axis not in passing)
     found = []
     for index, tensor in enumerate(variant.operands):
@@ -72,7 +73,7 @@ def strategy(
         outer = spec if tilings else _with_typed_axes(grid, tensor, spec, inside)
         if index >= count:
             taken = resharding.with_reduction(grid, shape, spec, outer, inside)
-            steps[index] = resharding.widened(taken, variant.work.widening)
+            steps[index] = resharding.widened(taken, widening)
         elif joined[index]:
             steps[index] = resharding.with_reduction(grid, shape, outer, spec, (), inside)
         else:

@@ -33,6 +33,7 @@ class Limits(NamedTuple):
         deferring: Whether partial sums may pass through the operands in which it is linear.
         adds: Whether it adds those operands, and does not scale them.
         starts_at_zero: Whether the array that it adds a reduction to, as a scatter does, is zero.
+        keeps_sums_whole: Whether no sum may be split, as the op cannot give its parts in f32.
         is_statement: Whether it is an argument, a result or a pin that has been left free.
         accepts: If the op cannot run by every strategy that its rule allows, the test of one.
         pinned: The axes that each of its factors must have, for a pin that no type can state.
@@ -43,6 +44,7 @@ class Limits(NamedTuple):
     deferring: bool = False
     adds: bool = False
     starts_at_zero: bool = False
+    keeps_sums_whole: bool = False
     is_statement: bool = False
     accepts: Callable[[Strategy], bool] | None = None
     pinned: Spec | None = None
@@ -172,6 +174,8 @@ class Options:
                     if _spot(variant, factor)[1] != size:  # the tiling is another dim's
                         return None
                     tilings[factor] = tiling, size
+        if self.limits.keeps_sums_whole and variant.splits_sum(assignment):
+            return None
         return from_factors.strategy(
             variant, assignment, tilings, choice, self.limits.starts_at_zero
         )

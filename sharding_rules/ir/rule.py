@@ -57,6 +57,7 @@ class Kernel:
         rounds: From a number of shards to how many collectives in a row those slices take.
         effort: From a number of shards to its arithmetic, as a multiple of the op's on one device.
         joins: Whether it has one factor for two of another variant's, and so shards both at once.
+        has_owners: For a reduction, whether all the shards but one give zero for each element.
     """
 
     name: str
@@ -70,6 +71,7 @@ class Kernel:
     rounds: Callable[[int], int] = lambda shards: 1
     effort: Callable[[int], float] = lambda shards: 1
     joins: bool = False
+    has_owners: bool = False
 
     def __post_init__(self) -> None:
         _require(isinstance(self.name, str), "A Kernel's name", "a string", self.name)
@@ -140,6 +142,7 @@ class Rule:
         partial: The results that are combined over the sharded factors that they lack, as the
             gradient of a broadcast operand is summed.
         like: For some results, the operand whose sharding their type takes.
+        no_auto: The factors that XLA's partitioner gets wrong, which Auto axes are kept off.
     """
 
     operands: Sequence[Sequence[Dim]]
@@ -152,6 +155,7 @@ class Rule:
     linear: Sequence[Sequence[int]] = ()
     partial: Sequence[int] = ()
     like: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    no_auto: Sequence[Factor] = ()
 
     def __post_init__(self) -> None:
         def require(condition: object, field: str, expected: str) -> None:
@@ -177,6 +181,8 @@ class Rule:
             _is_index(r, len(self.results)) and _is_index(i, count) for r, i in self.like.items()
         )
         require(are_pairs, "like", "a mapping from indices of its results to those of operands")
+        are_own = _is_list(self.no_auto, lambda factor: factor in factors)
+        require(are_own, "no_auto", "a list of its own factors")
         if self.local is None and any(f.kind is Kind.KERNEL or f.kernel for f in factors):
             raise RuleError(
                 "A Rule with a kernel factor needs a `local` program that exchanges what crosses "
@@ -193,6 +199,14 @@ class Rule:
     def joins(self) -> bool:
         """Whether one of its kernels shards two factors of another variant at once."""
         return any(factor.kernel and factor.kernel.joins for factor in self.factors)
+
+    def adds_over(self, factor: Factor) -> bool:
+        """Whether the shards of a factor give parts of a sum, of which several may be nonzero."""
+        if self.combine != "sum" or (factor.kernel and factor.kernel.has_owners):
+            return False
+        partial_results = (self.results[index] for index in self.partial)
+        is_lacked = any(all(factor not in factors_of(d) for d in dims) for dims in partial_results)
+        return factor.kind is Kind.REDUCTION or is_lacked
 
     def __repr__(self) -> str:
         """Such as "a b, b c -> a c; sum over b"."""

@@ -120,10 +120,16 @@ class Strategy:
         ]
 
     @property
+    def splits_sum(self) -> bool:
+        """Whether several devices each compute a part of one sum."""
+        return self.variant is not None and self.variant.splits_sum(self.assignment)
+
+    @property
     def is_widened(self) -> bool:
-        """Whether it holds partial sums in f32, since they could overflow the op's own dtype."""
+        """Whether it holds the parts of a sum in f32, which is wider than the op's own dtype."""
         kinds = (step.kind for steps in self.result_steps for step in steps)
-        return self.op.work.widening > 1 and any(kind in resharding.REDUCTIONS for kind in kinds)
+        is_reduced = any(kind in resharding.REDUCTIONS for kind in kinds)
+        return is_reduced and self.op.widening(self.assignment) > 1
 
 
 @functools.lru_cache(maxsize=4096)

@@ -72,6 +72,7 @@ class Work(NamedTuple):
         rate: Which of a machine's `rates` it runs at; None for that of bf16.
         expanded: The bytes of the dense copies that XLA makes for it, elsewhere than on a TPU.
         offloaded: The bytes that a device sends to host memory, or fetches from there.
+        keeps_parts_in_f32: Whether it widens the parts of any sum that it splits, lest they round.
     """
 
     flops: float = 0
@@ -82,6 +83,7 @@ class Work(NamedTuple):
     rate: str | None = None
     expanded: float = 0
     offloaded: float = 0
+    keeps_parts_in_f32: bool = False
 
 
 class Constraints:
@@ -182,6 +184,17 @@ class Variant:
         for factor in self.constraints.limits:
             if factor.kind is Kind.WHOLE:
                 self.constraints.limits[factor] = 1
+
+    def splits_sum(self, assignment: Assignment) -> bool:
+        """Whether several devices each compute a part of one sum."""
+        sharded = (factor for factor, axes in assignment.items() if self.grid.count(axes) > 1)
+        return any(map(self.rule.adds_over, sharded))
+
+    def widening(self, assignment: Assignment) -> float:
+        """Returns how many times wider than its results the op's partial results are."""
+        if self.work.keeps_parts_in_f32 and self.splits_sum(assignment):
+            return 4 / self.results[0].itemsize
+        return self.work.widening
 
     def lacking(self, index: int, assignment: Assignment) -> Axes:
         """Returns the axes of a reduction that the op adds to operand `index`, as a scatter does.

@@ -129,8 +129,11 @@ class _Call:
         return {"output": weighted(first) + weighted(second), "total": total}
 
     def narrowed(self, side: Rows) -> Rows:
-        dtype = self._operands[0].dtype
-        return {name: x if name == "total" else x.astype(dtype) for name, x in side.items()}
+        """Returns results in the op's own dtypes. A bias may have another than the queries."""
+        dtypes = {"total": jnp.dtype(jnp.float32), "bias": self._operands[3].dtype}
+        return {
+            name: x.astype(dtypes.get(name, self._operands[0].dtype)) for name, x in side.items()
+        }
 
     def results(self, by_query: Rows, by_key: Rows) -> list[Array]:
         """Returns the op's results in order."""
@@ -305,14 +308,17 @@ def on_all_keys(op: Attention, factor: Factor, shards: Shards, *operands: Array)
 def _with_mask(call: _Call, bias: Array) -> Array:
     """A shard of a bias that also holds the causal mask and the window.
 
-    cuDNN errs on far lower numbers. This one is below what JAX puts for a user's mask.
+    cuDNN errs on very low numbers, so the mask is just below what JAX puts for a user's. It is
+    lower only in a row whose own bias is, which would otherwise prefer the masked keys.
     """
     if not call.op.is_causal:
         return bias
     rows, columns = (lax.broadcasted_iota(jnp.int32, bias.shape, dim) for dim in (2, 3))
     behind = call.index * call.rows + rows - columns
     is_seen = (behind >= 0) & (behind < (call.op.window or bias.shape[3]))
-    return jnp.where(is_seen, bias, max(-(2.0**42), float(jnp.finfo(bias.dtype).min)))
+    highest = bias.max(3, keepdims=True, where=is_seen, initial=-jnp.inf)
+    usual = max(-(2.0**42), float(jnp.finfo(bias.dtype).min))
+    return jnp.where(is_seen, bias, jnp.minimum(1.5 * highest, usual))
 
 
 def with_halo(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> list[Array]:

@@ -6,19 +6,42 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from sharding_rules.ir.mesh import Axes, Grid, Spec, placed
 from sharding_rules.ir.rule import Combine
-from sharding_rules.kernels import bits, platform, positions
+from sharding_rules.kernels import bits, blocks, platform, positions
 
 
 def permute(x: Array, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
     """Sends blocks between shards numbered along `axes`. Those that get none get zeros."""
+    if platform.is_cpu() and platform.diverging_axes():
+        return _permute_by_gather(x, axes, pairs)
     names, groups = positions.groups(axes)  # ppermute numbers devices in mesh order
     perm = [(group[sender], group[receiver]) for sender, receiver in pairs for group in groups]
     return _carried(partial(lax.ppermute, axis_name=names, perm=perm), x)
+
+
+def _permute_by_gather(x: Array, axes: Axes, pairs: Iterable[tuple[int, int]]) -> Array:
+    """On a CPU a permute waits for every device of the mesh, and a gather only for its group."""
+    senders = np.full(positions.count(axes), -1, np.int32)
+    for sender, receiver in pairs:
+        senders[receiver] = sender
+    own = jnp.asarray(senders)[positions.index(axes)]
+    block = lax.dynamic_index_in_dim(all_gather(x[None], axes, 0), own, keepdims=False)
+    return blocks.select(own >= 0, block, blocks.zero(block))
+
+
+def agreed(count: Array) -> Array:
+    """Returns the largest `count` of any device, for a loop or a branch round a collective.
+
+    Every device of the mesh takes part in a permute. So those along the axes of a user's
+    `shard_map`, which hold other data, must take as many turns too, unless they may not be here.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return all_reduce(count, tuple(a for a in manual if a not in platform.diverging_axes()), "max")
 
 
 def all_gather(x: Array, axes: Axes, dim: int) -> Array:

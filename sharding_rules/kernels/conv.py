@@ -1,9 +1,7 @@
 """A convolution of blocks with halos."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
-import jax
 from jax import Array, lax
 
 from sharding_rules.ir.rule import Factor
@@ -41,15 +39,7 @@ def convolve(
         else params[name] // shards.count(groups) or 1
         for name in ("feature_group_count", "batch_group_count")
     }
-    bind = partial(shards.bind, padding=tuple(ends), **counts)
-    if max(counts.values()) > 1 and jax.sharding.get_abstract_mesh().auto_axes:
-        # XLA can put the groups' results in the wrong places if it splits them on an Auto axis.
-        lhs, rhs, result = params["dimension_numbers"]
-        grouped = lhs[:1] if counts["batch_group_count"] > 1 else lhs[1:2]
-        out = bind(blocks.unsplit(image, grouped), blocks.unsplit(kernel, rhs[:1]))
-        out = blocks.unsplit(out, result[1:2])
-    else:
-        out = bind(image, kernel)
+    out = shards.bind(image, kernel, padding=tuple(ends), **counts)
     return lax.slice(out, (0,) * out.ndim, shards.shapes[0])
 
 

@@ -2,7 +2,7 @@
 
 The rows are sorted by group and divided evenly, so most are on their group's shard. For the rest,
 either tiles of rows go round the ring to their groups, or groups go to their rows, whichever sends
-less. The groups' sizes decide that at run time. Every device has them, so all take the same turns.
+less. The groups' sizes decide that at run time. All the devices take the same turns.
 """
 
 import dataclasses
@@ -13,7 +13,9 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding_rules import private
 from sharding_rules.ir.rule import Factor
+from sharding_rules.kernels import collectives
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Tree
 
@@ -62,7 +64,7 @@ def distances(bounds: Array, length: int, count: int) -> tuple[Array, Array]:
     return jnp.stack(of_tiles).max(1, initial=0), jnp.stack(of_groups).max(1, initial=0)
 
 
-def traffic(hops: tuple[Array, Array], tile: tuple[int, int], group: int) -> tuple[Array, Array]:
+def traffic(hops: Sequence[Array], tile: tuple[int, int], group: int) -> tuple[Array, Array]:
     """Returns the bytes that a device receives if the rows travel, and if the groups do.
 
     Args:
@@ -75,18 +77,24 @@ def traffic(hops: tuple[Array, Array], tile: tuple[int, int], group: int) -> tup
     return by_rows.sum(), of_groups.sum() * group
 
 
+def result_dtype(shards: Shards, lhs: Array, rhs: Array) -> jnp.dtype:
+    """Returns that of the op. Its operands may have dtypes that `jax.numpy` would not promote."""
+    params = shards.params
+    return private.dot_dtype(lhs, rhs, params["precision"], params["preferred_element_type"])
+
+
 def dot(
     own: Callable[[Shards, Array, Array, Array], Array], add: Add, places: Places, factor: Factor,
     shards: Shards, lhs: Array, rhs: Array, bounds: Array,
 ) -> Array:  # fmt: skip
     """`own` is the op on a whole shard, `add` that on a few rows, and `bounds` has all groups'."""
-    dtype = shards.params["preferred_element_type"] or jnp.result_type(lhs, rhs)
+    dtype = result_dtype(shards, lhs, rhs)
     if places[2] is None and jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4:
         wide = {"preferred_element_type": jnp.dtype(jnp.float32)}  # it adds up many parts
         shards = dataclasses.replace(shards, params={**shards.params, **wide})
     ring = _Ring(add, places, factor, shards, lhs, rhs, bounds)
     result = own(shards, lhs, rhs, ring.own_bounds(ring.index * ring.length, ring.length))
-    hops = distances(ring.bounds, ring.length, ring.count)
+    hops = tuple(map(collectives.agreed, distances(ring.bounds, ring.length, ring.count)))
 
     def by(
         travel: Callable[[int, Array, Array, Array], Array], hops: Array, result: Array

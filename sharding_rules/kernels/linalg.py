@@ -37,6 +37,7 @@ def tall(factor: Factor, left: int | None, shards: Shards, block: Array) -> Sequ
     q, r = lax.linalg.qr(
         jnp.concatenate([rest, jnp.where(index == 0, 0, head)], -2), full_matrices=False
     )
+    q, r = _without_spoiled(q, r)
     stack = jnp.concatenate([pivots, collectives.all_gather(r, axes, r.ndim - 2)], -2)
     results = list(shards.bind(stack))
     if left is not None:
@@ -45,6 +46,18 @@ def tall(factor: Factor, left: int | None, shards: Shards, block: Array) -> Sequ
         head = jnp.where(index == 0, results[left][..., :width, :], head)
         results[left] = jnp.concatenate([head, rest], -2)
     return results
+
+
+def _without_spoiled(q: Array, r: Array) -> tuple[Array, Array]:
+    """A shard's factors, with zeros for what its first column with a NaN has spoiled.
+
+    That column of `r` keeps its NaN, so the second factorisation spoils what one device's would.
+    The others would be multiplied by zeros there, and reach earlier columns and rows too.
+    """
+    is_spoiled = jnp.cumsum(~jnp.isfinite(r).all(-2), -1) > 0
+    is_later = jnp.cumsum(is_spoiled, -1) > 1
+    q = jnp.where(is_spoiled[..., None, :], 0, q)
+    return q, jnp.where(is_spoiled[..., :, None] & is_later[..., None, :], 0, r)
 
 
 def triangular_solve(factor: Factor, shards: Shards, a: Array, b: Array) -> Array:

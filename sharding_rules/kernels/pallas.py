@@ -53,6 +53,7 @@ def call(splits: Sequence[Split], shards: Shards, *blocks: Array) -> list[Array]
         grid[split.axis] //= shards.count(split.factor)
 
     def local(aval: core.ShapedArray, shape: Sequence[int]) -> core.ShapedArray:
+        aval = private.varying(aval, frozenset())
         return aval.update(shape=tuple(shape), sharding=jax.NamedSharding(mesh, jax.P()))
 
     shapes = [*(x.shape for x in blocks[len(blocks) - mapping.num_inputs :]), *shards.shapes]

@@ -27,8 +27,7 @@ def dot(
     bounds = jnp.cumulative_sum(sizes, axis=-1, dtype=shards.index_type, include_initial=True)
     own = lax.dynamic_slice_in_dim(bounds, shards.index(groups) * count, count + 1, -1)
     is_plain = sizes.ndim == 1 and None in places and shards.params.get("group_offset") is None
-    # Elsewhere than on a TPU, XLA multiplies every row by every group, in a copy for each.
-    is_tiled = is_plain and not platform.is_tpu() and count > 2 and lhs.size and rhs.size
+    is_tiled = is_plain and platform.expands_ragged_dot() and count > 2 and lhs.size and rhs.size
     if not (is_tiled or shards.axes(rows) or shards.axes(groups)):
         return shards.bind(lhs, rhs, sizes)
     on_rows = partial(tiled if is_tiled else _rotated if shards.axes(groups) else _plain, places)
@@ -42,7 +41,7 @@ def _added(
     places: Places, tile: int, shards: Shards, lhs: Array, rhs: Array, bounds: Array, result: Array
 ) -> Array:
     """`result` with the part of a few rows, which are expected to fill about one `tile`."""
-    if platform.is_tpu():
+    if not platform.expands_ragged_dot():
         return result + _rotated(places, shards, lhs, rhs, bounds)
     if places[2] is None:
         return result + tiled(places, shards, lhs, rhs, bounds, tile)
@@ -82,12 +81,13 @@ def tiled(
     tile = min(max(tile or wanted, LEAST_TILE), length)
     counts = -(-jnp.diff(bounds) // tile)
     ends = jnp.cumsum(counts)
-    dtype = params["preferred_element_type"] or jnp.result_type(lhs, rhs)
+    dtype = experts.result_dtype(shards, lhs, rhs)
+    precision = params["precision"] or lax.Precision.DEFAULT  # whatever the default is by now
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
     wide = jnp.float32 if is_narrow and out is None else dtype
 
     def product(a: Array, b: Array, dims: lax.DotDimensionNumbers) -> Array:
-        return lax.dot_general(a, b, dims, params["precision"], preferred_element_type=wide)
+        return lax.dot_general(a, b, dims, precision, preferred_element_type=wide)
 
     def step(index: Array, carry: Tree) -> Tree:
         result, total = carry

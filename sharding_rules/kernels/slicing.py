@@ -67,9 +67,11 @@ def dynamic_slice(dims: Sequence[Factor], shards: Shards, block: Array, *starts:
 def dynamic_update_slice(
     dims: Sequence[Factor], shards: Shards, block: Array, update: Array, *starts: Array
 ) -> Array:
-    if not shards.crossed(dims) or not update.size:
-        return shards.bind(block, update, *starts) if update.size else block
+    if not update.size:
+        return block
     local = _local_starts(dims, shards, block, update.shape, starts)
+    if not shards.crossed(dims):
+        return shards.bind(block, update, *local)
     starts_inside = {dim: start for dim, start in enumerate(local) if dims[dim].kernel}
     return blocks.overlay(block, update, starts_inside, shards.bind)
 
@@ -83,7 +85,8 @@ def _local_starts(
 ) -> list[Array]:
     """The window's corner from the start of this block, clamped as on one device.
 
-    The clamp is never left to XLA, which loses it when it merges two slices (jax 0.10).
+    The clamp is never left to XLA, which loses it when it merges two slices (jax 0.10), and in a
+    write on an Auto axis.
     """
     crossed, local = dict(shards.crossed(dims)), []
     for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -77,9 +76,7 @@ def _with_zeros_in_order(factor: Factor, shards: Shards, places: Array, ranks: A
     If there is a -0.0, a second pass sorts the zeros by their places, with the sign as a last bit.
     """
     wide = ranks.astype(jnp.promote_types(ranks.dtype, jnp.int32))
-    # Every device takes part in a permute, so those with other rows must make as many passes.
-    everywhere = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    has_sign = collectives.all_reduce(jnp.any(wide == -1), everywhere, "max")
+    has_sign = collectives.agreed(jnp.any(wide == -1))
 
     def one_pass(number: Array, found: Array) -> Array:
         placed = jnp.where(

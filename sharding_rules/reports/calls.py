@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from sharding_rules import private
+from sharding_rules import private, staging
 from sharding_rules.private import Fn, Params, Tree, Value
 
 _ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
@@ -77,7 +77,7 @@ class Call:
         """
         if not isinstance(self._fn, jax.stages.Wrapped):
             return self.refs
-        body = private.opened(jax.make_jaxpr(self.on_arrays())(*types))
+        body = private.opened(staging.jaxpr_of(self.on_arrays(), *types))
         flags = (zip(e.invars, e.params.get("donated_invars", ()), strict=False) for e in body.eqns)
         donated = {id(var) for pairs in flags for var, is_donated in pairs if is_donated}
         return [i for i, var in enumerate(body.invars) if id(var) in donated or i in self.refs]

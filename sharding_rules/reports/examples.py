@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from sharding_rules import avals, private, registry
+from sharding_rules import avals, private, registry, staging
 from sharding_rules.avals import short
 from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.registry import RuleFn
@@ -32,9 +32,9 @@ def examples() -> dict[RuleFn, Example]:
     mesh = jax.sharding.AbstractMesh((1,), ("x",), (jax.sharding.AxisType.Explicit,))
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         for fn in _PROGRAMS:
-            _collect(jax.make_jaxpr(fn)(_MATRIX), found)
+            _collect(staging.jaxpr_of(fn, _MATRIX), found)
     with jax.sharding.use_abstract_mesh(mesh):
-        _collect(jax.make_jaxpr(lambda x: jax.reshard(x, jax.P("x")))(_MATRIX), found)
+        _collect(staging.jaxpr_of(lambda x: jax.reshard(x, jax.P("x")), _MATRIX), found)
     return found
 
 
@@ -73,7 +73,7 @@ def _by_rows(x: jax.Array) -> jax.Array:
 
 
 def _ranked(x: jax.Array) -> jax.Array:
-    gather = jax.make_jaxpr(lax.gather, (2, 3))(x, _IDS, _BY_ROWS, (1, 8)).eqns[-1]
+    gather = staging.jaxpr_of(lambda x, ids: lax.gather(x, ids, _BY_ROWS, (1, 8)), x, _IDS).eqns[-1]
     return ranked_p.bind(x, _IDS, **gather.params)
 
 

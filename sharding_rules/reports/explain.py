@@ -68,9 +68,11 @@ def explain(
 def resolving() -> Iterator[None]:
     """The plugin is on in this thread, in the mode "resolve" and without warnings of traffic."""
     machine = settings.current().machine or settings.from_environment().machine
-    with switch.in_this_thread(), settings.mode("resolve", warn_bytes=math.inf, machine=machine):
-        with settings.Override(only_plans=True):
-            yield
+    planning = settings.Override(
+        mode="resolve", warn_bytes=math.inf, machine=machine, only_plans=True
+    )
+    with switch.in_this_thread(), planning:
+        yield
 
 
 def _mesh_context(arguments: Tree) -> contextlib.AbstractContextManager[Any]:

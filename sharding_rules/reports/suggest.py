@@ -176,7 +176,11 @@ class _Search:
         self._limit = limit or SAFE_MEMORY * model.machine.memory
         with calls.entering(mesh):
             self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
-            self._schedule_at = alternatives.trade_off(self._freed(), model)
+            graph = self._freed()
+            # A batch is no state, and a host loads only its part of it.
+            order = sorted(self._free, key=lambda index: index in donated)
+            free = [graph.values[self._free[index]].producer for index in order]
+            self._schedule_at = alternatives.trade_off(graph, model, free)
         self.trials: dict[Shardings, _Trial] = {}
 
     @property
@@ -229,7 +233,9 @@ class _Search:
         for index, result in self._pairs.items():
             results[result] = body.invars[index].aval
         is_donated = [index in self._donated for index in range(len(start))]
-        read = reader.read(jaxpr, self.mesh.abstract_mesh, results, is_donated, True, True)
+        read = reader.read(
+            jaxpr, self.mesh.abstract_mesh, results, is_donated, True, True, is_final=False
+        )
         self._results = len(results)
         self._free = {
             index: value

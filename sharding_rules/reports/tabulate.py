@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sharding_rules import avals, registry
+from sharding_rules import avals, registry, staging
 from sharding_rules.avals import short
 from sharding_rules.diagnostics import policy, source
 from sharding_rules.inference import op_types, reasons
@@ -33,7 +33,7 @@ def _is_refused(site: Site) -> bool:
         return False
     if site.why:
         return site.why is not Why.PIN
-    with eqn.ctx.manager:
+    with staging.context_of(eqn):
         return op_types.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
 
 
@@ -156,7 +156,7 @@ def _own_steps(strategy: Strategy) -> Iterator[tuple[str, tuple[int, ...], Steps
 
 def _stock_fix(eqn: core.JaxprEqn) -> str | None:
     """The `reshard` or `out_sharding=` that gives stock JAX the op's own strategy."""
-    with eqn.ctx.manager:
+    with staging.context_of(eqn):
         return _typed_fix(eqn)
 
 

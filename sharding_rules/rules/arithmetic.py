@@ -1,6 +1,6 @@
 """What a function or a kernel computes, as far as its jaxpr tells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,10 +8,15 @@ from jax import lax
 from sharding_rules import avals, private, registry
 from sharding_rules.private import Aval, ClosedJaxpr, Param, core
 
+Reduce = Callable[[Iterable[float]], float]
 
-def of_jaxpr(jaxpr: ClosedJaxpr) -> float:
-    """Returns its arithmetic, with at least one operation for each element that an op gives."""
-    return sum(map(_of_equation, private.opened(jaxpr).eqns))
+
+def of_jaxpr(jaxpr: ClosedJaxpr, of_branches: Reduce = max) -> float:
+    """Returns its arithmetic, with at least one operation for each element that an op gives.
+
+    `of_branches` gives a `cond`'s from those of its branches.
+    """
+    return sum(_of_equation(eqn, of_branches) for eqn in private.opened(jaxpr).eqns)
 
 
 def rate(operands: Sequence[Aval], precision: Param, is_product: bool) -> str | None:
@@ -63,11 +68,12 @@ def unknowns(eqn: core.JaxprEqn) -> list[str]:
     ]
 
 
-def _of_equation(eqn: core.JaxprEqn) -> float:
+def _of_equation(eqn: core.JaxprEqn, of_branches: Reduce) -> float:
     (operands, results), facts = avals.of_equation(eqn), registry.facts_of(eqn.primitive)
     if facts.flops:
         return facts.flops(*operands, results=results, **eqn.params)
     if not registry.rule_of(eqn.primitive) and (bodies := private.bodies(eqn)):
         trips = length if isinstance(length := eqn.params.get("length"), int) else 1
-        return trips * (max if facts.control == "cond" else sum)(map(of_jaxpr, bodies))
+        each = [of_jaxpr(body, of_branches) for body in bodies]
+        return trips * (of_branches(each) if facts.control == "cond" else sum(each))
     return max((getattr(result, "size", 0) for result in results), default=0)

@@ -15,6 +15,8 @@ from sharding_rules.registry import Results, built_in, register
 
 BACKWARD = 2.5
 """The backward call's arithmetic over the forward one's: five products, of which one is redone."""
+LEAST_KEYS = 2
+"""The fewest keys in a call that we make. cuDNN has no kernel for one query and one key."""
 
 
 def _flops(passes: float, *operands: ShapedArray, results: Results, **params: Param) -> float:
@@ -132,18 +134,22 @@ def _ways(
 
     def half(count: int) -> int | None:
         """What a causal chunk swaps, for balance; None if it cannot be halved."""
-        return (
-            None if op.is_causal and queries // count % 2 else op.is_causal * queries // count // 2
-        )
+        rows = queries // count
+        if not op.is_causal:
+            return 0
+        return None if rows % 2 or rows // 2 < LEAST_KEYS else rows // 2
 
     def ring(count: int) -> Param:
         passed, swapped = keys - keys // count, half(count)
-        return (
-            None if swapped is None else (swapped, passed + swapped, swapped, 2 * passed + swapped)
-        )
+        if swapped is None or keys // count < LEAST_KEYS:
+            return None
+        return swapped, passed + swapped, swapped, 2 * passed + swapped
 
     def halo(count: int) -> Param:
-        rows = spans.rows(op.halo(keys, count))
+        span = op.halo(keys, count)
+        if span.length < LEAST_KEYS:
+            return None
+        rows = spans.rows(span)
         return 0, rows, 0, 2 * rows  # gradients are summed in f32
 
     def gathered(count: int) -> Param:

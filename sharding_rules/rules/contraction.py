@@ -131,10 +131,13 @@ def _ragged_dot(
     is_contracted = ragged in contracted
     if way is not _Groups.WHOLE and (group_sizes.ndim > 1 or ragged in batch):
         return None
-    kinds = (Kind.REDUCTION, Kind.KERNEL)[:: 1 if is_contracted else -1]
-    rows, groups = Factor(kinds[0], kernel=Kernel("split groups")), whole()
+    if is_contracted:
+        of_rows, of_groups = Kind.REDUCTION, Kind.KERNEL
+    else:
+        of_rows, of_groups = Kind.KERNEL, Kind.REDUCTION
+    rows, groups = Factor(of_rows, kernel=Kernel("split groups")), whole()
     if way is _Groups.OWN:
-        groups = Factor(kinds[1], kernel=Kernel("own groups"))
+        groups = Factor(of_groups, kernel=Kernel("own groups", has_owners=True))
     elif way is _Groups.WITH_ROWS:
         if params.get("group_offset") is not None or not (lhs.size and rhs.size):
             return None

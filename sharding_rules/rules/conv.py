@@ -74,6 +74,7 @@ def _conv(
         local=partial(convolve, space, geometries, groups),
         leader=0,
         native=groups.size == 1,  # XLA gathers the batch of a grouped conv
+        no_auto=[groups] if groups.size != 1 else [],  # and can put its results in the wrong places
     )
 
 

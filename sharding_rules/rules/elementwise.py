@@ -85,6 +85,12 @@ def reshard(operand: ShapedArray, **_: object) -> Rule:
     return Rule([dims], [dims], local=lambda shards, block: block, native=True, linear=[(0,)])
 
 
+@register(built_in("mark_varying pvary", folded=_small_index))
+def marked(operand: ShapedArray, **_: object) -> Rule:
+    """It only says along which manual axes its operand varies, so every dim is parallel."""
+    return reshard(operand)  # type: ignore[return-value]
+
+
 @register(built_in("bitcast_convert_type random_wrap random_unwrap to_edtype from_edtype"))
 def reinterpret(operand: ShapedArray, *, results: Results, **_: object) -> Rule:
     """The leading dims are parallel; those that make up one element are whole."""

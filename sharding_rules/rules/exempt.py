@@ -18,11 +18,13 @@ register(built_in("while", control="while"), _CALL)
 register(built_in("cond", control="cond"), _CALL)
 register(built_in("custom_linear_solve", control="solve"), _CALL)
 _OTHER_CALLS = """
-    broadcast_to call call_hi_primitive call_hi_primitive_linearized composite core_map
-    custom_jvp_call_jaxpr custom_lin custom_vmap_call linear_call program_order remat_opt run_state
+    broadcast_to call composite core_map
+    custom_jvp_call_jaxpr custom_lin linear_call program_order remat_opt run_state
     xla_metadata_call
 """
 register(built_in(_OTHER_CALLS, control="opaque"), _CALL)
+_OWN_BATCHING = "call_hi_primitive call_hi_primitive_linearized custom_vmap_call"
+register(built_in(_OWN_BATCHING, control="opaque", sees_batch=True), _CALL)
 
 _UNCHANGED = NoRule("It returns its operands with their types unchanged.")
 register(built_in("name stage stop_gradient", is_identity=True), _UNCHANGED)
@@ -39,8 +41,8 @@ register(
 
 _STATED = NoRule("Its caller states the sharding, and it has no sharded operand to relate.")
 register(built_in("device_put", places=True), _STATED)
-_PLACING = "empty empty2 iota_2x32_shape rng_bit_generator rng_uniform sharding_constraint"
-register(built_in(_PLACING), _STATED)
+register(built_in("empty empty2 iota_2x32_shape sharding_constraint"), _STATED)
+register(built_in("rng_bit_generator rng_uniform", sees_batch=True), _STATED)
 
 _TOKENS = """
     after_all check create_token dim_as_value dimension_size platform_index shape_assertion
@@ -59,7 +61,7 @@ _OTHER_MANUAL = """
     all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done
     all_to_all_start axis_index pbroadcast pbroadcast_done pbroadcast_dynamic pbroadcast_start
     pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced psend psum_done
-    psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter_done
+    psum_invariant_start psum_start pxor ragged_all_to_all reduce_scatter_done
     reduce_scatter_start reduced_vary_cast reduced_vary_cast_p unreduced_pmax
     unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
     unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p

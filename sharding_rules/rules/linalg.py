@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
@@ -104,8 +105,10 @@ def fft(
     """Batch dims are parallel. Transformed dims are whole, but the first may be transposed."""
     first = operand.ndim - len(fft_lengths)
     dims = parallel_dims(operand, whole=range(first, operand.ndim))
+    # Before jax 0.12.1, XLA gathers an Auto axis by itself in a layout that the fft cannot run in.
+    no_auto = dims[first:] if jax.__version_info__ < (0, 12, 1) else []
     if len(fft_lengths) < 2:
-        yield Rule([dims], [dims], transform)
+        yield Rule([dims], [dims], transform, no_auto=no_auto)
         if fft_lengths and operand.dtype == results[0].dtype:
             yield _long_fft(dims[:-1], fft_lengths[0])
         return
@@ -117,7 +120,7 @@ def fft(
         return [moved] if spectrum is operand else [0, moved]
 
     dims[first] = Factor(Kind.KERNEL, kernel=Kernel("transpose", rows, resharding.ALL_TO_ALL))
-    yield Rule([dims], [dims], partial(slabs, dims[first], first))
+    yield Rule([dims], [dims], partial(slabs, dims[first], first), no_auto=no_auto[1:])
 
 
 def _long_fft(batch: list[Factor], size: int) -> Rule:

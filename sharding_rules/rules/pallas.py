@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
@@ -87,10 +89,17 @@ class _Grid:
         is_random = any(name.startswith("prng_") for name in names)
         for axis in range(len(self._sizes)):
             if (split := self._split(axis)) and self._writes_own_blocks(split):
-                count, scratch = len(self._kernel.invars), mapping.num_scratch_operands
-                is_fresh = self._starts_fresh(split, range(count - scratch, count))
-                if self._is_declared(axis) or (is_fresh and not is_random):
+                if axis not in self._own:  # `vmap` has added it, so the kernel cannot see it
                     yield split
+                elif self._starts_fresh(split, self._scratch()):
+                    if self._is_declared(axis) or not is_random:
+                        yield split
+
+    def _scratch(self) -> list[int]:
+        """The indices of the kernel's scratch refs that hold data, which semaphores do not."""
+        refs = self._kernel.invars
+        indices = range(len(refs) - self._mapping.num_scratch_operands, len(refs))
+        return [i for i in indices if not jnp.issubdtype(refs[i].aval.dtype, jax.dtypes.extended)]
 
     def _steps(self, axis: int, stride: int = 1) -> Scalar:
         size = self._sizes[axis]
@@ -148,10 +157,10 @@ class _Grid:
         )
 
     def _is_declared(self, axis: int) -> bool:
-        """Whether `vmap` or the kernel's author says that an axis's steps are independent."""
+        """Whether the kernel's author says that an axis's steps are independent."""
         stated = getattr(self._params["compiler_params"], "dimension_semantics", None) or ()
         semantics = dict(zip(self._own, stated, strict=False)).get(axis)
-        return axis not in self._own or getattr(semantics, "value", semantics) == "parallel"
+        return getattr(semantics, "value", semantics) == "parallel"
 
     def _starts_fresh(self, split: Split, refs: Iterable[int]) -> bool:
         """Whether each shard's first step fills some of the kernel's refs before it reads them."""

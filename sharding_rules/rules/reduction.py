@@ -33,10 +33,14 @@ for _kind in ("max", "min"):
     register(_extreme, partial(reduce, _kind))
 
 
-@register(built_in("reduce_prod reduce_xor"))
-def pooled(operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
+def pooled(keeps_off_auto: bool, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """Along the reduced dims, the shards pool their partial results."""
-    return _merged([operand], 1, axes)
+    # In f16 or f8, XLA's partial products could overflow.
+    return _merged([operand], 1, axes, keeps_off_auto=keeps_off_auto or bits.may_overflow(operand))
+
+
+register(built_in("reduce_prod"), partial(pooled, False))
+register(built_in("reduce_xor"), partial(pooled, True))
 
 
 def bitwise(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
@@ -76,6 +80,7 @@ def _merged(
     count: int,
     axes: Sequence[int],
     merge: Fn = order.merged_reduction,
+    keeps_off_auto: bool = True,
 ) -> Rule:
     shape = operands[0].shape
 
@@ -88,8 +93,10 @@ def _merged(
 
     dims, kept = _reduced(operands[0], axes)
     dims = [merged(d) if d in axes else factor for d, factor in enumerate(dims)]
+    # XLA reduces across devices by only a few functions, and counts an initial value on each.
+    unknown = [dims[d] for d in axes] if keeps_off_auto else []
     described = [dims] * count + [[]] * (len(operands) - count)
-    return Rule(described, [kept] * count, partial(merge, dims), native=True)
+    return Rule(described, [kept] * count, partial(merge, dims), native=True, no_auto=unknown)
 
 
 def _reduced(operand: ShapedArray, axes: Sequence[int]) -> tuple[list[Factor], list[Factor]]:

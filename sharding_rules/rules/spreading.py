@@ -5,7 +5,6 @@ other ops do more work unless the dim is sharded, so a program is solved with th
 They come after every derivative, which therefore never sees the values that they drop.
 """
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,10 +14,8 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from sharding_rules import private, registry
-from sharding_rules.kernels import bits
 from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, core, util
-
-_ADDS = (lax.add_p, private.ad_util.add_any_p)
+from sharding_rules.rules import folds, mapping
 
 
 class Spread(NamedTuple):
@@ -66,12 +63,12 @@ def scan(types: Sequence[ShapedArray], **params: Param) -> Spread:
     """Each shard scans its own rows. A carry is handed on after each turn, unless it is a sum."""
     consts, carries = private.scan_counts(params)
     length, reverse, body = params["length"], params["reverse"], params["jaxpr"]
-    sums = _sums(private.opened(body), consts, carries)
 
     def run(count: int, *operands: Array) -> list[Array]:
         fixed, init, xs = util.split_list(operands, [consts, carries])
         xs = [x.reshape(count, length // count, *x.shape[1:]) for x in xs]
         first = (count - 1) * reverse
+        sums = folds.accumulators(body, consts, carries)
 
         def step(carry: Tree, x: Tree) -> Tree:
             return tuple(util.split_list(core.jaxpr_as_fun(body)(*fixed, *carry, *x), [carries]))
@@ -113,33 +110,13 @@ def scan(types: Sequence[ShapedArray], **params: Param) -> Spread:
     return Spread(length, [(index, 0) for index in range(consts + carries, len(types))], parts)
 
 
-def _sums(body: core.Jaxpr, consts: int, carries: int) -> set[int]:
-    """The carries that a body only adds to, in a dtype that is wide enough to reorder a sum."""
-    atoms = (*body.outvars, *(atom for eqn in body.eqns for atom in eqn.invars))
-    uses = collections.Counter(map(id, atoms))
-    adds = {id(e.outvars[0]): e for e in body.eqns if e.primitive in _ADDS}
-    pairs = zip(body.invars[consts : consts + carries], body.outvars, strict=False)
-    return {
-        index
-        for index, (old, new) in enumerate(pairs)
-        if uses[id(old)] == uses[id(new)] == 1
-        and id(new) in adds
-        and any(atom is old for atom in adds[id(new)].invars)
-        and old.aval.dtype.itemsize >= 4  # type: ignore[attr-defined]
-    }
-
-
 def _may_map(body: ClosedJaxpr) -> bool:
     """Whether `vmap` changes none of a body's values, and it ends whatever it is given."""
+    if not mapping.keeps_examples_apart(body) or mapping.wastes_work(body):
+        return False
     for eqn in private.equations(body):
-        entry = registry.lookup(eqn.primitive)
-        if eqn.effects or not entry or entry.origin == "user" or entry.facts.is_kernel:
-            return False
-        facts = entry.facts
-        if not (
-            entry.rule or facts.is_identity or facts.control in ("call", "remat", "scan", "cond")
-        ):
-            return False
-        if any(bits.mixes_keys(atom.aval) for atom in (*eqn.invars, *eqn.outvars)):
+        facts = registry.facts_of(eqn.primitive)
+        is_opened = facts.is_identity or facts.control in ("call", "remat", "scan", "cond")
+        if facts.is_kernel or not (registry.rule_of(eqn.primitive) or is_opened):
             return False
     return True

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
@@ -56,7 +57,11 @@ def select_and_scatter_add(source: ShapedArray, operand: ShapedArray, **params: 
     """A windowed dim needs a halo of the operand, and sends back what lands in it."""
     pooling = _pooling(operand, source, params, trips=(0, 1, bits.widening(operand)), scatters=True)
     local = partial(pooling.select_and_scatter, _extreme(params))
-    return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1)
+    # Before jax 0.12.1, XLA loses a part of what overlapping windows send across a shard's edge.
+    windows = zip(pooling.dims, params["window_dimensions"], params["window_strides"], strict=True)
+    overlapping = [factor for factor, width, stride in windows if width > stride]
+    no_auto = overlapping if jax.__version_info__ < (0, 12, 1) else []
+    return Rule([pooling.dims] * 2, [pooling.dims], local, leader=1, no_auto=no_auto)
 
 
 @register(_windowed("select_and_scatter"))

@@ -136,6 +136,7 @@ HOOKS = (
     Hook("shard_map:_shardy_shard_map_sharding", "ctx mesh manual_axes spec aval_in",
          shard_map.lowered_sharding, before=(0, 12)),
     Hook("pjit:with_sharding_constraint", "x shardings", constraints.constrain),
+    Hook("named_sharding:_check_mesh_resource_axis", "mesh pspec", constraints.allow_unconstrained),
     Hook("core:ShapeDtypeStruct.__eq__", "self other", structs.equal),
 
     # Pallas, and cuDNN where there is none.
@@ -166,6 +167,8 @@ HOOKS = (
     Hook("ops.scatter:_scatter_update",
          "x idx y scatter_op indices_are_sorted unique_indices mode normalize_indices out_sharding",
          numpy_api.indexed_update, before=(0, 12, 1)),
+    Hook("numpy.indexing:rewriting_take", "arr idx * ...", numpy_api.indexed_read,
+         before=(0, 12, 1)),
     Hook("numpy.lax_numpy:roll", "a shift axis", numpy_api.roll),
     Hook("numpy.lax_numpy:repeat", "a repeats axis * total_repeat_length out_sharding",
          numpy_api.repeat, before=(0, 12, 1)),

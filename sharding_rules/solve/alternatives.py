@@ -11,11 +11,15 @@ from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import Graph
 from sharding_rules.ir.mesh import Axes, Grid
+from sharding_rules.solve import arguments
 from sharding_rules.solve.search import Search, axis_sets, memory_price
 
 
-def trade_off(graph: Graph, model: CostModel) -> Callable[[float], Schedule]:
-    """The schedule on all of the mesh's axes, as a function of a factor on the price of memory."""
+def trade_off(graph: Graph, model: CostModel, free: Sequence[int]) -> Callable[[float], Schedule]:
+    """The schedule on all of the mesh's axes, as a function of a factor on the price of memory.
+
+    `free` has the ops of the arguments that are free, those that it matters most to shard first.
+    """
     search = Search(graph, Lifetimes(graph), model, _all_axes(graph.grid))
     # The price goes by a schedule's time and memory, and the start's are those of one device.
     usual = search.solved(memory_price(search.schedule()))
@@ -25,7 +29,8 @@ def trade_off(graph: Graph, model: CostModel) -> Callable[[float], Schedule]:
     @functools.cache
     def at(factor: float) -> Schedule:
         search.state = state
-        return search.solved(factor * price, is_thorough=factor != 1)
+        search.solved(factor * price, is_thorough=factor != 1)
+        return search.schedule(arguments.sharded_as_used(search.objective, search.state, free))
 
     return at
 

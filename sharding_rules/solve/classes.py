@@ -31,6 +31,11 @@ class Member(NamedTuple):
     follower: int | None
 
 
+def of(problem: Problem) -> list[Class]:
+    """Returns the classes of a program."""
+    return list(_classes(problem)[0].values())
+
+
 def groups(problem: Problem) -> list[list[Member]]:
     """Returns sets of factors, at most one of each op, onto which axes are worth moving at once.
 

@@ -10,8 +10,10 @@ overflow, and `Objective` lets no move make a partial sum of anything but zeros.
 
 import numpy as np
 
+from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import Graph, Op
 from sharding_rules.ir.options import Role
+from sharding_rules.ir.resharding import REDUCTIONS
 
 MOST_IN_LOOP = 256
 """How many partial sums a loop may accumulate. An f32 term then keeps 16 of its 24 bits."""
@@ -25,42 +27,91 @@ Uses = list[list[tuple[int, int]]]
 
 def barred(graph: Graph) -> np.ndarray:
     """Returns a mask of the ops that must not work on partial sums, though they are linear."""
-    uses: Uses = [[] for _ in graph.values]
-    closing: dict[int, list[int]] = {}
-    for number, op in enumerate(graph.ops):
-        for index, use in enumerate(op.operands):
-            if use:
-                uses[use.value].append((number, index))
-        if op.trips and op.options.limits.deferring:
-            closing.setdefault(graph.values[op.results[0]].region.end, []).append(number)
-    mask = np.zeros(len(graph.ops), bool)
-    # How many partial sums would have been added up in each value, if all had waited.
-    terms: list[float] = [not value.is_zero for value in graph.values]
-    for number, op in enumerate(graph.ops):
-        for boundary in closing.get(number, [])[::-1]:  # an inner loop first
-            carry = graph.ops[boundary]
-            first, added = (terms[use.value] if use else 0 for use in carry.operands)
-            total = first + carry.trips * max(added, 1)
-            mask[boundary] |= total > MOST_IN_LOOP or not _is_accumulated(
-                graph, uses, mask, boundary
-            )
-            terms[carry.results[-1]] = 1 if mask[boundary] else total
+    return _Counts(graph).mask
+
+
+def blocks_worth_trying(schedule: Schedule) -> dict[int, int]:
+    """Returns the accumulators that are reduced on each trip of a loop, and need not be.
+
+    For each, by its op's number, it gives the most trips for which a sum from zero could wait.
+    """
+    graph = schedule.graph
+    if not any(op.trips and op.options.limits.deferring for op in graph.ops):
+        return {}
+    times = [graph.values[edge.value].producer for edge in schedule.reshards if edge.source.partial]
+    for number, transfers in enumerate(schedule.own_transfers):
+        if any(transfer.collective in REDUCTIONS for transfer in transfers):
+            times.append(number)
+    found = {}
+    for number, added in _Counts(graph).added.items():
+        carry = graph.ops[number]
+        body = graph.values[carry.results[0]].region
+        waits = schedule.chosen[number].results[0].partial
+        is_short = carry.trips * added <= MOST_IN_LOOP
+        start = carry.operands[0]
+        is_zero = graph.values[start.value].is_zero if start else 0 not in carry.nonzero_literals
+        could_wait = is_short and is_zero
+        if not (waits or could_wait) and any(body.start <= time < body.end for time in times):
+            if block := int(MOST_IN_LOOP // added):
+                found[number] = block
+    return found
+
+
+class _Counts:
+    """Counts the partial sums that would have been added up in each value, if all had waited.
+
+    Attributes:
+        mask: The ops at which they would be too many, or would be changed by more than rounding.
+        added: For each carry in f32 or wider that a loop only adds to, how many a trip adds.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._uses: Uses = [[] for _ in graph.values]
+        self._terms: list[float] = [not value.is_zero for value in graph.values]
+        self.mask = np.zeros(len(graph.ops), bool)
+        self.added: dict[int, float] = {}
+        closing: dict[int, list[int]] = {}
+        for number, op in enumerate(graph.ops):
+            for index, use in enumerate(op.operands):
+                if use:
+                    self._uses[use.value].append((number, index))
+            if op.trips and op.options.limits.deferring:
+                closing.setdefault(graph.values[op.results[0]].region.end, []).append(number)
+        for number, op in enumerate(graph.ops):
+            for boundary in closing.get(number, [])[::-1]:  # an inner loop first
+                self._close(boundary)
+            self._count(number, op)
+
+    def _close(self, boundary: int) -> None:
+        """Counts for a carry, at the end of its loop's body."""
+        carry, terms = self._graph.ops[boundary], self._terms
+        first, added = (terms[use.value] if use else 0 for use in carry.operands)
+        total = first + carry.trips * max(added, 1)
+        is_accumulated = _is_accumulated(self._graph, self._uses, self.mask, boundary)
+        if is_accumulated and carry.options.results[0].itemsize >= 4:
+            self.added[boundary] = max(added, 1)
+        self.mask[boundary] |= total > MOST_IN_LOOP or not is_accumulated
+        terms[carry.results[-1]] = 1 if self.mask[boundary] else total
+
+    def _count(self, number: int, op: Op) -> None:
+        mask, terms = self.mask, self._terms
         if op.same_as is not None and not any(op.operands):  # a result of a shared call
-            terms[op.results[0]] = terms[graph.ops[op.same_as].results[0]]
-            continue
+            terms[op.results[0]] = terms[self._graph.ops[op.same_as].results[0]]
+            return
         if not op.options.limits.deferring:
-            continue
-        linear, is_bf16 = op.options.variants[0].linear, op.options.results[0].itemsize < 4
+            return
+        linear = op.options.variants[0].linear
+        is_bf16 = op.options.results[0].itemsize < 4
         mask[number] = not op.nonzero_literals.isdisjoint(linear)
         if op.trips:
             mask[number] |= is_bf16
             terms[op.results[0]] = 0
-        else:
-            count = _terms(op, [terms[use.value] for i in linear if (use := op.operands[i])])
-            mask[number] |= is_bf16 and op.options.limits.adds and count > MOST_IN_BF16
-            for value in op.results:
-                terms[value] = 1 if mask[number] else count
-    return mask
+            return
+        count = _terms(op, [terms[use.value] for i in linear if (use := op.operands[i])])
+        mask[number] |= is_bf16 and op.options.limits.adds and count > MOST_IN_BF16
+        for value in op.results:
+            terms[value] = 1 if mask[number] else count
 
 
 def _terms(op: Op, operands: list[float]) -> float:

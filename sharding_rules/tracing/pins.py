@@ -76,9 +76,7 @@ def is_stated_by_user(frame: types.FrameType | None) -> bool:
         if file.startswith(_PACKAGE):
             if frame.f_code.co_name in _OUR_OWN_BINDERS:
                 return False
-        elif frame.f_code is inspect.unwrap(jax.reshard).__code__ or not file.endswith(
-            private.PLUMBING
-        ):
+        elif not _passes_call_on(frame.f_code):
             outermost = frame
         frame = frame.f_back
     if outermost is None:
@@ -86,3 +84,10 @@ def is_stated_by_user(frame: types.FrameType | None) -> bool:
     # Before Python 3.13, a frame whose locals are read keeps a copy of them, and so leaks tracers.
     names = {"out_sharding", "out_shardings"}.intersection(outermost.f_code.co_varnames)
     return any(outermost.f_locals.get(name) is not None for name in names)
+
+
+def _passes_call_on(code: types.CodeType) -> bool:
+    """Whether a function of JAX's only stands between the user and the one that they call."""
+    if code is inspect.unwrap(jax.reshard).__code__:
+        return False
+    return code is private.METHOD_OF_TRACER or code.co_filename.endswith(private.PLUMBING)

@@ -5,6 +5,7 @@ import functools
 from jax import Array, lax
 from jax.interpreters import mlir
 
+from sharding_rules import staging
 from sharding_rules.private import Aval, Param
 from sharding_rules.registry import OwnPrimitive
 
@@ -27,4 +28,4 @@ ranked_p.definition = _ranked
 @functools.cache
 def define() -> None:
     """Enters `ranked_p` in JAX's table of lowerings, where it is inert unless it is emitted."""
-    mlir.register_lowering(ranked_p, mlir.lower_fun(_ranked, multiple_results=False))
+    mlir.register_lowering(ranked_p, staging.lowering_rule(_ranked, multiple_results=False))

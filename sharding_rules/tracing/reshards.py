@@ -113,6 +113,11 @@ def drop_axes(x: Value, axes: Iterable[str], why: Why) -> Value:
     return respec(x, lambda _, spec: without(spec, axes), why)
 
 
+def drop_hidden_axes(x: Value) -> Value:
+    """`x` without the axes that enclosing `vmap`s have on their mapped dims."""
+    return drop_axes(x, avals.hidden_axes(), Why.VMAP)
+
+
 def clear_dims(x: Value, dims: Iterable[int], why: Why = Why.WHOLE) -> Value:
     """`x` with `dims` whole. Their axes move to the outermost other dims that they divide."""
 

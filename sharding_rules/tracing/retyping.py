@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from sharding_rules import avals, private, registry
+from sharding_rules import avals, private, registry, staging
 from sharding_rules.inference import op_types
 from sharding_rules.ir.mesh import Axes, Spec, with_dim, without
 from sharding_rules.private import (
@@ -180,7 +180,8 @@ def _traced(
     def run(*args: Tree) -> list[Value]:
         return reshards.match_tree(_evaluate(jaxpr, [*consts, *args]), results, why)
 
-    traced = jax.make_jaxpr(run)(*inputs)
+    with staging.x64_for(staging.types_in(jaxpr)):
+        traced = staging.jaxpr_of(run, *inputs)
     return private.closed_like(traced, private.opened(traced).replace(debug_info=jaxpr.debug_info))
 
 

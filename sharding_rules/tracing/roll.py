@@ -5,6 +5,7 @@ import functools
 from jax import Array, lax
 from jax.interpreters import ad, batching, mlir
 
+from sharding_rules import staging
 from sharding_rules.private import Param, Value, dispatch
 from sharding_rules.registry import OwnPrimitive
 
@@ -31,4 +32,4 @@ def define_roll() -> None:
     """Enters `roll_p` in JAX's rule tables, where it is inert unless it is bound."""
     ad.deflinear2(roll_p, lambda ct, _, *, shift, axis: [roll_p.bind(ct, shift=-shift, axis=axis)])
     batching.primitive_batchers[roll_p] = _roll_batched
-    mlir.register_lowering(roll_p, mlir.lower_fun(_roll, multiple_results=False))
+    mlir.register_lowering(roll_p, staging.lowering_rule(_roll, multiple_results=False))

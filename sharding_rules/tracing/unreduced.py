@@ -16,7 +16,7 @@ from sharding_rules.ir.mesh import Axes, without
 from sharding_rules.ir.rule import Kind
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import Aval, Param, Params, Tree, Value, core
-from sharding_rules.tracing import reshards, strict
+from sharding_rules.tracing import replicas, reshards, strict
 from sharding_rules.tracing.reshards import Why
 
 
@@ -82,14 +82,15 @@ def _summed_later(
     mesh, others = result.sharding.mesh, set(strategy.op.axes) - set(axes)
     specs = [inner.spec for inner in strategy.inner_operands]
     moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, specs, strict=True)]
-    terms = jax.shard_map(
-        lambda *blocks: primitive.bind(*blocks, **params)[None],
+    stacked = jax.shard_map(
+        lambda *blocks: [primitive.bind(*blocks, **params)[None]],
         mesh=mesh,
         in_specs=tuple(avals.tagged(without(spec, others)) for spec in specs),
         out_specs=jax.P(axes),
         axis_names=set(axes),
         check_vma=False,
-    )(*moved)
+    )
+    (terms,) = replicas.on_each_replica(stacked, moved)
     spec = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
     total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, spec))
     return reshards.match(total, result, Why.RESULT)

@@ -17,7 +17,7 @@ import sharding_rules
 from sharding_rules import Machine
 from sharding_rules.cost import devices
 from sharding_rules.ir.strategy import Transfer
-from tests.helpers import ROOT, make_mesh, python
+from tests.helpers import ROOT, python
 
 WORKER = """
 import sys, jax, sharding_rules
@@ -63,18 +63,26 @@ class NamedTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"A Machine's {field} must be"):
             dataclasses.replace(Machine.named("h100"), **{field: value})
 
-    def test_the_devices_say_where_the_slices_end_and_a_named_machine_keeps_to_it(self):
-        chips = [SimpleNamespace(platform="tpu", slice_index=i // 4) for i in range(8)]
-        mesh = make_mesh().abstract_mesh
+    @parameterized.named_parameters(
+        ("two_slices", "v5p", 4, 4),
+        ("a_host_smaller_than_the_machines", "h100", 4, 4),
+        ("devices_for_compiling_all_say_slice_0", "h100", 8, 16),
+    )
+    def test_the_devices_and_the_machine_say_where_a_host_ends(self, machine, width, slice_size):
+        chips = [
+            SimpleNamespace(platform="any", id=i, slice_index=i // slice_size)
+            for i in range(2 * width)
+        ]
+        mesh = jax.sharding.AbstractMesh((2, width), ("x", "y"))
         real = SimpleNamespace(
-            devices=np.reshape(chips, (2, 4)), empty=False, axis_sizes=(2, 4),
+            devices=np.reshape(chips, (2, width)), empty=False, axis_sizes=(2, width),
             axis_names=mesh.axis_names,
         )  # fmt: skip
-        with sharding_rules.mode("resolve", machine="v5p"):
+        with sharding_rules.mode("resolve", machine=machine):
             model = devices.cost_model(mesh, real)
         across, within = (model.communication([Transfer("all-gather", (a,), 1e9)]) for a in "xy")
         self.assertAlmostEqual(across, 1e9 / model.machine.network.bandwidth, 3)
-        self.assertLess(within, across / 10)
+        self.assertLess(within, across / 8)
 
 
 class MeasuredTest(parameterized.TestCase):

@@ -144,7 +144,7 @@ class CoverageTest(absltest.TestCase):
     def test_imports_run_one_way(self):
         order = [
             *("errors", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
-            *("cost.measuring", "cost.machine", "settings", "cost"),
+            *("cost.measuring", "cost.machine", "settings", "staging", "agreement", "cost"),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
             *("frontend", "backend", "pipeline", "reports", "shim", "reports.explain"),
             *("reports.suggestion", "reports.suggest"),

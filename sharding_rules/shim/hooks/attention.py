@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sharding_rules import avals
+from sharding_rules import avals, private, staging
 from sharding_rules.private import Fn, Param, Tree, Value
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
@@ -37,15 +37,16 @@ def windowed(
         return whole()
     if not all(isinstance(n, int) and n >= 0 for n in window) or query.shape[1] != key.shape[1]:
         return whole()
-    count, before, after = (
-        avals.shard_count(aval, 1),
-        window[0],
-        window[1] * (not options["is_causal"]),
-    )
+    if not avals.hidden_axes().isdisjoint(avals.spec_of(aval)[1]):
+        return whole()  # the keys must give those axes up to a `vmap`
+    count = avals.shard_count(aval, 1)
+    before = window[0]
+    after = 0 if options["is_causal"] else window[1]
     if before + key.shape[1] // count + after >= key.shape[1] or not (query.size and key.size):
         return whole()
-    types = jax.make_jaxpr(whole)().out_avals
-    results = _by_shards(stock, query, key, value, count, before, after, **options)
+    types = staging.jaxpr_of(whole).out_avals
+    with private.usual_promotion():
+        results = _by_shards(stock, query, key, value, count, before, after, **options)
     return reshards.match_tree(results, types, Why.RESULT)
 
 

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from sharding_rules import avals, private, settings
+from sharding_rules.ir.mesh import without
 from sharding_rules.private import (
     Aval,
     ClosedJaxpr,
@@ -42,7 +43,21 @@ def _cotangent_type(aval: Aval) -> Aval:
 
 def accumulate(stock: Fn, accumulator: Any, cotangent: Value) -> None:
     """Hooks an accumulator's `accum`, where stock refuses a cotangent that is sharded otherwise."""
+    if _has_hidden_axes(accumulator.aval) and hasattr(accumulator, "val"):
+        # Under a `vmap` that closes over the primal, each example has a cotangent of its own. That
+        # cannot be sharded on the axes that the examples are.
+        aval = accumulator.aval
+        spec = without(avals.spec_of(aval), avals.hidden_axes())
+        accumulator.aval = avals.with_spec(aval, aval.sharding.mesh, spec)
+        accumulator.val = _match(accumulator.val, accumulator.aval, Why.VMAP)
     stock(accumulator, _match(cotangent, accumulator.aval, Why.COTANGENT))
+
+
+def _has_hidden_axes(aval: Aval) -> bool:
+    hidden = avals.hidden_axes()
+    if not hidden or not avals.explicit_mesh([aval]):
+        return False
+    return not hidden.isdisjoint(sum(avals.spec_of(aval), ()))
 
 
 def check_tangent(stock: Fn, primal: Value, tangent: Value) -> None:

@@ -43,11 +43,14 @@ def mapped_axes(stock: Fn, args: list[Value], dims: Sequence[Param]) -> Any:
 def check_unmapped(stock: Fn, axes: Axes | None, args: list[Value], dims: Sequence[Param]) -> None:
     """Hooks `_check_ema_unmapped_args`, where stock refuses an argument that is not mapped but
     carries the mapped dim's axes. We gather those from it, editing `args`.
+
+    Stock also refuses one that is no array, such as a string, which one device takes.
     """
     for index, dim in enumerate(dims if axes else ()):
         if dim is None:
             args[index] = reshards.drop_axes(args[index], axes or (), Why.VMAP)
-    stock(axes, args, dims)
+    arrays = [index for index, x in enumerate(args) if core.valid_jaxtype(x)]
+    stock(axes, [args[index] for index in arrays], [dims[index] for index in arrays])
 
 
 def broadcast(stock: Fn, x: Value, sz: Param, axis: int, mesh_axis: Param) -> Value:

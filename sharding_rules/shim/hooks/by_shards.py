@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree import map as each
 
-from sharding_rules import avals, private, registry
+from sharding_rules import avals, private, registry, staging
 from sharding_rules.ir.mesh import Axes, with_dim, without
 from sharding_rules.private import ClosedJaxpr, Fn, Param, Params, Tree, Value, core
+from sharding_rules.rules import mapping
 from sharding_rules.shim.hooks import rows
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
@@ -39,10 +40,15 @@ class ByShards(abc.ABC):
     def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         if not any(map(avals.type_of, jax.tree.leaves((args, kwargs)))):
             return stock(*args, **kwargs)
-        call = dict(rows.bound(stock, args, kwargs).arguments)
-        (leaves, tree), dim = jax.tree.flatten(call[self._arrays]), call[self._dim]
-        if not (aval := _sharded_along(leaves, dim)) or not self.is_worth(aval, call):
-            return self._otherwise(stock, *args, **kwargs)
+        bound = rows.bound(stock, args, kwargs)
+        call = bound.arguments
+        # An array that a `vmap` closes over may have the axes that its mapped dim needs.
+        call[self._arrays] = jax.tree.map(reshards.drop_hidden_axes, call[self._arrays])
+        leaves, tree = jax.tree.flatten(call[self._arrays])
+        dim = call[self._dim]
+        aval = _sharded_along(leaves, dim)
+        if not aval or not self.is_worth(aval, call):
+            return self._otherwise(stock, *bound.args, **bound.kwargs)
         dim %= aval.ndim
         axes, count = avals.spec_of(aval)[dim], avals.shard_count(aval, dim)
 
@@ -55,7 +61,7 @@ class ByShards(abc.ABC):
         try:
             return self.run(stock, call, jax.tree.unflatten(tree, map(cut, leaves)), dim, axes)
         except NotImplementedError:  # a user's function that cannot be mapped
-            return self._otherwise(stock, *args, **kwargs)
+            return self._otherwise(stock, *bound.args, **bound.kwargs)
 
     @abc.abstractmethod
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
@@ -92,7 +98,11 @@ class AssociativeScan(ByShards):
     """Combines pairs within each shard, level by level, and then scans what is left across them."""
 
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
-        return callable(call["fn"])
+        """The function is put under a `vmap` over the shards, which must not change it."""
+        if not callable(call["fn"]):
+            return False
+        elements = each(jnp.asarray, call["elems"])
+        return mapping.keeps_examples_apart(staging.jaxpr_of(call["fn"], elements, elements))
 
     def run(self, stock: Fn, call: Params, arrays: Tree, dim: int, axes: Axes) -> Tree:
         scanned, _ = _Scan(stock, call["fn"], call["reverse"], dim, axes).scanned(arrays)
@@ -150,7 +160,7 @@ class _Scan:
 
         gathered = functools.partial(reshards.drop_axes, axes=self.axes, why=Why.RESULT)
         moved = functools.partial(reshards.clear_dims, dims=[self.dim], why=Why.DERIVATIVE)
-        if length == 1 or _shares_ties(jax.make_jaxpr(self._combined)(arrays, arrays)):
+        if length == 1 or _shares_ties(staging.jaxpr_of(self._combined, arrays, arrays)):
             scanned = whole(arrays, gathered if length == 1 else moved)
             return scanned, preceding(self._rows(scanned, length - 1, length))
         # In any other order the values and gradients are the same, so only totals need to move.
@@ -218,8 +228,13 @@ class SearchSorted(ByShards):
     """Searches each shard, and adds up the numbers of elements that come before each query."""
 
     def is_worth(self, aval: core.ShapedArray, call: Params) -> bool:
-        """With more queries, the table is less to send."""
-        return not call["batch_dims"] and 0 < 2 * jnp.size(call["query"]) < aval.size
+        """With more queries, the table is less to send.
+
+        A sharded `vmap` may have any number of them, and stock refuses those with a sharded table.
+        """
+        if call["batch_dims"] or avals.hidden_axes():
+            return False
+        return 0 < 2 * jnp.size(call["query"]) < aval.size
 
     def run(self, stock: Fn, call: Params, arrays: Tree, dim: int, axes: Axes) -> Tree:
         options = {k: v for k, v in call.items() if k not in ("sorted_arr", "query")}

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from sharding_rules import avals, settings
 from sharding_rules.avals import to_partition_spec, to_spec
@@ -29,6 +29,16 @@ def constrain(stock: Fn, x: Value, shardings: Param) -> Tree:
             for leaf, sharding, mesh in zip(leaves, given, meshes, strict=True)
         ],
     )
+
+
+def allow_unconstrained(stock: Fn, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> None:
+    """Hooks `_check_mesh_resource_axis`, by which stock refuses a `NamedSharding` that has
+    `UNCONSTRAINED` and no Auto axis. A constraint can now use one, so we check only its axes.
+    """
+    if mesh.explicit_axes and PartitionSpec.UNCONSTRAINED in spec.partitions:
+        named = [entry for entry in spec.partitions if entry is not PartitionSpec.UNCONSTRAINED]
+        spec = PartitionSpec(*named)
+    stock(mesh, spec)
 
 
 def _explicit_mesh(sharding: Param) -> Any:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import avals, private, registry
-from sharding_rules.kernels import bits
+from sharding_rules import avals, registry, staging
 from sharding_rules.private import Fn, Param, Tree, Value, core
+from sharding_rules.rules import mapping
 from sharding_rules.tracing import retyping
 
 _waived: contextvars.ContextVar[str | None] = contextvars.ContextVar("waived", default=None)
@@ -64,7 +64,7 @@ def map_(stock: Fn, f: Fn, xs: Tree, *, batch_size: int | None = None) -> Tree:
     types = [aval for x in leaves if (aval := avals.type_of(x)) and aval.ndim]
     count = next((n for aval in types if (n := avals.shard_count(aval, 0)) > 1), 1)
     loop = functools.partial(stock, f, batch_size=batch_size)
-    if count > 1 and isinstance(batch_size, int) and batch_size > 0 == batch_size % count:
+    if count > 1 and isinstance(batch_size, int) and batch_size > 0 and batch_size % count == 0:
         length = types[0].shape[0]
         is_plain = isinstance(length, int) and all(jnp.shape(x)[:1] == (length,) for x in leaves)
         if is_plain and length and length % batch_size == 0:
@@ -74,10 +74,11 @@ def map_(stock: Fn, f: Fn, xs: Tree, *, batch_size: int | None = None) -> Tree:
 
 def _in_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tree) -> Tree:
     """Deals the rows of `count` shards into batches, unless `f` can tell which rows go together."""
-    batches = jax.tree.map(lambda x: jnp.reshape(x, (steps, size, *x.shape[1:])), xs)
-    jaxpr, like = jax.make_jaxpr(lambda xs: stock(jax.vmap(f), xs), return_shape=True)(batches)
-    atoms = (atom for eqn in private.equations(jaxpr) for atom in eqn.invars)
-    count = 1 if jaxpr.effects or any(bits.mixes_keys(atom.aval) for atom in atoms) else count
+    # `f` may be impure, so it is traced once, as on one device.
+    row = jax.tree.map(lambda x: core.mapped_leading_aval(steps * size, core.typeof(x)), xs)
+    jaxpr, like = staging.trace(f, row)
+    if not mapping.keeps_examples_apart(jaxpr):
+        count = 1
 
     def dealt(x: Value) -> Value:
         x = jnp.reshape(x, (count, steps, size // count, *x.shape[1:]))
@@ -87,5 +88,6 @@ def _in_batches(stock: Fn, f: Fn, count: int, steps: int, size: int, xs: Tree) -
         y = y.reshape(steps, count, size // count, *y.shape[2:])
         return lax.collapse(y.swapaxes(0, 1), 0, 3)
 
-    ys = core.jaxpr_as_fun(jaxpr)(*map(dealt, jax.tree.leaves(xs)))
+    on_batch = jax.vmap(lambda leaves: core.jaxpr_as_fun(jaxpr)(*leaves))
+    ys = stock(on_batch, list(map(dealt, jax.tree.leaves(xs))))
     return jax.tree.unflatten(jax.tree.structure(like), map(collected, ys))

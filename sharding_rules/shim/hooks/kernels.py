@@ -11,6 +11,7 @@ from sharding_rules import avals, private, settings
 from sharding_rules.inference import op_types
 from sharding_rules.private import Aval, Fn, Param, Tree, Value, core
 from sharding_rules.shim.hooks import rows
+from sharding_rules.tracing import replicas
 
 _ANY_CUDNN = 10**6
 
@@ -66,9 +67,10 @@ def batch(
     mapped = jax.vmap(functools.partial(call, **{**params, "out_avals": results}), tuple(dims))
     specs = tuple(jax.P() if dim is None else jax.P(*[None] * dim, axes) for dim in dims)
     with core.remove_explicit_mesh_axis_names(axes), jax.sharding.use_abstract_mesh(mesh):
-        values = jax.shard_map(
+        on_shards = jax.shard_map(
             mapped, in_specs=specs, out_specs=jax.P(axes), axis_names=set(axes), check_vma=False
-        )(*args)
+        )
+        values = replicas.on_each_replica(on_shards, args)
     return values, (0,) * len(values)
 
 

@@ -2,29 +2,36 @@
 
 from typing import Any
 
+import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from sharding_rules import avals, pipeline, private, registry
+from sharding_rules import agreement, avals, pipeline, private, registry
 from sharding_rules.backend import auto_arguments, lowering
+from sharding_rules.cost.devices import machine_of
+from sharding_rules.errors import ScheduleError
 from sharding_rules.inference import op_types
+from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import RuleError
-from sharding_rules.private import ClosedJaxpr, Fn, Param, Tree, Value, core, mlir
+from sharding_rules.kernels import platform
+from sharding_rules.private import ClosedJaxpr, Fn, Param, Params, Tree, Value, core, mlir
 from sharding_rules.reports import program_warnings
 
 
 def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) -> Any:
     """Hooks `lower_jaxpr_to_module`, to first schedule a program that has Explicit axes."""
     results = options.get("result_shardings") or ()
-    if pipeline.mesh_of(jaxpr, results) is None:
+    if (mesh := pipeline.mesh_of(jaxpr, results)) is None:
         return stock(name, jaxpr, **options)
     given, constants = options.get("arg_shardings") or (), options["num_const_args"]
     meshes = [getattr(s, "mesh", None) for s in (*given, *results)]
     devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
     donated = options["donated_args"][constants:]
+    if not devices.empty:
+        agreement.check(name, jaxpr, devices, machine_of(mesh, devices))
     try:
         program = pipeline.scheduled(jaxpr, results, donated, devices)
         emitted = auto_arguments.prepared(program.emitted, given[constants:], options["platforms"])
-    except (Warning, RuleError, pipeline.ScheduleError):
+    except (Warning, RuleError, ScheduleError):
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own strategy
         pipeline.report_failure("reading or writing it", error)
@@ -52,7 +59,36 @@ def lower_op(
     """
     if (results := lowering.lower_typed(primitive, ctx, args, params)) is not None:
         return tuple(results)
-    return stock(primitive, eqn_ctx, effects, platform_rules, default_rule, ctx, *args, **params)
+    if _is_among_one_device(primitive, params):
+        return args
+    rest = eqn_ctx, effects, platform_rules, default_rule
+    if not (axes := _diverging_axes(primitive, ctx, params)):
+        return stock(primitive, *rest, ctx, *args, **params)
+    # The ops inside are lowered otherwise than the same ops outside, so they share no cache.
+    with platform.diverging_along(axes), private.own_lowering_caches(ctx):
+        return stock(primitive, *rest, ctx, *args, **params)
+
+
+def _is_among_one_device(primitive: core.Primitive, params: Params) -> bool:
+    """Whether an op reduces over manual axes of size 1, which XLA refuses beside Explicit ones."""
+    if registry.facts_of(primitive).collective != resharding.ALL_REDUCE:
+        return False
+    mesh = jax.sharding.get_abstract_mesh()
+    return bool(mesh.explicit_axes) and all(mesh.shape.get(axis) == 1 for axis in params["axes"])
+
+
+def _diverging_axes(
+    primitive: core.Primitive, ctx: mlir.LoweringRuleContext, params: Params
+) -> frozenset[str]:
+    """The axes of a user's `shard_map` along which the predicate of a loop or a cond may differ."""
+    control = registry.facts_of(primitive).control
+    mesh = jax.sharding.get_abstract_mesh()
+    if control not in ("while", "cond") or not (mesh.explicit_axes and mesh.manual_axes):
+        return frozenset()
+    if not private.config._check_vma.value:
+        return frozenset(mesh.manual_axes)
+    predicate = ctx.avals_in[0] if control == "cond" else params["cond_jaxpr"].out_avals[0]
+    return predicate.mat.varying  # type: ignore[union-attr]
 
 
 def partition(

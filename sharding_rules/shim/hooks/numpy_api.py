@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from sharding_rules import avals, private, settings
+from sharding_rules import avals, private, settings, staging
 from sharding_rules.avals import to_spec
 from sharding_rules.diagnostics import policy
 from sharding_rules.inference import op_types
 from sharding_rules.private import Fn, Param, Tree, Value, core
 from sharding_rules.rules.elementwise import pointwise
-from sharding_rules.shim.hooks import rows
-from sharding_rules.tracing import reshards
+from sharding_rules.shim.hooks import autodiff, rows
+from sharding_rules.tracing import pins, reshards
 from sharding_rules.tracing.reshards import Why
 from sharding_rules.tracing.roll import roll_p
 
@@ -73,20 +73,38 @@ def guessing() -> Iterator[None]:
 
 
 def indexed_update(stock: Fn, *args: Tree, **kwargs: Param) -> Value:
-    """Hooks `_scatter_update`, where stock has XLA make an `unreduced` result, on Auto axes.
+    """Hooks `_scatter_update`, where stock serves an `out_sharding` by making the axes Auto.
 
-    XLA may count the operand once on each device. We keep the op on the Explicit axes.
+    XLA is then wrong in places, and may count an `unreduced` operand once on each device. We keep
+    the op on the Explicit axes.
     """
     call = rows.bound(stock, args, kwargs)
     sharding = call.arguments["out_sharding"]
-    if (
-        not avals.is_tagged(sharding)
-        or not sharding.spec.unreduced
-        or not private.is_sum(sharding.spec)
+    if not _is_explicit(sharding) or (
+        sharding.spec.unreduced and not private.is_sum(sharding.spec)
     ):
         return stock(*args, **kwargs)
-    call.arguments.update(x=jax.reshard(call.arguments["x"], sharding), out_sharding=None)
-    return jax.reshard(stock(*call.args, **call.kwargs), sharding)
+    call.arguments["out_sharding"] = None
+    if sharding.spec.unreduced:
+        call.arguments["x"] = jax.reshard(call.arguments["x"], sharding)
+    return _as_stated(lambda: stock(*call.args, **call.kwargs), sharding)
+
+
+def indexed_read(stock: Fn, *args: Tree, out_sharding: Param = None, **kwargs: Param) -> Value:
+    """Hooks `rewriting_take`, as `indexed_update` does a write."""
+    if not _is_explicit(out_sharding) or avals.is_tagged(out_sharding):
+        return stock(*args, out_sharding=out_sharding, **kwargs)
+    return _as_stated(lambda: stock(*args, **kwargs), out_sharding)
+
+
+def _is_explicit(sharding: Param) -> bool:
+    return isinstance(sharding, NamedSharding) and bool(sharding.mesh.explicit_axes)
+
+
+def _as_stated(compute: Fn, sharding: NamedSharding | PartitionSpec) -> Value:
+    """The result of a function that is given an `out_sharding`, and so may move data."""
+    with autodiff.never_strict():
+        return pins.mark(jax.reshard(compute(), sharding))
 
 
 def is_sharded(stock: Fn, arr: Value) -> bool:
@@ -121,7 +139,7 @@ def roll(stock: Fn, a: Value, shift: Param, axis: Param = None) -> Value:
         return stock(a, shift, axis)
     if axis is None:
         with settings.mode("off"), contextlib.suppress(*private.REFUSALS):  # stock's type stands
-            (aval,) = jax.make_jaxpr(lambda x: stock(x, shift, None))(a).out_avals
+            (aval,) = staging.jaxpr_of(lambda x: stock(x, shift, None), a).out_avals
         return reshards.match(roll(stock, a.ravel(), shift, 0).reshape(a.shape), aval, Why.RESULT)
     dims = [
         np.lib.array_utils.normalize_axis_index(operator.index(d), aval.ndim)
@@ -143,9 +161,10 @@ def repeat(stock: Fn, a: Value, repeats: Param, axis: Param = None, **kwargs: Pa
 
     We trace its plain ops, so that they are scheduled. Where stock has a type, that stands.
     """
-    if (aval := avals.type_of(a)) is None or kwargs.get("out_sharding") is not None:
+    if (aval := avals.type_of(a)) is None:
         return stock(a, repeats, axis, **kwargs)
-    kwargs.pop("out_sharding", None)
+    if (stated := kwargs.pop("out_sharding", None)) is not None:
+        return _as_stated(lambda: repeat(stock, a, repeats, axis, **kwargs), stated)
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     result, spec = private.repeat(repeats, a, axis=axis, **kwargs), avals.spec_of(core.typeof(a))
     return reshards.to(result, spec, Why.RESULT) if aval.ndim and not spec[axis] else result

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from sharding_rules import avals, private
+from sharding_rules import avals, private, staging
 from sharding_rules.private import Aval, Fn, Tree, Value, core
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
@@ -20,12 +20,14 @@ def view_type(stock: Fn, transform: Any, aval: Aval) -> Aval:
     The view gets the sharding that the same expression has on an array.
     """
     indices, structure = jax.tree.flatten(transform)
+    # Pallas also calls this while it lowers a kernel, when the indices are MLIR's values.
+    known = [x if type(x) is core.ShapedArray else avals.type_of(x) for x in (aval, *indices)]
+    if not any(x and avals.explicit_mesh([x]) and any(avals.spec_of(x)) for x in known):
+        return stock(transform, aval)
     types: list[Aval] = [
         x if isinstance(x, core.AbstractValue) else core.typeof(x) for x in indices
     ]
-    if type(aval) is not core.ShapedArray or not (mesh := avals.explicit_mesh([aval, *types])):
-        return stock(transform, aval)
-    if not any(any(avals.spec_of(x)) for x in (aval, *types)):
+    if not (mesh := avals.explicit_mesh([aval, *types])):
         return stock(transform, aval)
     view = stock(transform, avals.with_spec(aval, mesh, ()))
     if type(view) is not core.ShapedArray:
@@ -35,7 +37,7 @@ def view_type(stock: Fn, transform: Any, aval: Aval) -> Aval:
         return private.transform_array(array, [jax.tree.unflatten(structure, leaves)])
 
     with jax.sharding.use_abstract_mesh(mesh):
-        (found,) = jax.make_jaxpr(read)(private.plain_storage(aval), *types).out_avals
+        (found,) = staging.jaxpr_of(read, private.plain_storage(aval), *types).out_avals
     return view.update(sharding=found.sharding)
 
 

@@ -50,7 +50,10 @@ def _argument_spec(
 ) -> jax.P:
     """`wanted`, with the axes that stay Explicit kept on their dims as far as they divide them."""
     grid, own = avals.grid_of(mesh.abstract_mesh), aval.sharding.spec
-    named, kept = to_spec(wanted.partitions, aval.ndim), without(avals.spec_of(aval), manual)
+    named, kept = (
+        to_spec(wanted.partitions, aval.ndim),
+        without(avals.spec_of(aval), {*manual, *avals.hidden_axes()}),
+    )
     if jax.config.jax_remove_size_one_mesh_axis_from_type:
         named = tuple(map(grid.splitting, named))
     spec = []
