@@ -1,4 +1,4 @@
-"""Runs random programs in subprocesses, so that an abort counts as one failure.
+"""Runs random programs in subprocesses, so that an abort or a hang counts as one failure.
 
 A failure is printed with `batch:index`; `--only batch:index` runs it again with its traceback.
 """
@@ -11,8 +11,12 @@ import sys
 
 BATCH = 100
 
-# The first saves time. The second keeps out a CPU library whose `max` drops NaNs on one device.
-FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_experimental_ynn_fusion_type="
+FLAGS = " ".join([
+    "--xla_backend_optimization_level=0",  # It saves time.
+    "--xla_cpu_experimental_ynn_fusion_type=",  # That library's `max` drops NaNs on one device.
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=10",
+    "--xla_cpu_collective_call_terminate_timeout_seconds=20",  # A hang ends the worker.
+])  # fmt: skip
 
 
 def work(*args, verbose=False):
@@ -53,7 +57,7 @@ def run_batch(kind, check, batch, first, last, tally, verbose):
             cause = [
                 line
                 for line in (done.stderr or "").splitlines()
-                if line.startswith("F") or "Error" in line
+                if line.startswith(("F", "Timeout")) or "Error" in line
             ]
             print(f"ABORTED {program}\n    {' '.join(cause[-1:])[:300]}", flush=True)
 
@@ -62,9 +66,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--kind",
-        choices=("chains", "graphs", "reals"),
+        choices=("chains", "graphs", "reals", "contexts"),
         default="chains",
-        help="a few ops, 10 to 50, or a few on real-valued data",
+        help="a few ops, 10 to 50, a few on real-valued data, or a few in shard_maps and scopes",
     )
     parser.add_argument(
         "--check", choices=("values", "h100"), default="values", help="run, or compile for GPUs"

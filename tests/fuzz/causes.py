@@ -15,8 +15,6 @@ from tests.fuzz.programs import compile_on, is_narrow, place
 
 def other_cause(program, actual, expected):
     """Why the results differ, if that can be shown not to be the plugin's doing."""
-    if program.mesh.auto_axes and not agree(lambda: on_auto_axes_alone(program), expected):
-        return "apart: XLA is wrong on the Auto axis, also in stock"
     if actual is None:
         return None
     if "conv_general_dilated" in program.text and "with NaN" in program.text:

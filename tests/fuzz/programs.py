@@ -202,13 +202,13 @@ def draw_mesh(d):
     return jax.make_mesh(sizes, tuple("xyz"[: len(sizes)]), tuple(kinds), devices=devices)
 
 
-def chain(d, shape, dtype, special):
+def chain(d, shape, dtype, special, draw_op=ops.op):
     """A few ops, each on the result of the last: the function, its arguments and their names."""
     is_huge, lifted = max(shape) > LARGEST, on_keys if dtype == "key" else lambda fn: fn
     out = values(d, shape, "uint32" if dtype == "key" else dtype, special)
     fn, args, names, rounds = (lambda x: x), [out], [], is_narrow(out.dtype)
     for _ in range(1 if rounds else d.one(1, 1, 2, 3)):
-        op = ops.op(d, out.shape)
+        op = draw_op(d, out.shape)
         if op.rounds and rounds:
             continue
         extras = [e if isinstance(e, np.ndarray) else values(d, e, out.dtype) for e in op.extras]

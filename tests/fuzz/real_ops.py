@@ -30,6 +30,17 @@ def centred(d, shape):
     return bound(d.one(budget, difference, scaled), shape, axis=d.dim(shape))
 
 
+def offset_product(d, shape):
+    """A product whose terms cancel, so that a part of its sum is far larger than the whole."""
+
+    def product(x, w):
+        return (jnp.sin(x) + 50) @ w.astype(x.dtype)
+
+    w = np.random.default_rng(d.int(0, 99)).integers(-64, 65, (shape[-1], d.one(8, 24))) / 16
+    w[-1] -= w.sum(0)
+    return bound(product, w.astype(jnp.bfloat16))
+
+
 def near_constants(d, shape):
     """Two ops that differ only in a constant's last digits, or in the sign of its zero."""
 
@@ -155,5 +166,15 @@ def mapped(d, shape):
 
 
 def op(d, shape):
-    own = centred, near_constants, long_loop, with_function, library, library, mapped, mapped
+    own = (
+        centred,
+        offset_product,
+        near_constants,
+        long_loop,
+        with_function,
+        library,
+        library,
+        mapped,
+        mapped,
+    )
     return d.one(*own, *[ops.op] * 4)(d, shape)

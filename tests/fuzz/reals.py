@@ -15,6 +15,8 @@ from tests.fuzz import graphs, programs, real_ops
 
 TOLERANCE = 32
 """How many times one device's error is still rounding. A sum over 8 shards can differ by a few."""
+BF16_TOLERANCE = 4
+"""The same in bf16 for the typed program's error, which a schedule must not much exceed."""
 
 
 def values(d, shape, dtype):
@@ -26,7 +28,7 @@ def values(d, shape, dtype):
 
 def graph(seed):
     d = graphs.RandomDraw(seed)
-    dtype = jnp.dtype(d.one(*["float32"] * 5, "float64", "float64", "bfloat16", "float16"))
+    dtype = jnp.dtype(d.one(*["float32"] * 5, "float64", "float64", *["bfloat16"] * 3, "float16"))
     flags = ("x64",) * (dtype == np.float64) + ("short printing",) * (d.int(0, 3) == 0)
     mesh, shape = programs.draw_mesh(d), (0,)
     while not 8 < math.prod(shape) <= graphs.LARGEST:
@@ -81,14 +83,36 @@ def check(program):
         with jax.set_mesh(program.mesh):
             placed = programs.place(program.args, program.specs, program.mesh)
             actual = _doubles(jax.jit(program.fn)(*placed))
+            typed = _typed_errors(program, placed, exact)
     for index, (got, want, error) in enumerate(zip(actual, exact, errors, strict=True)):
         off = _distance(got, want)
+        limit = BF16_TOLERANCE * typed[index]
+        assert off <= limit, f"off by {off:.3g}, and as it is typed by {typed[index]:.3g}"
         if off > TOLERANCE * error and math.isinf(off) and _overflows_op_by_op(program, index):
             return "skip: overflows on one device"
         assert off <= TOLERANCE * error, f"off by {off:.3g}, and one device by {error:.3g}"
     if not any(map(math.isfinite, errors)):
         return "skip: overflows on one device"
     return "right, against float64"
+
+
+def _typed_errors(program, placed, exact):
+    """In bf16, how far each result is from `exact` with no schedule; else infinity.
+
+    XLA may keep more digits than bf16 has within a fusion, and a schedule changes the fusions.
+    """
+    if program.args[0].dtype != jnp.bfloat16:
+        return [math.inf] * len(exact)
+    found = []
+    with sharding_rules.mode("resolve", schedule=False):
+        for is_allowed in (True, False):
+            options = {"xla_allow_excess_precision": is_allowed}
+            found.append(_doubles(jax.jit(program.fn, compiler_options=options)(*placed)))
+    eps = float(jnp.finfo(jnp.bfloat16).eps)
+    return [
+        max(eps * _distance(want, 0), *(_distance(got, want) for got in each))
+        for want, *each in zip(exact, *found, strict=True)
+    ]
 
 
 def _overflows_op_by_op(program, index):

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import faulthandler
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -15,7 +17,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 import sharding_rules
 from benchmarks import topologies
 from sharding_rules.testing import assert_same_values, poisoned_padding
-from tests.fuzz import graphs, reals, schedules
+from tests.fuzz import contexts, graphs, reals, schedules
 from tests.fuzz.causes import (
     compiles_on_auto_axes_alone,
     fails_in_stock_too,
@@ -24,6 +26,9 @@ from tests.fuzz.causes import (
 )
 from tests.fuzz.programs import compile_on, place, programs, struct, under
 from tests.helpers import FAST_LINKS
+
+LONGEST = 300
+"""The seconds after which a program counts as a hang."""
 
 
 def specs(tree):
@@ -43,6 +48,23 @@ def traced_specs(jitted, args):
 def check(program):
     with under(program.flags):
         return (check_lowering if program.is_huge else check_values)(program)
+
+
+def check_in_contexts(program):
+    """As `check`, unless the contexts themselves are mistaken, which Auto axes show too."""
+    auto = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
+    try:
+        with jax.set_mesh(auto), sharding_rules.mode("off"):
+            jax.jit(program.fn).lower(*program.args)
+    except Exception as error:
+        if re.search("varying|check_vma|manual axis types", str(error)):
+            return "skip: stock JAX refuses how its types vary"
+    try:
+        return check(program)
+    except ValueError as error:
+        if "to be a subset of mesh.axis_names" not in str(error):
+            raise
+    return "skip: its shard_map wants an axis that its vmap has"
 
 
 def check_lowering(program):
@@ -118,6 +140,9 @@ def check_values(program):
             if cause := other_cause(program, actual, expected):
                 return cause
             raise
+        is_xlas = program.mesh.auto_axes and "replicas(" in program.text
+        if is_xlas and specs(actual) != typed and jax.__version_info__ < (0, 12):
+            return "right, but beside an Auto axis jax 0.10 lets XLA shard a shard_map's result"
         assert specs(actual) == typed, f"{name} gives {specs(actual)} but eval_shape {typed}"
     return "right, and stock accepts it" if stock else "right, and stock refuses it"
 
@@ -137,6 +162,7 @@ def attempt(program, number, check):
     All run with their padding poisoned.
     """
     print(f"try {program.text}", flush=True)
+    faulthandler.dump_traceback_later(LONGEST, exit=True)
     try:
         with (
             poisoned_padding(),
@@ -188,6 +214,7 @@ if __name__ == "__main__":
     run, check_run = {
         "chains": (try_chains, check),
         "graphs": (partial(try_graphs, graphs.graph), check),
+        "contexts": (partial(try_graphs, contexts.program), check_in_contexts),
         "reals": (partial(try_graphs, reals.graph), reals.check),
     }[sys.argv[1]]
     checks = {"values": check_run, "h100": check_on_h100s, "control": control}
