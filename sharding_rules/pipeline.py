@@ -205,13 +205,16 @@ def _own_schedule(
     reading = read() if finer.is_decomposed else finer
     typed = search.typed(reading.graph, model)
     best = typed
+    blocks = _loops_to_nest(reading, typed) if may_move else {}
     free = [each for n, _ in reading.equations() if (each := reading.graph.ops[n].options).is_free]
     is_single = _is_single(free, typed)
     if is_free and free and (not is_single or (free[0].variants[1:] and free[0].typed.transfers)):
         solved = _solved(lambda: finer, best, frugal)
         if solved and not (is_single and _has_first_variants(solved[1])):
             reading, best = solved
-    if may_move and (blocks := _loops_to_nest(reading, best)):
+    if may_move and best is not typed:  # it may have sums of its own, or avoid the types' at a cost
+        blocks |= _loops_to_nest(reading, best)
+    if blocks:
         nested = functools.partial(read, decompose=True, blocks=blocks)
         if solved := _solved(nested, best, frugal):
             reading, best = solved

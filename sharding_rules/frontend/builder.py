@@ -28,6 +28,7 @@ class Scope:
         call: The source of the opened calls since the start of the body.
         known: The results of the ops so far, by what they compute.
         is_spread: Whether they stand for an op that has been spread over the shards of a dim.
+        is_nested: Whether they stand for a loop that has been nested. Its bodies do not.
     """
 
     body: Body
@@ -36,6 +37,7 @@ class Scope:
     call: source_info_util.SourceInfo | None = None
     known: dict[Hashable, list[int]] = dataclasses.field(default_factory=dict)
     is_spread: bool = False
+    is_nested: bool = False
 
     def inside(self, eqn: core.JaxprEqn, jaxpr: ClosedJaxpr, trips: float = 1) -> "Scope":
         """Returns the scope of a new region, which `eqn` runs so many times."""

@@ -145,8 +145,8 @@ class EquationReader(Builder):
     ) -> Sequence[Ref] | None:
         """Reads the programs that an op runs. Returns None if they cannot be seen."""
         regions = RegionReader(self, self.body, eqn, scope)
-        if inner := self._nested(eqn, operands):
-            return self._opened(eqn, inner, operands, scope)
+        if not scope.is_nested and (inner := self._nested(eqn, operands)):
+            return self._opened(eqn, inner, operands, dataclasses.replace(scope, is_nested=True))
         match facts.control:
             case "scan":
                 return regions.scan(operands)

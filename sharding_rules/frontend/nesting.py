@@ -64,6 +64,11 @@ def _nested_scan(eqn: core.JaxprEqn, most: int) -> Nested | None:
     def loop(*operands: Value) -> list[Value]:
         fixed, init, xs = util.split_list(operands, [consts, carries])
 
+        if block == length:  # it only needs its sums to start from zero
+            return _from_zero(
+                lambda start: lax.scan_p.bind(*fixed, *start, *xs, **params), init, sums
+            )
+
         # Each trip reads and writes its own row, as a scan does. Blocks of rows would be copies.
         def step(state: Carry, _: None) -> tuple[Carry, None]:
             carry, ys, (done,) = util.split_list(state, [carries, len(result_types) - carries])
@@ -146,7 +151,7 @@ def _from_zero(run: Callable[[Carry], Carry], carry: Carry, sums: Sequence[int])
     start = [_zeros(core.typeof(x)) if index in sums else x for index, x in enumerate(carry)]
     last = run(start)
     totals = [carry[index] + x if index in sums else x for index, x in enumerate(last)]
-    return _typed_like(totals, carry)
+    return reshards.match_tree(totals, map(core.typeof, last), Why.CARRY)
 
 
 def _zeros(aval: Aval) -> Value:

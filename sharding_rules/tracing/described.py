@@ -135,7 +135,13 @@ def _compiled(computation: Computation) -> Fn:
 def _as_jaxs_ops(*operands: Value, jaxpr: ClosedJaxpr, **_: object) -> list[Value]:
     """Binds the body. Outside a jit it gets one, as an eager `shard_map` needs all the axes."""
     body = core.jaxpr_as_fun(jaxpr)
-    return (body if private.is_staging() else jax.jit(body))(*operands)
+    if private.is_staging():
+        return body(*operands)
+    # A transform may follow, so only a jaxpr that holds no rule in Python can stand for another.
+    has_rules = any(map(private.has_custom_derivative, private.equations(jaxpr)))
+    is_closed = not any(isinstance(constant, core.Tracer) for constant in jaxpr.consts)
+    jitted = _compiled(Computation(jaxpr)) if is_closed and not has_rules else jax.jit(body)
+    return jitted(*operands)
 
 
 described_p = OwnPrimitive("shardable")

@@ -1,9 +1,11 @@
 """A `shardable` function stays in the schedule when it is differentiated."""
 
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -76,3 +78,39 @@ class DerivativeTest(MeshTest):
         for seed in range(3):
             with schedules.at_random(seed):
                 assert_same_values(jax.jit(lambda *xs: program(*xs))(*placed), expected)
+
+    @parameterized.parameters(lambda fn: fn, jax.jit)
+    def test_a_value_that_only_a_custom_rule_reads_may_change(self, wrap):
+        @rows
+        def reversed_gradient(x):
+            factor, identity = -strength, jax.custom_vjp(lambda x: x)
+            identity.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
+            return identity(x)
+
+        x = self.put(floats(8, 8), "x", "y")
+        for strength in (1.0, 0.25):
+            found = wrap(jax.grad(lambda x: reversed_gradient(x).sum()))(x)
+            assert_same_values(found, np.full((8, 8), -strength, np.float32))
+
+    def test_a_value_may_change_before_the_backward_pass(self):
+        def loss(x):
+            layer = rows(lambda x: jnp.sin(x * gain))
+            for gain in (0.5, 2.0):  # noqa: B007
+                x = jnp.sort(layer(x))
+            return jnp.cos(x).sum()
+
+        with mode("resolve", machine=DEAR_LINKS):
+            self.assertConforms(jax.grad(loss), [floats(64, 64)], [P("x", "y")], transforms=())
+
+    def test_a_second_derivative_goes_by_a_custom_rules_own_results(self):
+        def twice(x):
+            return jax.grad(lambda x: jnp.sin(rows(clipped)(3 * x) * 4).sum())(x)
+
+        self.assertConforms(twice, [floats(8, 8)], [P("x", "y")], transforms=["grad"])
+
+    def test_an_eager_call_is_compiled_once(self):
+        fn, x = rows(lambda x: clipped(x) + 1), self.put(floats(8, 8), "x", "y")
+        fn(x)
+        with mock.patch.object(jax._src.compiler, "compile_or_get_cached") as compiled:
+            fn(x)
+        compiled.assert_not_called()

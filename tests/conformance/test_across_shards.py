@@ -196,6 +196,18 @@ class MatrixTest(AcrossTest):
     def test_qr_has_one_devices_signs(self, a):
         self.assertRuns("triangles", jnp.linalg.qr, [a], [P(*[None] * (a.ndim - 2), XY)])
 
+    @parameterized.product(place=[(700, 7), (700, 3), (2, 3)], value=[np.nan, np.inf])
+    def test_a_nan_reaches_no_earlier_column_or_row_of_a_qr(self, place, value):
+        a = floats(2048, 8)
+        a[place] = value
+        first = place[1]
+
+        def earlier(a):
+            q, r = jnp.linalg.qr(a)
+            return q[:, :first], r[:first, :first], r[:first, first + 1 :], jnp.isfinite(q).all(0)
+
+        self.assertRuns("triangles", earlier, [a], [P(XY)])
+
     def test_qr_of_repeated_columns_is_still_orthogonal(self):
         a = np.tile(floats(256, 3), 2)
         (q, r), _ = self.both("triangles", jnp.linalg.qr, [a], [P(XY)])

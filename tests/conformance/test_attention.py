@@ -29,6 +29,9 @@ def qkv(batch=2, length=64, heads=2, key_heads=None, keys=None):
     return [halves(batch, *shape, 8, seed=seed) for seed, shape in enumerate(shapes)]
 
 
+MASKED_ROWS = np.where(np.arange(64)[:, None] % 9, floats(1, 1, 64, 64), -1e30).astype(np.float32)
+
+
 def padded(fn, queries, keys):
     lengths = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
     return partial(fn, **{name: n and np.int32(n) for name, n in lengths.items()})
@@ -121,6 +124,21 @@ class FusedTest(ConformanceTest):
             [LONG] * 3,
             "halo",
         ),
+        (
+            "bias_in_f32",
+            causal,
+            [*qkv(1), floats(1, 2, 64, 64)],
+            [LONG] * 3 + [P(None, None, XY)],
+            "all-gather",
+        ),
+        (
+            "row_that_is_all_masked",
+            causal,
+            [*qkv(1), MASKED_ROWS],
+            [LONG] * 3 + [P(None, None, XY)],
+            "all-gather",
+        ),
+        ("two_rows_on_each_shard", causal, qkv(1, 16, 1), [LONG] * 3, "all-"),
         ("heads_take_the_axes", causal, qkv(1, heads=8), [LONG] * 3, "all-to-all"),
         ("odd_shards", causal, qkv(1, 24, 1), [LONG] * 3, "all-"),
     )

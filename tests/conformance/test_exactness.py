@@ -1,5 +1,7 @@
 """Values that small whole numbers would hide: lost digits, overflows, and constants that agree."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import sharding_rules
+from sharding_rules import explain, shardable
+from tests.fuzz import schedules
 from tests.helpers import XY, MeshTest, collectives, floats, ints
 
 RING = 2 * 7 / 8
@@ -143,12 +147,12 @@ class PartialSumsTest(ExactTest):
 
     @parameterized.named_parameters(
         ("at_the_limit", (256,), 1, lambda t, x: t + x.sum(0) / 256),
-        ("beyond_it", (257,), 257, lambda t, x: t + x.sum(0)),
+        ("beyond_it", (257,), 2, lambda t, x: t + x.sum(0)),
         ("nested", (4, 8), 1, lambda t, x: total_of(lambda t, x: t + x.sum(0), t, x)),
         (
             "nested_beyond_it",
             (20, 20),
-            20,
+            2,
             lambda t, x: t + total_of(lambda t, x: t + x.sum(0), jnp.zeros(64), x),
         ),
         ("in_a_branch", (16,), 1, lambda t, x: lax.cond(np.True_, lambda: t + x.sum(0), lambda: t)),
@@ -183,6 +187,46 @@ class PartialSumsTest(ExactTest):
         np.testing.assert_allclose(jax.jit(fn)(*args), expected, rtol=1e-4, atol=1e-3)
         # JAX's own reshard may sum over one axis and then over the other.
         self.assertBetween(sum(collectives(fn, *args).values()) / (RING * kernel.nbytes), 1, 1.5)
+
+
+class Bf16Test(ExactTest):
+    """The parts of a sum stay in f32, unless the types split it."""
+
+    def setUp(self):
+        super().setUp()
+        w = floats(512, 512)
+        self.x = (floats(8, 512) + 50).astype(jnp.bfloat16)
+        self.w = (w - w.mean(0)).astype(jnp.bfloat16)
+
+    def error(self, y):
+        return np.std(np.asarray(y, np.float64) - np.float64(self.x) @ np.float64(self.w))
+
+    @parameterized.named_parameters(
+        ("dot", jnp.matmul),
+        ("conv", lambda x, w: lax.conv(x[:, :, None], w.T[:, :, None], (1,), "VALID")[..., 0]),
+        ("shardable", shardable("m k, k n -> m n")(jnp.matmul)),
+    )
+    def test_a_schedule_rounds_no_more_than_the_types(self, product):
+        def fn(x, w):
+            return jnp.abs(product(jnp.abs(x), w)) * jnp.sign(product(x, w))
+
+        for seed in range(4):
+            with schedules.at_random(seed) if seed else contextlib.nullcontext():
+                got, want = self.both(lambda *xs: fn(*xs), [self.x, self.w], [P(XY), P()])
+            self.assertLess(self.error(got), 1.2 * self.error(want))
+
+    def test_the_price_and_the_pin_that_halves_it(self):
+        def plain(x, w):
+            return jnp.abs(x) @ w
+
+        def pinned(x, w):
+            return jnp.matmul(jax.reshard(x, P(None, XY)), w, out_sharding=P(XY))
+
+        for fn, itemsize in ((plain, 4), (pinned, 2)):
+            report = explain(fn, self.put(self.x, XY), self.put(self.w, XY))
+            self.assertEqual(report.by_collective["reduce-scatter"], 7 / 8 * 8 * 512 * itemsize)
+        got, want = self.both(plain, [self.x, self.w], [P(XY), P(XY)])
+        self.assertLess(self.error(got), 1.2 * self.error(want))
 
 
 class PartialResultsTest(ExactTest):

@@ -164,6 +164,18 @@ class PallasTest(ConformanceTest):
         self.assertConforms(fn, [X, *more], [P(XY)] + [P()] * len(more), P(XY), transforms=[])
         self.assertIn("all-gather", self.moved(fn, abstract(self.mesh, X.shape, XY), *more))
 
+    def test_scratch_that_outlives_an_axis_which_is_declared_parallel(self):
+        def kernel(x, out, first):
+            pl.when(pl.program_id(0) == 0)(lambda: first.set(x[...]))
+            out[...] = x[...] * first[...]
+
+        fn = pl.pallas_call(
+            kernel, jax.ShapeDtypeStruct(X.shape, X.dtype), grid=(16,), in_specs=[ROWS],
+            out_specs=ROWS, scratch_shapes=[pltpu.VMEM((4, 16), X.dtype)], interpret=True,
+            compiler_params=pltpu.CompilerParams(dimension_semantics=["parallel"]),
+        )  # fmt: skip
+        self.assertConforms(fn, [X], [P(XY)], transforms=[])
+
     def test_a_result_that_serves_as_scratch_is_the_last_steps(self):
         def kernel(x, out, held):
             held[...] = 2 * x[...]

@@ -1,5 +1,6 @@
 """Each family of kernels on accelerators: lowered for them anywhere, and run where GPUs are."""
 
+import os
 import re
 from unittest import mock
 
@@ -136,3 +137,21 @@ class GpuTest(ConformanceTest):
             self.skipTest("It needs two GPUs or more.")
         mesh = make_mesh((1, 2) if jax.device_count() < 4 else (2, 2))
         self.assertConforms(fn, (floats(*SHAPE),), [P(*XY)], mesh=mesh)
+
+
+class RaggedDotTest(ConformanceTest):
+    @parameterized.parameters(
+        ("cuda", "", True),
+        ("cuda", "--xla_gpu_experimental_use_ragged_dot_fusion=false", True),
+        ("cuda", "--xla_gpu_experimental_use_ragged_dot_fusion", False),
+        ("cuda", "--xla_gpu_experimental_triton_ragged_dot=true --xla_dump_to=", False),
+        ("rocm", "", False),
+        ("tpu", "", False),
+    )
+    def test_it_is_tiled_only_where_the_backend_has_no_kernel(self, name, flags, is_tiled):
+        def fn(x):
+            return lax.ragged_dot(x, jnp.ones((8, 64, 4)), jnp.full(8, 64))
+
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            text = lowered(fn, name, abstract(MESH, (512, 64), XY))
+        self.assertEqual("chlo.ragged_dot" not in text, is_tiled)

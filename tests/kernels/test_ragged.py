@@ -36,7 +36,7 @@ class VisitTest(MeshTest):
         with jax.set_mesh(None):
             expected = jax.jit(lax.ragged_dot)(*args)
         self.enter_context(mock.patch.object(collectives, "permute", counted))
-        self.enter_context(mock.patch.object(platform, "is_tpu", lambda: is_tpu))
+        self.enter_context(mock.patch.object(platform, "expands_ragged_dot", lambda: not is_tpu))
         self.enter_context(mode("resolve", machine=DEAR_LINKS))
         jax.clear_caches()
         found = jax.jit(lax.ragged_dot, out_shardings=P(XY))(

@@ -167,6 +167,21 @@ class LayoutTest(parameterized.TestCase):
         self.assertRaisesRegex(TypeError, "takes a function", suggest, like(8), mesh=LINE)
 
 
+class BatchTest(parameterized.TestCase):
+    @parameterized.parameters("cpu", "h100")
+    def test_tokens_are_sharded_as_the_work_on_them_is(self, machine):
+        def loss(table, tokens):
+            logits = jax.nn.log_softmax(table[tokens[:, :-1]] @ table.T)
+            return jnp.take_along_axis(logits, tokens[:, 1:, None], -1).mean()
+
+        scale = 1 if machine == "cpu" else 16
+        table = jax.ShapeDtypeStruct((2048 * scale, 256 * scale), np.float32)
+        tokens = jax.ShapeDtypeStruct((16 * scale, 129), np.int32)
+        with sharding_rules.mode("resolve", machine=machine):
+            found = suggest(jax.value_and_grad(loss), table, tokens, mesh=make_mesh())
+        self.assertIsNotNone(found.specs[1][0])
+
+
 class RunningTest(ConformanceTest):
     def assertRuns(self, fn, state, x):
         """With the suggested shardings, `fn` divides its work and gives one device's new state."""

@@ -150,6 +150,8 @@ class ControlTest(MeshTest):
         ("reshard", lambda x: jax.reshard(x, P("x", "y"))),
         ("constraint", lambda x: lax.with_sharding_constraint(x, P("x", "y"))),
         ("out_sharding", lambda x: jnp.reshape(x, (64, 64, 1), out_sharding=P("x", "y"))[..., 0]),
+        ("method_reshape", lambda x: x.reshape(64, 64, 1, out_sharding=P("x", "y"))[..., 0]),
+        ("method_repeat", lambda x: x[..., None].repeat(2, 2, out_sharding=P("x", "y"))[..., 0]),
         ("in_a_jit", jax.jit(lambda x: jax.reshard(x, P("x", "y")))),
         ("nested_jit_with_shardings", jax.jit(jnp.abs, out_shardings=P("x", "y"))),
         ("shard_map", jax.shard_map(jnp.abs, out_specs=P("x", "y"))),
@@ -157,6 +159,15 @@ class ControlTest(MeshTest):
     def test_a_pin_holds(self, pin):
         self.assertEqual(self.moved(sorted_twice), 2)
         self.assertEqual(self.moved(functools.partial(sorted_twice, between=pin)), 4)
+
+    @parameterized.parameters("ravel", "flatten")
+    def test_a_flattening_method_pins_as_the_function_does(self, method):
+        def gathered(flatten):
+            return self.moved(lambda x: jnp.sin(flatten(x)(out_sharding=P())).sum())
+
+        by_function = gathered(lambda x: functools.partial(jnp.ravel, x))
+        self.assertGreater(by_function, 0)
+        self.assertEqual(gathered(lambda x: getattr(x, method)), by_function)
 
     def test_a_pin_binds_its_cotangent(self):
         def gradient(between):

@@ -93,7 +93,7 @@ def _unless_kept(
     if primitive is not described.described_p:
         return None
     trace = core.trace_ctx.trace
-    is_kept = type(trace) in (pe.DynamicJaxprTrace, batching.BatchTrace)
+    is_kept = type(trace) in (core.EvalTrace, pe.DynamicJaxprTrace, batching.BatchTrace)
     if type(trace) in (ad.JVPTrace, ad.LinearizeTrace):
         is_kept = params["described"].is_light or not any(
             transforms.belongs(x, trace) for x in args

@@ -1,0 +1,83 @@
+"""Two processes that would schedule a program differently raise, and do not hang."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from absl.testing import absltest
+
+from tests.helpers import ROOT
+
+WORKER = """
+import sys, jax, numpy as np
+import sharding_rules, sharding_rules.install
+from jax.experimental.multihost_utils import sync_global_devices
+
+jax.config.update("jax_num_cpu_devices", 1)
+index, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
+jax.distributed.initialize(
+    address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+mesh = jax.make_mesh((2,), ("x",))
+x = jax.device_put(np.ones(8, np.float32), jax.NamedSharding(mesh, jax.P("x")))
+
+
+def total(x):
+    return x.sum()
+
+
+def in_turn(name, action):
+    for turn in range(2):
+        if turn == index:
+            try:
+                action()
+                print(name, "passes")
+            except sharding_rules.ScheduleError as error:
+                print(name, " ".join(str(error).split()))
+        with sharding_rules.mode("off"):
+            sync_global_devices(f"{name} {turn}")
+
+
+def lower(fn, **settings):
+    with sharding_rules.mode("resolve", **settings):
+        jax.jit(fn).lower(x)
+
+
+if index == 0:
+    with sharding_rules.mode("resolve", machine="l4"):
+        sharding_rules.explain(total, x, compiled=True)
+    lower(jax.numpy.max)
+in_turn("stray:", lambda: lower(total))
+in_turn("mended:", lambda: lower(total, machine="cpu"))
+in_turn("another:", lambda: lower(total, machine="v5p"))
+in_turn("typed:", lambda: lower(jax.numpy.min, machine="cpu", schedule=bool(index)))
+with sharding_rules.mode("resolve", machine="cpu"):
+    print("total:", jax.jit(total)(x))
+"""
+
+
+class AgreementTest(absltest.TestCase):
+    def test_the_later_process_names_what_differs(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        workers = []
+        for index, machine in enumerate(["cpu", "h100"]):
+            command = [sys.executable, "-c", WORKER, str(index), port]
+            env = {**os.environ, "SHARDING_RULES_MACHINE": machine}
+            workers.append(
+                subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
+            )
+            self.addCleanup(workers[-1].kill)
+        first, second = (worker.communicate(timeout=300)[0] for worker in workers)
+        self.assertEqual(first.count("passes"), 4)
+        self.assertIn(
+            "stray: Process 1 would schedule jit(total) otherwise than process 0, and the job "
+            "would hang: machine.name is 'h100' here, and 'cpu' there Give",
+            second,
+        )
+        self.assertIn("mended: passes", second)
+        self.assertIn("another: passes", second)
+        self.assertRegex(second, "typed: .* schedule is True here, and False there")
+        for output in (first, second):
+            self.assertIn("total: 8.0", output)
