@@ -62,6 +62,17 @@ def fails_in_stock_too(run, error):
     return False
 
 
+def is_refused_on_auto_axes_too(program, error):
+    """Whether stock JAX cannot lower a program either, and its error starts with the same words."""
+    auto = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
+    try:
+        with jax.set_mesh(auto), sharding_rules.mode("off"):
+            jax.jit(program.fn).lower(*program.args)
+    except Exception as other:
+        return type(other) is type(error) and str(other).split()[:10] == str(error).split()[:10]
+    return False
+
+
 def with_sorts_of_bytes(program):
     """The program on one device, with each sort done in int8."""
     bind = jax.lax.sort_p.bind

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import faulthandler
 import os
-import re
 import sys
 import traceback
 import warnings
@@ -21,6 +20,7 @@ from tests.fuzz import contexts, graphs, reals, schedules
 from tests.fuzz.causes import (
     compiles_on_auto_axes_alone,
     fails_in_stock_too,
+    is_refused_on_auto_axes_too,
     on_auto_axes_alone,
     other_cause,
 )
@@ -51,20 +51,15 @@ def check(program):
 
 
 def check_in_contexts(program):
-    """As `check`, unless the contexts themselves are mistaken, which Auto axes show too."""
-    auto = jax.sharding.Mesh(program.mesh.devices, program.mesh.axis_names)
-    try:
-        with jax.set_mesh(auto), sharding_rules.mode("off"):
-            jax.jit(program.fn).lower(*program.args)
-    except Exception as error:
-        if re.search("varying|check_vma|manual axis types", str(error)):
-            return "skip: stock JAX refuses how its types vary"
+    """As `check`, but the contexts themselves may be mistaken, or beyond JAX."""
     try:
         return check(program)
-    except ValueError as error:
-        if "to be a subset of mesh.axis_names" not in str(error):
-            raise
-    return "skip: its shard_map wants an axis that its vmap has"
+    except (TypeError, ValueError) as error:
+        if "to be a subset of mesh.axis_names" in str(error):
+            return "skip: its shard_map wants an axis that its vmap has"
+        if is_refused_on_auto_axes_too(program, error):
+            return "skip: stock JAX raises the same error on Auto axes"
+        raise
 
 
 def check_lowering(program):
