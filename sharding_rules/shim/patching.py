@@ -55,8 +55,11 @@ def divert(owner: Any, name: str, hook: Fn) -> Undo:
     stock.__kwdefaults__, stock.__annotations__ = keywords, fn.__annotations__
     # A thread that is already inside the trampoline must find its target, so the keyword
     # is set before the code is, and the code restored before the keyword goes.
-    fn.__kwdefaults__ = {**(keywords or {}), "_diversion": (stock, hook, settings.is_active)}
-    fn.__code__ = _trampoline.__code__.replace(co_name=code.co_name)
+    diversion = stock, hook, settings.is_active, _accepts
+    fn.__kwdefaults__ = {**(keywords or {}), "_diversion": diversion}
+    fn.__code__ = _trampoline.__code__.replace(
+        co_name=code.co_name, co_filename=code.co_filename, co_firstlineno=code.co_firstlineno
+    )
     fn.__signature__ = inspect.signature(stock)
 
     def undo() -> None:
@@ -68,5 +71,20 @@ def divert(owner: Any, name: str, hook: Fn) -> Undo:
 
 def _trampoline(*args: Tree, _diversion: Any, **kwargs: Tree) -> Any:
     # This code runs with another module's globals, so it can name none of ours.
-    stock, hook, is_active = _diversion
-    return hook(stock, *args, **kwargs) if is_active() else stock(*args, **kwargs)
+    stock, hook, is_active, accepts = _diversion
+    if is_active():
+        try:
+            return hook(stock, *args, **kwargs)
+        except TypeError:
+            # A call with the wrong arguments gets the error of the function that the user named.
+            if accepts(stock, args, kwargs):
+                raise
+    return stock(*args, **kwargs)
+
+
+def _accepts(fn: Fn, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> bool:
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

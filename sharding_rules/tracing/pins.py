@@ -90,4 +90,6 @@ def _passes_call_on(code: types.CodeType) -> bool:
     """Whether a function of JAX's only stands between the user and the one that they call."""
     if code is inspect.unwrap(jax.reshard).__code__:
         return False
+    if "_diversion" in code.co_varnames:  # a hook's trampoline, which bears its target's name
+        return True
     return code is private.METHOD_OF_TRACER or code.co_filename.endswith(private.PLUMBING)

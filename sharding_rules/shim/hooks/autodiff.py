@@ -83,7 +83,9 @@ def linearized(stock: Fn, jaxpr: ClosedJaxpr, in_avals: Aval, *args: Tree) -> Tr
 
     The tangents come last, after a number of arguments that varies by version.
     """
-    cut = len(args) - len(in_avals.unflatten())
+    if not any(avals.explicit_mesh([aval]) for aval in in_avals):
+        return stock(jaxpr, in_avals, *args)
+    cut = len(args) - len(in_avals.tree.children())
     return stock(
         jaxpr, in_avals, *args[:cut], *reshards.match_tree(args[cut:], in_avals, Why.TANGENT)
     )
@@ -101,6 +103,8 @@ def check_seeds(stock: Fn, seeds: list[Value], primals: Sequence[Value]) -> None
 
 def linear_transpose(stock: Fn, fun: Fn, *primals: Value, **kwargs: Param) -> Any:
     """Hooks `linear_transpose`, whose result refuses seeds sharded unlike those of `fun`."""
+    if not callable(fun):  # stock reports it
+        return stock(fun, *primals, **kwargs)
     results: list[Tree] = []
 
     def recorded(*args: Tree) -> Tree:
@@ -140,7 +144,9 @@ def custom_jvp(
     """Hooks `_flatten_jvp`, which refuses a rule whose results are typed unlike the function's."""
 
     def matched(*arguments: Tree) -> Tree:
-        if not _is_pair(pair := rule(*arguments)):
+        pair = rule(*arguments)
+        # Rebuilding a user's pytree runs their code, so it is left alone where it can be.
+        if not _is_pair(pair) or not any(_types(pair)):
             return pair
         primals = _as_primal_function_typed(pair[0], primal_type)
         (tangents, structure), likes = jax.tree.flatten(pair[1]), _types(primals)

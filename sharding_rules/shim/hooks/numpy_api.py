@@ -188,9 +188,10 @@ def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
 
 def one_hot(stock: Fn, x: Value, *args: Tree, **kwargs: Param) -> Value:
     """Hooks `_one_hot`, which wants indices sharded as `out_sharding` says. We move them."""
-    if (sharding := kwargs.get("out_sharding")) is not None and isinstance(
-        axis := kwargs["axis"], int
-    ):
+    sharding = kwargs.get("out_sharding")
+    axis = kwargs["axis"]
+    is_dim = isinstance(axis, int) and -x.ndim - 1 <= axis <= x.ndim
+    if is_dim and _is_explicit(sharding):
         spec = list(to_spec(sharding.spec.partitions, x.ndim + 1))
         del spec[axis]
         x = reshards.to(

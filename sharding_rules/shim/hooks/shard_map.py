@@ -30,6 +30,8 @@ def move_arguments(stock: Fn, f: Fn, mesh: AbstractMesh, *args: Tree) -> None:
     The caller goes on to use the list of arguments that it passes, so we edit that.
     """
     stock(f, mesh, *args)
+    if not mesh.explicit_axes:
+        return
     *_, specs, arguments = args
     manual = _manual_axes.get(frozenset())
     if settings.current().mode != "resolve" or not manual <= set(mesh.explicit_axes):
