@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from sharding_rules import avals, private, registry, settings
@@ -14,8 +15,9 @@ from sharding_rules.backend import emitter
 from sharding_rules.cost.devices import cost_model
 from sharding_rules.cost.forecast import Forecast
 from sharding_rules.cost.memory import Buffer, Usage
-from sharding_rules.cost.model import CostModel, Time
-from sharding_rules.cost.schedule import Schedule, Totals
+from sharding_rules.cost.model import CostModel, Seconds
+from sharding_rules.cost.schedule import Schedule
+from sharding_rules.cost.table import Totals
 from sharding_rules.errors import ScheduleError, ScheduleWarning
 from sharding_rules.frontend import nesting, op_options, reader
 from sharding_rules.frontend.structure import Reading
@@ -69,9 +71,11 @@ class Program:
         """The figures of one run of each closed op's bodies."""
         found = {}
         for number in self.inner:
-            rows = [(*b.forecast.totals.time, b.forecast.totals.bytes) for b in self.taken(number)]
-            *time, size = (self.trips(number) * sum(column) for column in zip(*rows, strict=True))
-            found[number] = Totals(Time(*time), size)
+            bodies = [body.forecast.totals for body in self.taken(number)]
+            trips = self.trips(number)
+            seconds = trips * np.sum([totals.seconds for totals in bodies], 0)
+            size = trips * sum(totals.bytes for totals in bodies)
+            found[number] = Totals(Seconds(*seconds.tolist()), size)
         return found
 
     @functools.cached_property

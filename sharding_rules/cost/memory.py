@@ -5,17 +5,21 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from sharding_rules.cost.model import FUSED_SHARE, GENERATED_SHARE
+from sharding_rules.cost.model import FUSED_SHARE, GENERATED_SHARE, weights
 from sharding_rules.ir.graph import Graph, Op, Use
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
+
+_IN_FULL = weights()
+_FUSED = weights(touching=FUSED_SHARE)
+_GENERATED = weights(computing=GENERATED_SHARE, touching=GENERATED_SHARE)
 
 
 class Lifetimes:
     """What XLA is expected to fuse and to keep in memory, whatever the shardings.
 
     Attributes:
-        shares: For each op, the parts of its arithmetic and of its bytes that it is charged for.
+        shares: For each op, the part of each term of its cost that it is charged for.
         held: The values that take device memory of their own.
         offloaded: Those that take host memory.
         ends: For each value, the last time that it is needed.
@@ -44,7 +48,7 @@ class Lifetimes:
                 fused and all(not x.shape or is_generated[x.producer] for x in arrays)
             )
         self.shares = [
-            (GENERATED_SHARE, GENERATED_SHARE) if generated else (1, FUSED_SHARE if fused else 1)
+            _GENERATED if generated else _FUSED if fused else _IN_FULL
             for fused, generated in zip(is_fused, is_generated, strict=True)
         ]
         own = [n for n, v in enumerate(graph.values) if v.holds_memory and not is_fused[v.producer]]

@@ -1,4 +1,4 @@
-"""The one cost model. The solver minimises the sum of these times, and a report prints them."""
+"""The one cost model, which gives the seconds in each row of a schedule's table."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ at offsets of its own, which XLA cannot fuse. It fills a block, and reads, selec
 
 
 class Time(NamedTuple):
-    """Seconds on one device. Memory traffic counts as arithmetic."""
+    """Seconds on one device, as a report divides them. Memory traffic counts as arithmetic."""
 
     arithmetic: float = 0
     communication: float = 0
@@ -42,22 +42,44 @@ class Time(NamedTuple):
         return self.arithmetic + self.communication
 
 
+class Seconds(NamedTuple):
+    """The terms of cost, each of which is a column of a schedule's table.
+
+    To add one, add a field here and set it in `CostModel`. Every sum of time then counts it.
+
+    Attributes:
+        computing: For arithmetic.
+        touching: For reading and writing device memory.
+        collectives: For communication between devices.
+        offloading: For transfers to and from host memory.
+    """
+
+    computing: float = 0
+    touching: float = 0
+    collectives: float = 0
+    offloading: float = 0
+
+    @property
+    def time(self) -> Time:
+        """The terms that a link takes are communication, and all the others arithmetic."""
+        communication = self.collectives + self.offloading
+        return Time(sum(self) - communication, communication)
+
+
+def weights(**factors: float) -> Seconds:
+    """Returns a factor for each term of cost, which is 1 unless it is given."""
+    return Seconds(*(factors.get(term, 1) for term in Seconds._fields))
+
+
 class OpCost(NamedTuple):
     """What one run of a strategy takes on one device, before any fusion.
 
     Attributes:
         flops: Its arithmetic, with at least one operation for each element.
-        computing: The seconds of that.
-        touching: The seconds for which it reads and writes memory.
-        communication: The seconds of its own collectives.
-        offloading: The seconds on the link to host memory.
     """
 
     flops: float
-    computing: float
-    touching: float
-    communication: float
-    offloading: float
+    seconds: Seconds
 
 
 class ReshardCost(NamedTuple):
@@ -69,7 +91,7 @@ class ReshardCost(NamedTuple):
 
     steps: Steps
     transfers: list[Transfer]
-    time: Time
+    seconds: Seconds
     held: float
 
 
@@ -82,7 +104,8 @@ class CostModel:
     """
 
     def __init__(self, machine: Machine, network: Network) -> None:
-        self.machine, self._collective = machine, functools.cache(network.seconds)
+        self.machine = machine
+        self._collective = functools.cache(network.seconds)
         self._bandwidth = machine.memory_bandwidth * machine.memory_efficiency
         self._rate = functools.cache(machine.rate)
         self._ops: dict[Strategy, OpCost] = {}
@@ -96,42 +119,56 @@ class CostModel:
 
     def op(self, options: Options, strategy: Strategy) -> OpCost:
         """Returns the cost of one of an op's strategies."""
-        if (known := self._ops.get(strategy)) is None:
-            (flops, touched), work, machine = _work(options, strategy), options.work, self.machine
-            host = machine.host_link or machine.link
-            share = KERNEL_SHARE if work.is_product and not work.is_contraction else 1
-            known = self._ops[strategy] = OpCost(
-                flops,
-                flops / (share * self._rate(work.rate)),
-                touched / self._bandwidth,
-                self.communication(strategy.transfers),
-                work.offloaded and host.latency + work.offloaded / host.bandwidth,
-            )
-        return known
+        if strategy not in self._ops:
+            self._ops[strategy] = self._of_op(options, strategy)
+        return self._ops[strategy]
 
     def reshard(
         self, grid: Grid, shape: Shape, itemsize: float, source: Sharding, target: Sharding
     ) -> ReshardCost:
         """Returns the cost of resharding an array."""
-        if (known := self._reshards.get(key := (grid, shape, itemsize, source, target))) is None:
-            steps, count = (
-                steps_between(grid, shape, source, target),
-                math.prod(target.block(grid, shape)),
-            )
-            found, held = transfers(steps, math.prod(shape) * itemsize), count * itemsize
-            passes = UNALIGNED_PASSES * sum(not s.rows[1].is_aligned for s in steps if s.rows)
-            # A slice takes next to no time, and XLA fuses a halo into the op that reads it.
-            is_halo = all(step.rows and step.rows[1].is_aligned for step in steps)
-            is_slice = all(step.kind == resharding.SLICE for step in steps)
-            written = 0 if is_slice else FUSED_SHARE if is_halo else 1
-            busy = passes * count / self._rate(None) + (passes + written) * held / self._bandwidth
-            time = Time(busy, self.communication(found))
-            # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
-            # But a block with a halo stands in for the block, as where a kernel fetches the halo.
-            if is_halo:
-                held = max(held - block_bytes(grid, shape, itemsize, source), 0)
-            known = self._reshards[key] = ReshardCost(steps, found, time, held)
+        key = grid, shape, itemsize, source, target
+        known = self._reshards.get(key)
+        if known is None:
+            known = self._reshards[key] = self._of_reshard(*key)
         return known
+
+    def _of_op(self, options: Options, strategy: Strategy) -> OpCost:
+        flops, touched = _work(options, strategy)
+        work = options.work
+        is_fused_kernel = work.is_product and not work.is_contraction
+        rate = self._rate(work.rate) * (KERNEL_SHARE if is_fused_kernel else 1)
+        host = self.machine.host_link or self.machine.link
+        seconds = Seconds(
+            computing=flops / rate,
+            touching=touched / self._bandwidth,
+            collectives=self.communication([*strategy.transfers, *options.collectives]),
+            offloading=host.latency + work.offloaded / host.bandwidth if work.offloaded else 0,
+        )
+        return OpCost(flops, seconds)
+
+    def _of_reshard(
+        self, grid: Grid, shape: Shape, itemsize: float, source: Sharding, target: Sharding
+    ) -> ReshardCost:
+        steps = steps_between(grid, shape, source, target)
+        sent = transfers(steps, math.prod(shape) * itemsize)
+        count = math.prod(target.block(grid, shape))
+        held = count * itemsize
+        passes = UNALIGNED_PASSES * sum(not s.rows[1].is_aligned for s in steps if s.rows)
+        # A slice takes next to no time, and XLA fuses a halo into the op that reads it.
+        is_halo = all(step.rows and step.rows[1].is_aligned for step in steps)
+        is_slice = all(step.kind == resharding.SLICE for step in steps)
+        written = 0 if is_slice else FUSED_SHARE if is_halo else 1
+        seconds = Seconds(
+            computing=passes * count / self._rate(None),
+            touching=(passes + written) * held / self._bandwidth,
+            collectives=self.communication(sent),
+        )
+        # Even a slice may be held: XLA takes one out of a loop, and copies one for a dot.
+        # But a block with a halo stands in for the block, as where a kernel fetches the halo.
+        if is_halo:
+            held = max(held - block_bytes(grid, shape, itemsize, source), 0)
+        return ReshardCost(steps, sent, seconds, held)
 
 
 def block_bytes(grid: Grid, shape: Shape, itemsize: float, sharding: Sharding) -> float:

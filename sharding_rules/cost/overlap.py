@@ -5,7 +5,7 @@ gradient is. One between two ops that depend on each other cannot.
 """
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -53,18 +53,19 @@ class Hideable(NamedTuple):
     """Some transfers that need not hold up the op at `time`, with the seconds of all their runs.
 
     Attributes:
+        row: The index of their row in the table of costs.
         is_early: Whether they can run before that op, and not after it.
     """
 
-    key: Hashable
+    row: int
     seconds: float
     region: Region
     time: int
     is_early: bool
 
 
-def hidden(found: Iterable[Hideable], arithmetic: np.ndarray) -> dict[Hashable, float]:
-    """Returns, by their keys, the seconds of some transfers on one link that arithmetic covers.
+def hidden(found: Iterable[Hideable], arithmetic: np.ndarray) -> dict[int, float]:
+    """Returns, by their rows, the seconds of some transfers on one link that arithmetic covers.
 
     `arithmetic` has the seconds of all the runs of each op. A loop's transfers hide behind any of
     its trips, and others behind the ops before or after them.
@@ -75,7 +76,7 @@ def hidden(found: Iterable[Hideable], arithmetic: np.ndarray) -> dict[Hashable, 
         while pool.callers and not _is_loop(pool):
             pool = pool.callers[0][0]
         pools[pool].append(each)
-    spare, covered = arithmetic.copy(), collections.defaultdict[Hashable, float](float)
+    spare, covered = arithmetic.copy(), collections.defaultdict[int, float](float)
     for pool in sorted(pools, key=lambda region: region.end - region.start):  # inner loops first
         span = slice(pool.start, pool.end) if pool.callers else slice(None)
         room, before = spare[span].sum(), np.concatenate([[0], np.cumsum(spare)])
@@ -93,7 +94,7 @@ def hidden(found: Iterable[Hideable], arithmetic: np.ndarray) -> dict[Hashable, 
         if (total := sum(wanted)) > 0 and room > 0:
             spare[span] *= max(1 - total / room, 0)
             for each, seconds in zip(pools[pool], wanted, strict=True):
-                covered[each.key] += seconds * min(room / total, 1)
+                covered[each.row] += seconds * min(room / total, 1)
     return covered
 
 

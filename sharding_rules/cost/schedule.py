@@ -1,42 +1,16 @@
 """A strategy for every op, and what follows from that: the reshards, the time and the memory."""
 
-import collections
 import functools
+import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 from sharding_rules.cost.memory import Buffer, Lifetimes, Usage
-from sharding_rules.cost.model import CostModel, ReshardCost, Time, block_bytes
-from sharding_rules.ir.graph import Graph, Region
+from sharding_rules.cost.model import CostModel, Seconds, block_bytes
+from sharding_rules.cost.table import CostRow, Reshard, Table, Totals
+from sharding_rules.ir.graph import Graph
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy, Transfer
-
-
-class Reshard(NamedTuple):
-    """An edge on which a value goes from its producer's sharding to one that some ops need.
-
-    Attributes:
-        op: The first op that needs it, as its operand `operand`.
-        first: When it is made.
-        last: When it is last used.
-    """
-
-    value: int
-    source: Sharding
-    target: Sharding
-    cost: ReshardCost
-    op: int
-    operand: int
-    first: int
-    last: int
-
-
-class Totals(NamedTuple):
-    """The time of one run of a program, and the bytes that a device receives in it."""
-
-    time: Time
-    bytes: float
 
 
 class Schedule:
@@ -78,67 +52,53 @@ class Schedule:
         return list(found.values())
 
     @functools.cached_property
-    def own_transfers(self) -> list[list[Transfer]]:
+    def own_transfers(self) -> list[tuple[Transfer, ...]]:
         """Each op's collectives, less what an earlier op has fetched: XLA does that only once."""
-        found, fetched = [], set()
+        found = []
+        fetched = set()
         for op, strategy in zip(self.graph.ops, self.chosen, strict=True):
-            own: list[Transfer] = []
-            found.append(own)
+            own = list(op.options.collectives)
             for transfer in strategy.transfers:
                 use = None if transfer.operand is None else op.operands[transfer.operand]
                 key = use and (use.value, transfer._replace(operand=0))
                 if key is None or key not in fetched:
                     own.append(transfer)
                     fetched.add(key)
+            found.append(tuple(own))
         return found
-
-    def flops(self, number: int) -> float:
-        """Returns the arithmetic of one run of an op."""
-        cost = self.model.op(self.graph.ops[number].options, self.chosen[number])
-        return cost.flops * self.lifetimes.shares[number][0]
-
-    def time(self, number: int) -> Time:
-        """Returns the time of one run of an op, without the reshards on its edges."""
-        strategy, own = self.chosen[number], self.own_transfers[number]
-        cost = self.model.op(self.graph.ops[number].options, strategy)
-        waiting = (
-            cost.communication
-            if len(own) == len(strategy.transfers)
-            else self.model.communication(own)
-        )
-        computed, written = self.lifetimes.shares[number]
-        return Time(cost.computing * computed + cost.touching * written, waiting + cost.offloading)
 
     @functools.cached_property
-    def _by_region(self) -> dict[Region, list[float]]:
-        """For one run of each region: seconds of arithmetic, of communication, and bytes."""
-        graph, found = self.graph, dict[Region, list[float]]()
-        alike = collections.defaultdict[Hashable, list[int]](list)  # layers repeat their ops
-        each = zip(graph.ops, self.chosen, self.lifetimes.shares, self.own_transfers, strict=True)
-        for number, (op, strategy, shares, own) in enumerate(each):
-            alike[op.region, strategy, shares, *own].append(number)
-        ops = (
-            (graph.ops[n[0]].region, len(n), self.time(n[0]), self.own_transfers[n[0]])
-            for n in alike.values()
+    def table(self) -> Table:
+        """What it costs. The first rows are those of the ops, in order, and the reshards follow."""
+        rows = []
+        known: dict[Hashable, CostRow] = {}  # layers repeat their ops
+        for number, op in enumerate(self.graph.ops):
+            key = self.chosen[number], self.lifetimes.shares[number], self.own_transfers[number]
+            row = known.get(key)
+            if row is None:
+                row = known[key] = self._row_of(number)
+            rows.append(CostRow(number, op.region, *row[2:]))
+        for edge in self.reshards:
+            region = self.graph.values[edge.value].region
+            sent = edge.cost.transfers
+            rows.append(CostRow(edge.op, region, edge.cost.seconds, _bytes(sent), sent, 0, edge))
+        return Table(rows)
+
+    def _row_of(self, number: int) -> CostRow:
+        op = self.graph.ops[number]
+        cost = self.model.op(op.options, self.chosen[number])
+        shares = self.lifetimes.shares[number]
+        sent = self.own_transfers[number]
+        seconds = cost.seconds._replace(collectives=self.model.communication(sent))
+        charged = Seconds(*map(operator.mul, seconds, shares))
+        return CostRow(
+            number, op.region, charged, _bytes(sent), sent, cost.flops * shares.computing
         )
-        edges = (
-            (graph.values[r.value].region, 1, r.cost.time, r.cost.transfers) for r in self.reshards
-        )
-        for region, count, time, transfers in (*ops, *edges):
-            sums = found.setdefault(region, [0, 0, 0])
-            sums[0] += count * time.arithmetic
-            sums[1] += count * time.communication
-            sums[2] += count * sum(transfer.bytes for transfer in transfers)
-        return found
 
     @functools.cached_property
     def totals(self) -> Totals:
         """The sums that the solver counts: all communication is exposed, and all branches run."""
-        rows = self._by_region.items()
-        arithmetic, communication, size = (
-            sum(row[column] * region.runs for region, row in rows) for column in range(3)
-        )
-        return Totals(Time(arithmetic, communication), size)
+        return self.table.totals(lambda region: region.runs)
 
     @property
     def seconds(self) -> float:
@@ -228,3 +188,7 @@ class Schedule:
                 for use in (use for use in op.operands if use and use.value != number):
                     ends[use.value] = max(ends[use.value], op.region.end - 1)
         return list(found.values())
+
+
+def _bytes(transfers: Sequence[Transfer]) -> float:
+    return sum(transfer.bytes for transfer in transfers)

@@ -12,11 +12,12 @@ from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, keys, private, registry, staging
 from sharding_rules.inference import op_types
+from sharding_rules.ir import resharding
 from sharding_rules.ir.mesh import Grid, Spec
 from sharding_rules.ir.options import Limits, Options, Role
 from sharding_rules.ir.rule import Factor, Kind, Rule, factors_of, parallel_dims, whole_dims
 from sharding_rules.ir.sharding import Sharding
-from sharding_rules.ir.strategy import Strategy
+from sharding_rules.ir.strategy import Strategy, Transfer
 from sharding_rules.ir.variant import Tensor, Work
 from sharding_rules.kernels import bits, blocks
 from sharding_rules.private import Aval, core, util
@@ -136,7 +137,25 @@ def without_rule(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options:
     operands, results = avals.of_equation(eqn)
     with staging.context_of(eqn):
         typed = op_types.strategy_of(eqn.primitive, operands, results, eqn.params)
-    return Options(*_sides(mesh, operands, results), Role.HEAVY, typed)
+    sides = _sides(mesh, operands, results)
+    return Options(*sides, Role.HEAVY, typed, collectives=_written_collective(eqn))
+
+
+def _written_collective(eqn: core.JaxprEqn) -> list[Transfer]:
+    """The transfer of an op that is a collective, in a user's `shard_map`."""
+    kind = registry.facts_of(eqn.primitive).collective
+    if kind is None or not eqn.invars:
+        return []
+    operands, results = avals.of_equation(eqn)
+    grid = Grid(operands[0].sharding.mesh.shape)
+    names = eqn.params.get("axes") or eqn.params.get("axis_name")
+    names = names if isinstance(names, tuple) else (names,)
+    axes = grid.splitting(tuple(name for name in names if name in grid.sizes))
+    if not axes or not all(map(_is_static_array, results)):
+        return []
+    share = resharding.step(grid, kind, axes, (), ()).share
+    size = sum(avals.tensor_of(result).nbytes for result in results)
+    return [Transfer(kind, axes, share * size)]
 
 
 @util.cache(max_size=4096)

@@ -11,7 +11,7 @@ from sharding_rules.ir.mesh import Grid, Spec, has_subaxes
 from sharding_rules.ir.rule import Factor, Kind, Rule
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.spans import Tiling
-from sharding_rules.ir.strategy import Strategy
+from sharding_rules.ir.strategy import Strategy, Transfer
 from sharding_rules.ir.variant import Assignment, Tensor, Variant, Work
 
 
@@ -65,6 +65,7 @@ class Options:
         rules: The rule of each variant, first the one that typed it. With none, it runs as typed.
         limits: What its dtypes and primitive allow.
         work: What it computes.
+        collectives: Those that the op itself is, in a user's `shard_map`.
 
     Attributes:
         factors: Those that can be sharded, of the variant that relates most dims.
@@ -83,9 +84,11 @@ class Options:
         rules: Sequence[Rule] = (),
         limits: Limits = Limits(),  # noqa: B008
         work: Work = Work(),  # noqa: B008
+        collectives: Sequence[Transfer] = (),
     ) -> None:
         self.grid, self.operands, self.results = grid, operands, results
         self.role, self.limits, self.work = role, limits, work
+        self.collectives = collectives
         self.variants = [Variant(grid, rule, operands, results, work) for rule in rules]
         self._made: dict[Sharding, list[Strategy]] = {}
         self.main = main = min(self.variants, key=_unrelated, default=None)
@@ -115,9 +118,8 @@ class Options:
         """Returns the options of the same op on a grid that has some axes as sub-axes."""
         rules, typed = [variant.rule for variant in self.variants], self.typed
         stated = None if typed.choice else typed
-        return Options(
-            grid, self.operands, self.results, self.role, stated, rules, self.limits, self.work
-        )
+        rest = stated, rules, self.limits, self.work, self.collectives
+        return Options(grid, self.operands, self.results, self.role, *rest)
 
     @property
     def is_free(self) -> bool:

@@ -32,12 +32,8 @@ def program(scheduled: Program) -> None:
 def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bool:
     """Warns of each line whose gathers add up to much, in bytes and in time. Says if any did."""
     callers, has_warned = source.call_stack(), False
-    gathers = [
-        site._replace(transfers=own)
-        for site in moving
-        if (own := [t for t in site.transfers if t.collective == resharding.ALL_GATHER])
-        and not _is_meant(site)
-    ]
+    unasked = (site.only(resharding.ALL_GATHER) for site in moving if not _is_meant(site))
+    gathers = [site for site in unasked if site.transfers]
     for same in folding.grouped(gathers, lambda site: site.line(callers)):
         seconds = sum(site.time.communication for site in same)
         size = sum(site.bytes for site in same)

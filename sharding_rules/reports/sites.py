@@ -4,15 +4,13 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sharding_rules import avals, registry
-from sharding_rules.cost.model import Time
-from sharding_rules.cost.schedule import Reshard
+from sharding_rules.cost.model import Seconds, Time
+from sharding_rules.cost.table import Reshard
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.frontend.structure import Origin
 from sharding_rules.ir import resharding
 from sharding_rules.ir.graph import Region
-from sharding_rules.ir.mesh import Grid
 from sharding_rules.ir.strategy import Strategy, Transfer
 from sharding_rules.pipeline import Program
 from sharding_rules.private import core
@@ -31,8 +29,7 @@ class Site(NamedTuple):
         result_reshards: The reductions of its partial results.
         transfers: The collectives of one run, less what an earlier op has fetched.
         flops: The arithmetic of one run.
-        arithmetic: The seconds of one run, apart from its communication.
-        offloading: The seconds of one run on the link to host memory.
+        seconds: The time of one run, with its hidden communication.
         hidden: The seconds of one run's communication that arithmetic hides.
         is_timed: False in a cond's branch that is not the slowest.
         is_counted: False in one that does not receive the most.
@@ -46,8 +43,7 @@ class Site(NamedTuple):
     result_reshards: list[Reshard]
     transfers: list[Transfer]
     flops: float
-    arithmetic: float
-    offloading: float
+    seconds: Seconds
     hidden: float
     is_timed: bool
     is_counted: bool
@@ -85,8 +81,13 @@ class Site(NamedTuple):
     @property
     def time(self) -> Time:
         """The time of all its runs, with its hidden communication."""
-        waiting = self.program.schedule.model.communication(self.transfers) + self.offloading
-        return Time(self.runs * self.arithmetic, self.runs * waiting)
+        return Time(*(self.runs * seconds for seconds in self.seconds.time))
+
+    def only(self, collective: str) -> "Site":
+        """Returns it with just one kind of collective, and no other cost."""
+        transfers = [each for each in self.transfers if each.collective == collective]
+        waiting = self.program.schedule.model.communication(transfers)
+        return self._replace(transfers=transfers, seconds=Seconds(collectives=waiting))
 
     def line(self, callers: Sequence[SourceLine]) -> SourceLine:
         """Returns the user's line. `callers` is the stack of what lowers or explains it."""
@@ -96,60 +97,68 @@ class Site(NamedTuple):
 
 def of(program: Program) -> Iterator[Site]:
     """Gives every op of a program and of the bodies that it leaves closed, in order."""
-    graph, schedule, forecast = program.reading.graph, program.schedule, program.forecast
-    before, after = (collections.defaultdict[int, list[Reshard]](list) for _ in range(2))
-    for edge in schedule.reshards:
-        value = graph.values[edge.value]
-        is_own = graph.ops[value.producer].region is value.region
-        is_reduction = is_own and any(s.kind in resharding.REDUCTIONS for s in edge.cost.steps)
-        (after[value.producer] if is_reduction else before[edge.op]).append(edge)
-    for number, (op, origin) in enumerate(zip(graph.ops, program.reading.origins, strict=True)):
+    graph = program.reading.graph
+    before, after = _reshards_by_op(program)
+    for number, op in enumerate(graph.ops):
         # A boundary's reshards are on both sides of it, and so differ in their counts.
-        by_region: dict[Region, list[Reshard]] = {op.region: []}
-        for edge in before.get(number, ()):
-            by_region.setdefault(graph.values[edge.value].region, []).append(edge)
+        by_region: dict[Region, list[int]] = {op.region: []}
+        for index in before.get(number, ()):
+            by_region.setdefault(program.schedule.table.rows[index].region, []).append(index)
         for region, first in by_region.items():
-            is_own = region is op.region
-            last = after.get(number, []) * is_own
-            moved = [[t for edge in side for t in edge.cost.transfers] for side in (first, last)]
-            own = [*schedule.own_transfers[number], *_written(origin)] * is_own
-            seconds = sum(edge.cost.time.arithmetic for edge in first + last)
-            keys = [number] * is_own + [(edge.op, edge.operand) for edge in first + last]
-            offloading = schedule.model.op(op.options, schedule.chosen[number]).offloading
-            yield Site(
-                program, number, origin, region.count, first, last, [*moved[0], *own, *moved[1]],
-                flops=schedule.flops(number) * is_own,
-                arithmetic=schedule.time(number).arithmetic * is_own + seconds,
-                offloading=offloading * is_own,
-                hidden=sum(forecast.hidden.get(key, 0) for key in keys) / region.count,
-                is_timed=region in forecast.timed,
-                is_counted=region in forecast.counted,
-            )  # fmt: skip
+            own = [number, *after.get(number, ())] if region is op.region else []
+            yield _site(program, number, region, first, own)
         for body in program.inner.get(number, ()):
-            assert origin.eqn
-            is_taken = any(body is taken for taken in program.taken(number))
-            for site in of(body):
-                yield site._replace(
-                    origin=site.origin._replace(
-                        outer=(*origin.outer, origin.eqn, *site.origin.outer)
-                    ),
-                    runs=site.runs * op.region.count * program.trips(number),
-                    is_timed=site.is_timed and is_taken and op.region in forecast.timed,
-                    is_counted=site.is_counted and is_taken and op.region in forecast.counted,
-                )
+            yield from _within(program, number, body)
 
 
-def _written(origin: Origin) -> list[Transfer]:
-    """The transfer of a collective that is written out in a `shard_map`."""
-    if (eqn := origin.eqn) is None or (kind := registry.facts_of(eqn.primitive).collective) is None:
-        return []
-    operands, results = avals.of_equation(eqn)
-    names, grid = (
-        eqn.params.get("axes") or eqn.params.get("axis_name"),
-        Grid(operands[0].sharding.mesh.shape),
+def _reshards_by_op(program: Program) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """For each op, the rows of the reshards before it, and those of its results' reductions."""
+    graph = program.reading.graph
+    before = collections.defaultdict(list)
+    after = collections.defaultdict(list)
+    for index, row in enumerate(program.schedule.table.rows):
+        if not row.reshard:
+            continue
+        producer = graph.values[row.reshard.value].producer
+        reduces = any(step.kind in resharding.REDUCTIONS for step in row.reshard.cost.steps)
+        if reduces and graph.ops[producer].region is row.region:
+            after[producer].append(index)
+        else:
+            before[row.op].append(index)
+    return before, after
+
+
+def _site(program: Program, number: int, region: Region, first: list[int], own: list[int]) -> Site:
+    """Adds up some rows of the table: those of an op's operands, and then its `own`."""
+    table = program.schedule.table.rows
+    forecast = program.forecast
+    rows = [table[index] for index in first + own]
+    return Site(
+        program,
+        number,
+        program.reading.origins[number],
+        runs=region.count,
+        operand_reshards=[row.reshard for row in rows[: len(first)] if row.reshard],
+        result_reshards=[row.reshard for row in rows[len(first) :] if row.reshard],
+        transfers=[transfer for row in rows for transfer in row.transfers],
+        flops=sum(row.flops for row in rows),
+        seconds=Seconds(*map(sum, zip(*(row.seconds for row in rows), strict=True))),
+        hidden=sum(forecast.hidden.get(index, 0) for index in first + own) / region.count,
+        is_timed=region in forecast.timed,
+        is_counted=region in forecast.counted,
     )
-    names = names if isinstance(names, tuple) else (names,)
-    axes = grid.splitting(tuple(name for name in names if name in grid.sizes))
-    share = resharding.step(grid, kind, axes, (), ()).share
-    size = share * sum(avals.tensor_of(result).nbytes for result in results)
-    return [Transfer(kind, axes, size)] if axes else []
+
+
+def _within(program: Program, number: int, body: Program) -> Iterator[Site]:
+    """The sites of one body of the closed op `number`, as seen from outside it."""
+    origin = program.reading.origins[number]
+    region = program.reading.graph.ops[number].region
+    assert origin.eqn
+    is_taken = any(body is taken for taken in program.taken(number))
+    for site in of(body):
+        yield site._replace(
+            origin=site.origin._replace(outer=(*origin.outer, origin.eqn, *site.origin.outer)),
+            runs=site.runs * region.count * program.trips(number),
+            is_timed=site.is_timed and is_taken and region in program.forecast.timed,
+            is_counted=site.is_counted and is_taken and region in program.forecast.counted,
+        )

@@ -119,11 +119,8 @@ class _Trial(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """The solver's sum, with what the closed ops do inside."""
-        ops, inside = self.program.reading.graph.ops, self.program.inside.items()
-        return self.program.schedule.seconds + sum(
-            ops[n].region.runs * t.time.total for n, t in inside
-        )
+        """The time that its report gives."""
+        return self.program.forecast.totals.time.total
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -182,17 +179,19 @@ class _Search:
             free = [graph.values[self._free[index]].producer for index in order]
             self._schedule_at = alternatives.trade_off(graph, model, free)
         self.trials: dict[Shardings, _Trial] = {}
+        usual = self._schedule_at(1)
+        self._hoped = Forecast(usual).totals.time.total, usual.memory.peak
 
     @property
     def figures(self) -> tuple[float, int]:
         """The seconds and peak bytes that a report gives the best trial, or else the solver's."""
         if self.trials:
-            return self.best.program.forecast.totals.time.total, self.best.program.memory.peak
-        return Forecast(self._schedule_at(1)).totals.time.total, self._schedule_at(1).memory.peak
+            return self.best.seconds, self.best.program.memory.peak
+        return self._hoped
 
     @property
     def rank(self) -> tuple[float, float]:
-        return self.best.rank if self.trials else (0, self._schedule_at(1).seconds)
+        return self.best.rank if self.trials else (0, self._hoped[0])
 
     def fit(self) -> None:
         """Tries one price after another, from the usual up, until the program fits."""

@@ -90,7 +90,7 @@ class Changes:
             )
             for tensor, given in zip(options.results, strategy.results, strict=True)
         )
-        return sum(model.op(options, strategy)[1:]) + sum(r.time.total for r in reductions)
+        return sum(model.op(options, strategy).seconds) + sum(sum(r.seconds) for r in reductions)
 
     def _with_axes(self, base: Sharding, target: Target, axes: Axes) -> Strategy | None:
         """The aligned split; or the leanest of an even one, one that spills over, and an uneven."""
@@ -110,7 +110,9 @@ class Changes:
         if len(choices) == 1:
             return self._best(choices[0])
         possible: Iterable[Strategy] = filter(None, map(self._best, choices))
-        return min(possible, key=lambda s: self._model.op(options, s).touching, default=None)
+        return min(
+            possible, key=lambda s: self._model.op(options, s).seconds.touching, default=None
+        )
 
     def _without(self, axes: Axes) -> Sharding:
         """The choice without `axes`, nor any on a factor whose major one they have left."""

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from sharding_rules.cost.memory import Lifetimes
-from sharding_rules.cost.model import CostModel, block_bytes
+from sharding_rules.cost.model import CostModel, Seconds, block_bytes, weights
 from sharding_rules.ir.mesh import Shape
 from sharding_rules.ir.options import Options
 from sharding_rules.ir.sharding import Sharding
@@ -82,25 +83,24 @@ class Objective:
     def __init__(
         self, problem: Problem, lifetimes: Lifetimes, model: CostModel, traffic_weight: float = 1
     ) -> None:
-        self.problem, self.model, self._traffic_weight = problem, model, traffic_weight
+        self.problem = problem
+        self.model = model
+        self._term_weights = weights(collectives=traffic_weight)
         self.strategies: list[tuple[Options, Strategy]] = []
         self._numbers: dict[Strategy, int] = {}
         self._array_numbers: dict[tuple[Shape, float, Sharding], int] = {}
         self._arrays: list[tuple[Shape, float, Sharding]] = []
         self._reshard = functools.cache(self._new_reshard)
-        self._terms, self._bytes = _Column(float, 4), _Column(float)
+        self._terms, self._bytes = _Column(float, len(Seconds._fields) + 1), _Column(float)
         self._offsets, self._slots = _Column(np.int64), _Column(np.int64)
         graph, variables, edges = problem.graph, problem.variables, problem.edges
         counts = np.array([len(options.operands) for options in problem.options])
 
-        # What each variable pays for a strategy's arithmetic, bytes, collectives and partial sums.
-        runs, barred = np.array([op.region.runs for op in graph.ops]), partial_sums.barred(graph)
-        weights = (
-            *(runs * np.transpose(lifetimes.shares)),
-            runs * traffic_weight,
-            FORBIDDEN * barred,
-        )
-        self._weights = np.transpose([np.bincount(variables, column) for column in weights])
+        # How often each variable pays each term of its strategy's cost, and for partial sums.
+        runs = np.array([op.region.runs for op in graph.ops])
+        paid = runs[:, None] * np.array(lifetimes.shares) * self._term_weights
+        columns = [*paid.T, FORBIDDEN * partial_sums.barred(graph)]
+        self._weights = np.transpose([np.bincount(variables, column) for column in columns])
 
         held = [(graph.values[number], lifetimes.ends[number]) for number in lifetimes.held]
         owners, indices, *self._lives = _columns(
@@ -138,7 +138,7 @@ class Objective:
             return known
         self._numbers[strategy] = len(self.strategies)
         self.strategies.append((options, strategy))
-        seconds = self.model.op(options, strategy)[1:4]
+        seconds = self.model.op(options, strategy).seconds
         self._terms.append((*seconds, bool(strategy.choice and strategy.choice.partial)))
         self._offsets.append(self._slots.size)
         tensors = (*options.operands, *options.results)
@@ -298,7 +298,7 @@ class Objective:
         """
         (shape, itemsize, before), after = self._arrays[source], self._arrays[target][2]
         cost = self.model.reshard(self.problem.graph.grid, shape, itemsize, before, after)
-        seconds = cost.time.arithmetic + self._traffic_weight * cost.time.communication + _TIE
+        seconds = sum(map(operator.mul, cost.seconds, self._term_weights)) + _TIE
         joins = not set(after.partial) <= set(before.partial * (before.combine == "sum"))
         return seconds, cost.held, joins
 

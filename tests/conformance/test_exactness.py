@@ -95,14 +95,28 @@ class PartialSumsTest(ExactTest):
             1000,
             lambda t, x: t + (x.sum(0) + jnp.pad(x[:, :0].sum(0), 32, constant_values=-8e3)),
         ),
-        ("many_trips", 3000, None, lambda t, x: t + x.sum(0)),
     )
     def test_no_drift_in_a_loop(self, trips, offset, step):
-        xs = offset + floats(trips, 8, 64) if offset else cancelling(trips, 8, 64)
+        xs = offset + floats(trips, 8, 64)
         got, want = self.both(lambda xs: total_of(step, jnp.zeros(64), xs), [xs], [P(None, XY)])
-        exact = xs.astype(np.float64).sum((0, 1)) - 8 * trips * (offset or 0)
+        exact = xs.astype(np.float64).sum((0, 1)) - 8 * trips * offset
         ours, theirs = (abs(np.asarray(total) - exact).max() for total in (got, want))
         self.assertLess(ours, 4 * theirs + 1e-2)
+
+    def test_terms_that_cancel_across_devices_grow_for_only_256_trips(self):
+        xs = cancelling(3072, 8, 64)
+        exact = xs.astype(np.float64).sum((0, 1))
+
+        def error_in_blocks_of(trips):
+            parts = np.cumsum(xs.reshape(-1, trips, 8, 64), 1)[:, -1]
+            return np.std(parts.sum((0, 1), np.float64) - exact)
+
+        def fn(xs):
+            return total_of(lambda t, x: t + x.sum(0), jnp.zeros(64), xs)
+
+        got, _ = self.both(fn, [xs], [P(None, XY)])
+        self.assertLess(np.std(np.asarray(got) - exact), 1.2 * error_in_blocks_of(256))
+        self.assertGreater(error_in_blocks_of(3072), 8 * error_in_blocks_of(256))
 
     @parameterized.named_parameters(
         ("scaled", lambda t, x: 2 * t - x.sum(0)),
@@ -147,7 +161,7 @@ class PartialSumsTest(ExactTest):
 
     @parameterized.named_parameters(
         ("at_the_limit", (256,), 1, lambda t, x: t + x.sum(0) / 256),
-        ("beyond_it", (257,), 2, lambda t, x: t + x.sum(0)),
+        ("beyond_it", (512,), 2, lambda t, x: t + x.sum(0)),
         ("nested", (4, 8), 1, lambda t, x: total_of(lambda t, x: t + x.sum(0), t, x)),
         (
             "nested_beyond_it",

@@ -158,7 +158,7 @@ class SolverTest(parameterized.TestCase):
             kinds = [t.collective for edge in schedule.reshards for t in edge.cost.transfers]
             self.assertEqual(kinds, [collective] if collective else [])
             self.assertEqual(
-                sum(map(schedule.flops, range(built.graph.now))), 2 * 2 * batch * 512 * 2048 / 4
+                sum(row.flops for row in schedule.table.rows), 2 * 2 * batch * 512 * 2048 / 4
             )
 
     def test_the_number_of_proposals_does_not_grow_with_depth(self):
