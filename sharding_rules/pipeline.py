@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -18,16 +17,14 @@ from sharding_rules.cost.memory import Buffer, Usage
 from sharding_rules.cost.model import CostModel, Seconds
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.cost.table import Totals
-from sharding_rules.errors import ScheduleError, ScheduleWarning
-from sharding_rules.frontend import nesting, op_options, reader
+from sharding_rules.frontend import normal_form, op_options, reader
+from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading
 from sharding_rules.inference import libraries
-from sharding_rules.ir.options import Options
+from sharding_rules.planning import Planner
 from sharding_rules.private import Aval, ClosedJaxpr, core
-from sharding_rules.solve import partial_sums, search
-
-MOST_OPS = 500_000
-"""A larger graph is not scheduled."""
+from sharding_rules.rewrites.driver import Choice
+from sharding_rules.rewrites.sweep import Note
 
 _NO_MESH = AbstractMesh((), ())
 
@@ -37,13 +34,18 @@ class Program:
     """A program with its schedule.
 
     Attributes:
+        jaxpr: The program as it was given.
+        reading: The form of it that runs.
+        rewrites: What became of each rewrite that matched it.
         may_move: Whether the solver may move axes in it, which strict mode and Auto axes rule out.
         inner: The bodies of the ops left closed, such as a `shard_map`, by the op's number.
         scratch: The bytes that such an op, or a `shardable` function, holds while it runs.
     """
 
+    jaxpr: ClosedJaxpr
     reading: Reading
     schedule: Schedule
+    rewrites: Sequence[Note]
     may_move: bool
     inner: dict[int, list["Program"]]
     scratch: dict[int, float]
@@ -105,24 +107,16 @@ class Program:
         for number, bodies in self.inner.items():
             eqn = self.reading.origins[number].eqn
             assert eqn
-            own = (body for body in bodies if registry.facts_of(eqn.primitive).control)
-            new = {id(body.reading.top.jaxpr): body.emitted for body in own}
+            if not registry.facts_of(eqn.primitive).control:
+                continue  # another library lowers the op, and we only looked at what that gives
+            new = {id(body.jaxpr): body.emitted for body in bodies}
             if any(id(jaxpr) != key for key, jaxpr in new.items()):
-                params[number] = {name: _replaced(value, new) for name, value in eqn.params.items()}
-        is_changed = (
-            self.schedule.reshards or params or self.reading.is_rewritten or self.reading.routes
-        )
-        if self.schedule.is_typed and not is_changed:
-            return self.reading.top.jaxpr
-        return emitter.emit(self.reading, self.schedule, params)
-
-
-def _replaced(value: object, new: dict[int, ClosedJaxpr]) -> object:
-    return (
-        tuple(_replaced(v, new) for v in value)
-        if type(value) is tuple
-        else new.get(id(value), value)
-    )
+                params[number] = private.with_bodies(eqn.params, new)
+        is_rewritten = any(note.is_taken for note in self.rewrites)
+        moves = self.schedule.reshards or self.reading.routes
+        if self.schedule.is_typed and not (moves or params or is_rewritten):
+            return self.jaxpr
+        return emitter.emit(self.jaxpr, self.reading, self.schedule, params)
 
 
 def mesh_of(jaxpr: ClosedJaxpr, out_shardings: Sequence[object] = ()) -> AbstractMesh | None:
@@ -151,32 +145,47 @@ def scheduled(
         devices: The mesh's devices, if they are known.
         is_free: False keeps the typed schedule.
     """
-    known: dict[tuple[int, bool], Program] = {}  # a closed body may have many calls
     model = cost_model(mesh_of(jaxpr, out_shardings) or _NO_MESH, devices)
+    is_free = is_free and settings.current().schedule
+    return _Scheduler(model).program(jaxpr, is_free, out_shardings, donated)
 
-    def program(jaxpr: ClosedJaxpr, is_free: bool, *stated: Sequence[Aval]) -> Program:
-        reading, schedule, may_move = _own_schedule(jaxpr, model, is_free, *stated)
-        inner, scratch = {}, {}
-        for number, eqn in reading.equations():
-            options, facts = reading.graph.ops[number].options, registry.facts_of(eqn.primitive)
+
+class _Scheduler:
+    """Schedules a program, and by itself each body that that leaves closed."""
+
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+        self._closed: dict[tuple[int, bool], Program] = {}  # a body may have many calls
+
+    def program(
+        self,
+        jaxpr: ClosedJaxpr,
+        is_free: bool,
+        out_shardings: Sequence[object] = (),
+        donated: Sequence[bool] = (),
+    ) -> Program:
+        (form, plan), may_move = _planned(jaxpr, self._model, is_free, out_shardings, donated)
+        inner = {}
+        scratch = {}
+        for number, eqn in plan.reading.equations():
+            options = plan.reading.graph.ops[number].options
+            facts = registry.facts_of(eqn.primitive)
             if options.is_free and facts.is_described:
-                held = closed(eqn.params["jaxpr"], False).scratch.values()
-                scratch[number] = (
-                    max(held, default=0) * options.typed.shards / schedule.chosen[number].shards
-                )
+                # Its body is traced for its types, and the scratch of that goes by the blocks.
+                held = max(self._body(eqn.params["jaxpr"], False).scratch.values(), default=0)
+                scratch[number] = held * options.typed.shards / plan.schedule.chosen[number].shards
             elif not options.variants and (bodies := _bodies(eqn, facts)):
                 is_own = facts.control not in ("opaque", None)
                 with private.checking_vma(eqn.params.get("check_vma")):
-                    inner[number] = [closed(body, is_free and is_own) for body in bodies]
+                    inner[number] = [self._body(body, is_free and is_own) for body in bodies]
                 scratch[number] = max(body.own_scratch for body in inner[number])
-        return Program(reading, schedule, may_move, inner, scratch)
+        return Program(jaxpr, plan.reading, plan.schedule, form.notes, may_move, inner, scratch)
 
-    def closed(body: ClosedJaxpr, is_free: bool) -> Program:
-        if (key := (id(body), is_free)) not in known:
-            known[key] = program(body, is_free)
-        return known[key]
-
-    return program(jaxpr, is_free and settings.current().schedule, out_shardings, donated)
+    def _body(self, jaxpr: ClosedJaxpr, is_free: bool) -> Program:
+        key = id(jaxpr), is_free
+        if key not in self._closed:
+            self._closed[key] = self.program(jaxpr, is_free)
+        return self._closed[key]
 
 
 def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
@@ -189,98 +198,25 @@ def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
     return []
 
 
-def _own_schedule(
+def _planned(
     jaxpr: ClosedJaxpr,
     model: CostModel,
     is_free: bool,
-    out_shardings: Sequence[object] = (),
-    donated: Sequence[bool] = (),
-) -> tuple[Reading, Schedule, bool]:
-    """A program as read, its schedule, and whether the solver could move any axis in it."""
+    out_shardings: Sequence[object],
+    donated: Sequence[bool],
+) -> tuple[Choice, bool]:
+    """The form and the schedule of one jaxpr, and whether the solver could move any axis in it."""
     mesh = mesh_of(jaxpr, out_shardings) or _NO_MESH
-    results = _result_types(jaxpr, out_shardings, mesh)
     # Beside an Auto axis, only XLA knows how the arrays are really sharded.
-    frugal = settings.current().mode == "strict" or bool(mesh.auto_axes)
-    may_move = is_free and not frugal
-    read = functools.partial(
-        reader.read, jaxpr, mesh, results, donated, may_move, out_shardings=out_shardings
-    )
-    finer = read(decompose=may_move)
-    reading = read() if finer.is_decomposed else finer
-    typed = search.typed(reading.graph, model)
-    best = typed
-    blocks = _loops_to_nest(reading, typed) if may_move else {}
-    free = [each for n, _ in reading.equations() if (each := reading.graph.ops[n].options).is_free]
-    is_single = _is_single(free, typed)
-    if is_free and free and (not is_single or (free[0].variants[1:] and free[0].typed.transfers)):
-        solved = _solved(lambda: finer, best, frugal)
-        if solved and not (is_single and _has_first_variants(solved[1])):
-            reading, best = solved
-    if may_move and best is not typed:  # it may have sums of its own, or avoid the types' at a cost
-        blocks |= _loops_to_nest(reading, best)
-    if blocks:
-        nested = functools.partial(read, decompose=True, blocks=blocks)
-        if solved := _solved(nested, best, frugal):
-            reading, best = solved
-            read = nested
-    if finer.may_spread:
-        spread = functools.partial(read, decompose=True, spread=True)
-        reading, best = _solved(spread, best, frugal) or (reading, best)
-    return reading, best, may_move
+    is_frugal = settings.current().mode == "strict" or bool(mesh.auto_axes)
+    options = OptionsCache(mesh, may_move=is_free and not is_frugal)
+    results = _result_types(jaxpr, out_shardings, mesh)
 
+    def read(form: ClosedJaxpr) -> Reading:
+        return reader.read(form, options, results, donated, out_shardings)
 
-def _loops_to_nest(reading: Reading, schedule: Schedule) -> dict[int, int]:
-    """By the id of its body, the most trips in a block of each loop that sums too often."""
-    blocks: dict[int, int] = {}
-    for number, block in partial_sums.blocks_worth_trying(schedule).items():
-        eqn = reading.origins[number].eqn
-        if eqn and (body := nesting.body_of(eqn)):
-            blocks[id(body)] = min(block, blocks.get(id(body), block))
-    return blocks
-
-
-def _is_single(free: Sequence[Options], typed: Schedule) -> bool:
-    """Whether it is one op with no reshard round it. Only another variant can then improve it."""
-    return len(free) == 1 and not typed.reshards
-
-
-def _has_first_variants(schedule: Schedule) -> bool:
-    pairs = zip(schedule.graph.ops, schedule.chosen, strict=True)
-    return not any(strategy.variant in op.options.variants[1:] for op, strategy in pairs)
-
-
-def _solved(
-    read: Callable[[], Reading], baseline: Schedule, frugal: bool
-) -> tuple[Reading, Schedule] | None:
-    """A program as `read` gives it, with the solver's schedule; None unless that is better."""
-    try:
-        if len((reading := read()).graph.ops) > MOST_OPS:
-            _warn_unscheduled(f"it has {len(reading.graph.ops)} ops, and the most is {MOST_OPS}")
-            return None
-        found = search.best(reading.graph, baseline, frugal)
-    except ScheduleWarning:
-        raise
-    except Exception as error:  # the baseline is right whatever went wrong here
-        report_failure("the solver", error)
-        return None
-    return None if found is baseline else (dataclasses.replace(reading, graph=found.graph), found)
-
-
-def report_failure(stage: str, error: Exception) -> None:
-    """Warns that a program will run as it is typed, or raises if other processes might not."""
-    problem = f"{stage} failed with {error!r}"
-    if jax.process_count() > 1:
-        raise ScheduleError(
-            f"sharding_rules could not schedule a program, as {problem}. If the other processes "
-            "could, their collectives would not match this one's, and the job would hang.\n"
-            'In every process, lower it under sharding_rules.mode("resolve", schedule=False).'
-        ) from error
-    _warn_unscheduled(problem)
-
-
-def _warn_unscheduled(problem: str) -> None:
-    message = f"sharding_rules did not schedule a program, as {problem}."
-    warnings.warn(f"{message} Each op runs as it is typed.", ScheduleWarning, stacklevel=2)
+    planner = Planner(normal_form.normalised(jaxpr, options), read, options, model)
+    return (planner.best() if is_free else planner.typed), options.may_move
 
 
 def _result_types(
@@ -288,16 +224,15 @@ def _result_types(
 ) -> list[Aval]:
     """The types of a program's results, with any `out_shardings` that our reshards can reach."""
     types: list[Aval] = [atom.aval for atom in private.opened(jaxpr).outvars]
+    if mesh.auto_axes:
+        return types
     for index, (aval, sharding) in enumerate(zip(types, out_shardings, strict=False)):
-        if not isinstance(sharding, NamedSharding) or not op_options.is_placeable(aval, mesh):
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.abstract_mesh != mesh:
             continue
-        is_plain = jax.P.UNCONSTRAINED not in sharding.spec.partitions and not avals.is_tagged(
-            sharding
-        )
-        if is_plain and sharding.mesh.abstract_mesh == mesh and not mesh.auto_axes:
-            types[index] = avals.with_spec(
-                aval, mesh, jax.P(*sharding.spec.partitions[: aval.ndim])
-            )
+        partitions = sharding.spec.partitions
+        is_plain = jax.P.UNCONSTRAINED not in partitions and not avals.is_tagged(sharding)
+        if is_plain and op_options.is_placeable(aval, mesh):
+            types[index] = avals.with_spec(aval, mesh, jax.P(*partitions[: aval.ndim]))
     return types
 
 

@@ -375,6 +375,47 @@ def bodies(eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
     return list(filter(is_jaxpr, values))
 
 
+def body_name(call: core.JaxprEqn) -> str:
+    """Returns the name of the parameter that holds the body of a call."""
+    return "jaxpr" if "jaxpr" in call.params else "call_jaxpr"
+
+
+def with_bodies(params: Params, new: Mapping[int, ClosedJaxpr]) -> dict[str, Param]:
+    """Returns an op's parameters with some jaxprs replaced. `new` goes by the old ones' ids."""
+
+    def replaced(value: Param) -> Param:
+        return tuple(map(replaced, value)) if type(value) is tuple else new.get(id(value), value)
+
+    return {name: replaced(value) for name, value in params.items()}
+
+
+def constants(jaxpr: ClosedJaxpr) -> dict[core.Var, Value]:
+    """Returns the value of each constant of a jaxpr that is closed."""
+    return dict(zip(opened(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=False))
+
+
+def rebuilt(
+    jaxpr: ClosedJaxpr,
+    eqns: Sequence[core.JaxprEqn],
+    invars: Sequence[core.Var] | None = None,
+    outvars: Sequence[core.Atom] | None = None,
+) -> ClosedJaxpr:
+    """Returns a jaxpr with other ops, and perhaps other arguments and results."""
+    body = opened(jaxpr)
+    invars = body.invars if invars is None else invars
+    outvars = body.outvars if outvars is None else outvars
+    info = body.debug_info
+    if (len(invars), len(outvars)) != (len(body.invars), len(body.outvars)):
+        info = info.with_unknown_names()
+    new = body.replace(invars=list(invars), outvars=list(outvars), eqns=list(eqns), debug_info=info)
+    return closed_like(jaxpr, new)
+
+
+def has_side_effects(eqn: core.JaxprEqn) -> bool:
+    """Whether an op does more than give its results. JAX counts a named axis as an effect too."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
 def equations(jaxpr: ClosedJaxpr) -> Iterator[core.JaxprEqn]:
     """Gives the ops of a jaxpr, and of all the jaxprs within it."""
     for eqn in opened(jaxpr).eqns:

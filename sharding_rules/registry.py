@@ -56,14 +56,7 @@ class Facts(NamedTuple):
         adds: It adds the operands in which it is linear, and does not scale them.
         shares_ties: Its derivative treats operands that are tied otherwise than either of them.
         divides: It scales the operand in which it is linear by the inverse of the other.
-        reshapes: It gives its operand's elements another shape.
-        on_all_dims: For an op that can reduce vectors to a scalar: from all the dims of arrays of
-            another rank to the parameters with which it reduces those.
-        indexes: Its second operand holds indices into its first.
-        spread: Gives it as ops on the shards of a dim; see `rules/spreading.py`.
-        decomposed: Gives it as simpler ops; see `rules/decompositions.py`.
-        folded: From its operands' values and its result's shape to its value, for constant indices.
-            Such an op only copies or converts elements, so it makes zeros of zeros.
+        copies: It only copies or converts its operands' elements, so it makes zeros of zeros.
     """
 
     control: Control | None = None
@@ -87,18 +80,10 @@ class Facts(NamedTuple):
     adds: bool = False
     shares_ties: bool = False
     divides: bool = False
-    reshapes: bool = False
-    on_all_dims: Callable[[tuple[int, ...]], dict[str, Param]] | None = None
-    indexes: bool = False
-    spread: Callable[..., Any] | None = None
-    decomposed: Callable[..., Fn | None] | None = None
-    folded: Callable[[Sequence[Any], Sequence[int]], Any] | None = None
+    copies: bool = False
 
 
-_READ_AS_OTHERS = (
-    *("control", "is_described", "decomposed", "spread", "on_all_dims"),
-    *("is_identity", "passes_each", "places", "pins", "reshapes"),
-)
+_READ_AS_OTHERS = ("control", "is_described", "is_identity", "passes_each", "places", "pins")
 """The facts by which an op is read as other ops. They would bypass a user's rule."""
 
 

@@ -29,19 +29,27 @@ LARGE_COPY = 2**20
 Source = source_info_util.SourceInfo | None
 
 
-def emit(reading: Reading, schedule: Schedule, params: Mapping[int, Params]) -> ClosedJaxpr:
-    """Returns the scheduled program. `params` has new parameters for the calls left closed."""
+def emit(
+    original: ClosedJaxpr, reading: Reading, schedule: Schedule, params: Mapping[int, Params]
+) -> ClosedJaxpr:
+    """Returns the scheduled form of `original`. `params` has those of the calls left closed."""
     steps.define()
-    return _Emitter(reading, schedule, params).program()
+    return _Emitter(original, reading, schedule, params).program()
 
 
 class _Emitter:
-    def __init__(self, reading: Reading, schedule: Schedule, params: Mapping[int, Params]) -> None:
+    def __init__(
+        self,
+        original: ClosedJaxpr,
+        reading: Reading,
+        schedule: Schedule,
+        params: Mapping[int, Params],
+    ) -> None:
         self._reading, self._schedule, self._params = reading, schedule, params
         self._graph, self._mesh = reading.graph, reading.mesh
         self._atoms: dict[int, core.Atom] = dict(reading.constants)  # type: ignore[arg-type]
         self._copies: dict[tuple[int, Sharding], core.Var] = {}
-        self._hoisted = private.hoisted(reading.top.jaxpr)
+        self._hoisted = private.hoisted(original)
         self._eqns: list[core.JaxprEqn] = []
         self._is_early = Slack(reading.graph).is_early
         self._stored = functools.cache(self._stored_type)
@@ -71,11 +79,9 @@ class _Emitter:
             self._operand(slot, atom.aval, is_exact=body is not self._reading.top)
             for slot, atom in zip(body.outputs, original.outvars, strict=True)
         ]
-        jaxpr = original.replace(
-            invars=inputs, outvars=outputs, eqns=self._eqns, debug_info=original.debug_info
-        )
+        jaxpr = private.rebuilt(body.jaxpr, self._eqns, inputs, outputs)
         self._eqns = outer
-        return private.closed_like(body.jaxpr, jaxpr)
+        return jaxpr
 
     def _control(self, control: Control) -> None:
         eqn = control.eqn

@@ -111,6 +111,11 @@ class Schedule:
         return Usage(self.graph, list(self._buffers()), self.model.machine.fragmentation)
 
     @property
+    def fits(self) -> bool:
+        """Whether its peak is within the machine's memory."""
+        return self.memory.peak <= self.model.machine.memory
+
+    @property
     def host_memory(self) -> Usage:
         """The same for one device's share of host memory."""
         return Usage(self.graph, list(self._values(self.lifetimes.offloaded, self.lifetimes.ends)))

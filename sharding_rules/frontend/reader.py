@@ -1,76 +1,75 @@
 """Reads a whole program as a graph, from its arguments to its results."""
 
-from collections.abc import Mapping, Sequence
-
-from jax.sharding import AbstractMesh
+from collections.abc import Hashable, Sequence
 
 from sharding_rules import private
-from sharding_rules.frontend import (
-    free_shardings,
-)
-from sharding_rules.frontend.builder import Scope
-from sharding_rules.frontend.spreader import SpreadingReader
+from sharding_rules.frontend import free_shardings
+from sharding_rules.frontend.builder import Ref, Scope
+from sharding_rules.frontend.equations import EquationReader
+from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading
+from sharding_rules.ir.graph import Graph, Value
 from sharding_rules.private import Aval, ClosedJaxpr
 
 
 def read(
     jaxpr: ClosedJaxpr,
-    mesh: AbstractMesh,
-    results: Sequence[Aval] | None = None,
+    options: OptionsCache,
+    results: Sequence[Aval],
     donated: Sequence[bool] = (),
-    may_move: bool = False,
-    decompose: bool = False,
     out_shardings: Sequence[object] = (),
-    spread: bool = False,
-    blocks: Mapping[int, int] = {},
-    is_final: bool = True,
 ) -> Reading:
-    """Returns the graph of a program on `mesh`.
+    """Returns the graph of a program.
 
     Args:
-        jaxpr: The program, with or without its constants.
-        mesh: The mesh whose Explicit axes are scheduled.
-        results: The types that its results must have, if not their own.
+        jaxpr: The program in normal form, with or without its constants.
+        options: Gives its ops their options.
+        results: The types that its results must have.
         donated: For each argument, whether a result may reuse its memory.
-        may_move: Whether the solver may shard values otherwise than their types say.
-        decompose: Whether to read an op as the simpler ones that its entry says it is made of.
         out_shardings: Those that jit was given. They count here if they are on another mesh.
-        spread: Whether to read an op that needs a dim whole as ops on its shards, where it can be.
-        blocks: For each loop to nest, by the id of its body, the most trips in a block.
-        is_final: False if the program will be traced again with other shardings.
     """
-    reader = SpreadingReader(mesh, jaxpr, may_move, decompose, spread, blocks, is_final)
+    reader = EquationReader(jaxpr, options)
     body = private.opened(jaxpr)
-    graph, scope = reader.graph, Scope(reader.out.top, reader.graph.top)
+    scope = Scope(reader.out.top, reader.graph.top)
     inputs = [reader.source(var.aval, scope) for var in body.invars]
     outputs = reader.body(scope, inputs)
-    # Only XLA knows how a library call's result is sharded, so it is left to reshard one.
-    results = [
-        atom.aval if not results or reader.any_unplaced([ref]) else results[index]
-        for index, (atom, ref) in enumerate(zip(body.outvars, outputs, strict=True))
-    ]
+
+    types = list(results)
+    for index, atom in enumerate(body.outvars):
+        # Only XLA knows how a library call's result is sharded, so it is left to reshard one.
+        if reader.any_unplaced([outputs[index]]):
+            types[index] = atom.aval
     for index, target in enumerate(out_shardings):
-        if (moved := reader.to_other_mesh(outputs[index], target, None, scope)) is not None:
-            outputs[index], results[index] = moved, reader.out.types[moved]
-    sink = reader.sink(outputs, results, None, scope)
+        moved = reader.to_other_mesh(outputs[index], target, None, scope)
+        if moved is not None:
+            outputs[index] = moved
+            types[index] = reader.out.types[moved]
+    sink = reader.sink(outputs, types, None, scope)
     scope.body.outputs = [(sink, slot) for slot in range(len(outputs))]
 
-    given = dict.fromkeys(ref for ref in outputs if isinstance(ref, int))
-    spare = {
-        index: (
-            graph.values[value].shape,
-            graph.values[value].itemsize,
-            graph.values[value].is_on_host,
-        )
-        for index, (value, is_donated) in enumerate(zip(inputs, donated, strict=False))
-        if is_donated and value not in given
-    }
     for value in inputs:
-        graph.values[value].born, graph.values[value].lasts = 0, graph.now
-    made = [graph.values[r] for r in given if r >= len(inputs)]
-    pairs = free_shardings.paired(spare, [(v.shape, v.itemsize, v.is_on_host) for v in made])
+        reader.graph.values[value].born = 0
+        reader.graph.values[value].lasts = reader.graph.now
+    reader.out.unpaired = _donate(reader.graph, inputs, outputs, donated)
+    return reader.out
+
+
+def _donate(
+    graph: Graph, inputs: Sequence[int], outputs: Sequence[Ref], donated: Sequence[bool]
+) -> list[int]:
+    """Lets results reuse the memory of donated arguments. Returns the indices of those left."""
+    returned = dict.fromkeys(ref for ref in outputs if isinstance(ref, int))
+    spare = {
+        index: _storage(graph.values[value])
+        for index, (value, is_donated) in enumerate(zip(inputs, donated, strict=False))
+        if is_donated and value not in returned
+    }
+    made = [graph.values[value] for value in returned if value >= len(inputs)]
+    pairs = free_shardings.paired(spare, list(map(_storage, made)))
     for result in pairs.values():
         made[result].holds_memory = False
-    reader.out.unpaired = [index for index in spare if index not in pairs]
-    return reader.out
+    return [index for index in spare if index not in pairs]
+
+
+def _storage(value: Value) -> Hashable:
+    return value.shape, value.itemsize, value.is_on_host

@@ -12,6 +12,12 @@ from sharding_rules.private import Aval, core
 
 ReadBody = Callable[[Scope, list[int]], list[Ref]]
 
+OVER_BLOCKS = "sharding_rules_blocks"
+"""The named scope of the outer of the two `while_loop`s that a rewrite has made of one."""
+
+ONE_BLOCK = "sharding_rules_block_of_"
+"""That of the inner one, which ends with the most trips that it makes."""
+
 
 class SharedCall(NamedTuple):
     """A call whose body has been read, with the numbers of its arguments' and results' ops."""
@@ -52,8 +58,9 @@ class RegionReader:
         return self._done({"jaxpr": inner.body}, carried + stacked)
 
     def while_loop(self, operands: list[Ref]) -> list[int]:
-        params, eqn = self._eqn.params, self._eqn
-        length, most = self._builder.while_lengths.get(id(params["body_jaxpr"]), (math.inf,) * 2)
+        eqn = self._eqn
+        params = eqn.params
+        length, most = _trips_of_while(eqn)
         test = self._scope.inside(eqn, params["cond_jaxpr"], length)
         step = self._scope.inside(eqn, params["body_jaxpr"], length)
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -96,7 +103,7 @@ class RegionReader:
 
         A body that `is_shared` is told nothing of its arguments, since other calls pass others.
         """
-        inner = self._scope.inside(self._eqn, private.expanded(self._eqn.params[name]))
+        inner = self._scope.inside(self._eqn, self._eqn.params[name])
         results = self._branches(operands, [inner], is_shared)
         exits = [self._graph.values[value].producer for value in results]
         shared = SharedCall(inner, [number for number, _ in self._entries], exits)
@@ -151,14 +158,11 @@ class RegionReader:
         self._entries.append((number := self._graph.now, 0))
         types = [self._eqn.invars[len(self._entries) - 1].aval], [aval for aval, _ in inner]
         op = self._builder.boundary([ref], types, self._eqn, self._scope, defers=not is_shared)
-        rows = self._builder.index_rows.get(ref) if isinstance(ref, int) else None
         for value, (_, scope) in zip(op.results, inner, strict=True):
             self._graph.values[value].region = scope.region
             self._graph.values[value].holds_memory = not is_constant
             if not is_shared:
-                self._builder.indices[value] = self._builder.index(ref) if is_constant else rows
                 self._graph.values[value].is_zero = self._builder.is_zero(ref)
-                self._builder.passed |= {value: ref} if is_constant else {}
         return number
 
     def _carry(self, ref: Ref, inner: Aval, result: Aval, scopes: list[Scope], trips: float) -> int:
@@ -197,7 +201,6 @@ class RegionReader:
         self._graph.values[value].is_zero = all(map(self._builder.is_zero, refs))
         if result.ndim > types[0].ndim:
             self._graph.values[value].born = self._start
-            self._builder.index_rows[value] = self._builder.index(refs[0])
         return value
 
     def _hold(self, entries: list[int]) -> None:
@@ -206,6 +209,19 @@ class RegionReader:
         for op in (self._graph.ops[entry] for entry in entries):
             if len(op.operands) == 1 and (use := op.operands[0]):
                 op.operands[0] = use._replace(last=self._graph.now, is_shared=reuses)
+
+
+def _trips_of_while(eqn: core.JaxprEqn) -> tuple[float, float]:
+    """The length that a `while_loop` is taken to have, and the most that it can have.
+
+    Infinity stands for an unknown one.
+    """
+    innermost = str(eqn.source_info.name_stack).rpartition("/")[2]
+    if innermost == OVER_BLOCKS:  # a loop of unknown length is taken to be shorter than a block
+        return 1, math.inf
+    if innermost.startswith(ONE_BLOCK):
+        return math.inf, int(innermost.removeprefix(ONE_BLOCK))
+    return math.inf, math.inf
 
 
 def _input_types(scope: Scope) -> list[Aval]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.sharding import AbstractMesh
 
+from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend.other_mesh import Route
 from sharding_rules.ir.graph import Graph
 from sharding_rules.private import Aval, ClosedJaxpr, Value, core
@@ -16,7 +17,7 @@ Slot = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constant:
-    """A constant of a call that has been opened."""
+    """A constant of a call that has been inlined."""
 
     value: Value
 
@@ -25,7 +26,7 @@ class Origin(NamedTuple):
     """Where an op of the graph comes from.
 
     Attributes:
-        eqn: Its equation, with the names and source lines of the calls that were opened round it.
+        eqn: Its equation, with the names and source lines of the calls that were inlined round it.
             For a region's boundary, that of the loop or branch; for the program's, None.
         outer: The equations of the regions that it is in, outermost first.
         is_boundary: Whether it only passes a value into or out of a region.
@@ -41,7 +42,7 @@ class Body:
     """A jaxpr that stays one: the program itself, or that of a region.
 
     Attributes:
-        jaxpr: As it was found, with or without its constants.
+        jaxpr: In normal form, with or without its constants.
         inputs: The value of each of its inputs.
         steps: Its ops, by their number in the graph, and its loops, branches and shared calls.
         outputs: What takes each of its outputs.
@@ -80,10 +81,6 @@ class Reading:
         types: For each value, its type.
         literals: The operands that are literals.
         constants: What stands for each constant: its atom, or its value.
-        is_decomposed: Whether some ops were read as the simpler ones that they are made of.
-        is_rewritten: Whether some of its equations were replaced before they were read.
-        is_nested: Whether some loops were read as two.
-        may_spread: Whether some ops could also be read as ops on the shards of a dim.
         routes: For the ops that only take a value to another mesh, the way there.
         unpaired: The indices of the donated arguments whose memory no result can reuse.
     """
@@ -95,10 +92,6 @@ class Reading:
     types: list[Aval] = dataclasses.field(default_factory=list)
     literals: dict[Slot, core.Literal] = dataclasses.field(default_factory=dict)
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
-    is_decomposed: bool = False
-    is_rewritten: bool = False
-    is_nested: bool = False
-    may_spread: bool = False
     routes: dict[int, Route] = dataclasses.field(default_factory=dict)
     unpaired: list[int] = dataclasses.field(default_factory=list)
 
@@ -107,3 +100,10 @@ class Reading:
         for number, origin in enumerate(self.origins):
             if origin.eqn is not None and not origin.is_boundary:
                 yield number, origin.eqn
+
+
+class Plan(NamedTuple):
+    """One form of a program, and a schedule for it."""
+
+    reading: Reading
+    schedule: Schedule

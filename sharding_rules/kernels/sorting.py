@@ -102,6 +102,9 @@ def select(
     if not (axes := shards.axes(dims[dim])):
         return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
     size = shards.size(dims[dim], block.shape[dim])
+    # Padding ranks last, so it is below no guess that matters.
+    last = np.nan if bits.is_float(block) else jnp.iinfo(block.dtype).max
+    block = shards.owned(dims[dim], block, dim, jnp.asarray(last, block.dtype))
     wanted = blocks.clamp(indices[..., 0], size - 1, shards.index_type)
     wanted = lax.broadcast_in_dim(wanted, shape, numbers.query_dims(len(shape)))
     kept = [factor for factor in result if factor in dims and factor is not dims[dim]]

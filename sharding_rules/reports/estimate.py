@@ -14,7 +14,8 @@ from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import caveats, largest, sites
+from sharding_rules.reports import caveats, largest, rewritten, sites
+from sharding_rules.reports.rewritten import Rewritten
 
 _SPANS = 240
 """How many points the chart of memory has."""
@@ -62,6 +63,7 @@ class Estimate:
         largest: The largest values at the peak.
         host_bytes: The most host memory that it holds.
         caveats: What it does not know, and what else may mislead, a sentence each.
+        rewrites: Those that were taken, and those that might have saved much and were not.
     """
 
     machine: Machine
@@ -74,6 +76,7 @@ class Estimate:
     largest: Sequence[Held]
     host_bytes: int
     caveats: Sequence[str]
+    rewrites: Sequence[Rewritten] = ()
 
     @property
     def mfu(self) -> float:
@@ -103,6 +106,7 @@ class Estimate:
             "mfu": self.mfu,
             "host_bytes": self.host_bytes,
             "caveats": list(self.caveats),
+            "rewrites": [{**r._asdict(), "source": str(r.source)} for r in self.rewrites],
             "flops": self.flops,
             "repeated_share": self.repeated,
             "peak_bytes": self.peak_bytes,
@@ -117,21 +121,20 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
     times = collections.defaultdict[SourceLine, np.ndarray](lambda: np.zeros(2))
     flops = repeated = useful = hidden = 0.0
     found = list(sites.of(program))
-    for site in (site for site in found if site.is_timed):
-        if any(time := site.time):
-            times[site.line(callers)] += (
-                time.arithmetic,
-                time.communication - site.runs * site.hidden,
-            )
-        hidden, flops = hidden + site.runs * site.hidden, flops + site.flops * site.runs
-        variant, work = (
-            site.strategy.variant,
-            site.program.reading.graph.ops[site.number].options.work,
-        )
-        own = site.strategy.shards / variant.grid.devices if variant else 1
-        repeated += site.flops * site.runs * (1 - own)
+    for site in found:
+        if not site.is_timed:
+            continue
+        time = site.time
+        covered = site.runs * site.hidden
+        if any(time):
+            times[site.line(callers)] += time.arithmetic, time.communication - covered
+        hidden += covered
+        own_flops = site.flops * site.runs
+        flops += own_flops
+        repeated += own_flops * site.repeated_share
+        work = site.program.reading.graph.ops[site.number].options.work
         if work.is_product and "rematted_computation" not in site.names:
-            useful += site.flops * site.runs * own
+            useful += own_flops * (1 - site.repeated_share)
     timeline = program.memory.timeline
     spans = np.array_split(timeline, min(_SPANS, len(timeline)))
     dearest = sorted(times, key=lambda line: -times[line].sum())
@@ -146,4 +149,5 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
         largest=[Held(*entry) for entry in largest.largest_values(program, names)],
         host_bytes=program.schedule.host_memory.peak,
         caveats=caveats.of(program, found, names),
+        rewrites=rewritten.of(program, found),
     )

@@ -15,7 +15,7 @@ from sharding_rules import avals, private, registry, staging
 from sharding_rules.avals import short
 from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.registry import RuleFn
-from sharding_rules.tracing.ranked import ranked_p
+from sharding_rules.tracing import order_statistic
 from sharding_rules.tracing.roll import roll_p
 
 
@@ -72,11 +72,6 @@ def _by_rows(x: jax.Array) -> jax.Array:
     return call(x)
 
 
-def _ranked(x: jax.Array) -> jax.Array:
-    gather = staging.jaxpr_of(lambda x, ids: lax.gather(x, ids, _BY_ROWS, (1, 8)), x, _IDS).eqns[-1]
-    return ranked_p.bind(x, _IDS, **gather.params)
-
-
 _BY_ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 _IDS = _ones(2, 1, dtype=np.int32)
 _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
@@ -129,5 +124,5 @@ _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.linalg.lu(_ones(2, 4, 4)),
     lambda x: lax.scaled_dot(x, _ones(8, 2), lhs_scale=_ones(4, 2), rhs_scale=_ones(2, 2)),
     _by_rows,
-    _ranked,
+    lambda x: order_statistic.at_ranks(x, _IDS[:, 0], 0),
 )

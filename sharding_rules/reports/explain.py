@@ -112,7 +112,7 @@ def report_on(traced: jax.stages.Traced, program: Program, names: list[str] | No
     """The report on a traced function, given its `scheduled` program."""
     # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
     dropped = _refusals(traced.lojax.jaxpr)
-    for key in _refusals(program.reading.top.jaxpr):
+    for key in _refusals(program.jaxpr):
         dropped.pop(key, None)
     why = "Its result is not used, so it does not run."
     unused = (

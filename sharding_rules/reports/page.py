@@ -44,6 +44,9 @@ def render(report: Summary) -> str:
     if report.causes:
         advice = "".join(f"<li>{escape(text.advice(cause))}</li>" for cause in report.causes)
         parts.append(f'<p><b class="flag">Causes</b></p><ul>{advice}</ul>')
+    if report.estimate and report.estimate.rewrites:
+        items = "".join(f"<li>{escape(str(each))}</li>" for each in report.estimate.rewrites)
+        parts.append(f"<p><b>Rewrites</b></p><ul>{items}</ul>")
     parts.append(f"<p><b>{escape(text.headline(report))}</b></p>")
     parts.append(
         f'<div class="totals">{"".join(_totals(*group) for group in text.groups(report))}</div>'

@@ -4,6 +4,7 @@ import shutil
 
 from sharding_rules.reports import page, text
 from sharding_rules.reports.estimate import Estimate
+from sharding_rules.reports.rewritten import Rewritten
 from sharding_rules.reports.rows import Summary
 
 
@@ -46,6 +47,11 @@ class Report(Summary):
     def caveats(self) -> list[str]:
         """What the estimate does not know, and what else may mislead, a sentence each."""
         return list(self._estimate.caveats)
+
+    @property
+    def rewrites(self) -> list[Rewritten]:
+        """The rewrites that were taken, and with its `obstacle` each that might have saved much."""
+        return list(self._estimate.rewrites)
 
     @property
     def flops(self) -> float:

@@ -74,6 +74,12 @@ class Site(NamedTuple):
         return None if why is Why.PIN and not pins.is_pin(self.equations[0]) else why
 
     @property
+    def repeated_share(self) -> float:
+        """The part of its arithmetic that it would be spared if no two devices did the same."""
+        variant = self.strategy.variant
+        return 1 - self.strategy.shards / variant.grid.devices if variant else 0
+
+    @property
     def bytes(self) -> float:
         """What a device receives over all its runs."""
         return self.runs * sum(transfer.bytes for transfer in self.transfers)

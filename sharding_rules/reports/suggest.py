@@ -3,7 +3,7 @@
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,14 +13,18 @@ from sharding_rules import private
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
 from sharding_rules.cost.forecast import Forecast
+from sharding_rules.cost.schedule import Schedule
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, MemoryWarning, format_bytes
-from sharding_rules.frontend import free_shardings, reader
-from sharding_rules.ir.graph import Graph
+from sharding_rules.frontend import free_shardings, normal_form, reader
+from sharding_rules.frontend.options_cache import OptionsCache
+from sharding_rules.frontend.structure import Plan, Reading
 from sharding_rules.pipeline import Program
-from sharding_rules.private import Aval, Fn, Tree
+from sharding_rules.private import Aval, ClosedJaxpr, Fn, Tree
 from sharding_rules.reports import calls, caveats, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
+from sharding_rules.rewrites import driver
+from sharding_rules.rewrites.driver import Choice, Form
 from sharding_rules.solve import alternatives, search
 
 SAFE_MEMORY = 2 / 3
@@ -169,15 +173,13 @@ class _Search:
         self, mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
     ) -> None:
         self.mesh, self._call, self._donated = mesh, call, donated
-        model = devices.cost_model(mesh.abstract_mesh, mesh if isinstance(mesh, Mesh) else None)
-        self._limit = limit or SAFE_MEMORY * model.machine.memory
+        real = mesh if isinstance(mesh, Mesh) else None
+        self._model = devices.cost_model(mesh.abstract_mesh, real)
+        self._limit = limit or SAFE_MEMORY * self._model.machine.memory
         with calls.entering(mesh):
             self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
-            graph = self._freed()
-            # A batch is no state, and a host loads only its part of it.
-            order = sorted(self._free, key=lambda index: index in donated)
-            free = [graph.values[self._free[index]].producer for index in order]
-            self._schedule_at = alternatives.trade_off(graph, model, free)
+            jitted = jax.jit(call.on_arrays())
+            self._solve(private.discharged(jitted.trace(*self._start).lojax.jaxpr))
         self.trials: dict[Shardings, _Trial] = {}
         usual = self._schedule_at(1)
         self._hoped = Forecast(usual).totals.time.total, usual.memory.peak
@@ -219,30 +221,48 @@ class _Search:
                 self._at(factor)
         return self.best
 
-    def _freed(self) -> Graph:
-        """The program's graph, in which the arrays that are not on a mesh may have any sharding."""
-        start, arrays = self._start, self._call.arrays
-        jaxpr = private.discharged(jax.jit(self._call.on_arrays()).trace(*start).lojax.jaxpr)
+    def _solve(self, jaxpr: ClosedJaxpr) -> None:
+        """Solves the program with its arrays free, but for those that are on a mesh."""
         body = private.opened(jaxpr)
-        results: list[Aval] = [atom.aval for atom in body.outvars]
+        self._results: list[Aval] = [atom.aval for atom in body.outvars]
         self._pairs = free_shardings.paired(
-            {index: (start[index].shape, start[index].dtype) for index in self._donated},
-            [(result.shape, result.dtype) for result in results],
+            {i: (self._start[i].shape, self._start[i].dtype) for i in self._donated},
+            [(result.shape, result.dtype) for result in self._results],
         )
         for index, result in self._pairs.items():
-            results[result] = body.invars[index].aval
-        is_donated = [index in self._donated for index in range(len(start))]
-        read = reader.read(
-            jaxpr, self.mesh.abstract_mesh, results, is_donated, True, True, is_final=False
-        )
-        self._results = len(results)
+            self._results[result] = body.invars[index].aval
+
+        options = OptionsCache(self.mesh.abstract_mesh, is_final=False)
+        trade_offs: dict[Schedule, Callable[[float], Schedule]] = {}
+
+        def solve(form: ClosedJaxpr, _: Plan | None = None) -> Plan:
+            reading, at_price = self._trade_off(form, options)
+            trade_offs[at_price(1)] = at_price
+            return Plan(reading, at_price(1))
+
+        form = driver.simplified(Form(normal_form.normalised(jaxpr, options)), options)
+        best = driver.improved(Choice(form, solve(form.jaxpr)), options, solve, None)
+        self._schedule_at = trade_offs[best.plan.schedule]
+
+    def _trade_off(
+        self, jaxpr: ClosedJaxpr, options: OptionsCache
+    ) -> tuple[Reading, Callable[[float], Schedule]]:
+        """Reads one form of the program, and gives its schedule at each price on memory."""
+        is_donated = [index in self._donated for index in range(len(self._start))]
+        reading = reader.read(jaxpr, options, self._results, is_donated)
+        # The arguments are the first values of every form.
         self._free = {
             index: value
-            for index, value in enumerate(read.top.inputs)
-            if not calls.mesh_of(arrays[index]) and free_shardings.may_be_freed(read, value)
+            for index, value in enumerate(reading.top.inputs)
+            if not calls.mesh_of(self._call.arrays[index])
+            and free_shardings.may_be_freed(reading, value)
         }
-        others = sorted(set(range(len(results))) - set(self._pairs.values()))
-        return free_shardings.freed(read, self._free, self._pairs, others)
+        others = sorted(set(range(len(self._results))) - set(self._pairs.values()))
+        graph = free_shardings.freed(reading, self._free, self._pairs, others)
+        # A batch is no state, and a host loads only its part of it.
+        order = sorted(self._free, key=lambda index: index in self._donated)
+        free = [graph.values[self._free[index]].producer for index in order]
+        return reading, alternatives.trade_off(graph, self._model, free)
 
     def _at(self, factor: float) -> tuple[_Trial, float]:
         """The trial at a factor on the price of memory, and the seconds that the solver expects."""
@@ -258,7 +278,7 @@ class _Search:
         return self.trials[shardings], schedule.seconds
 
     def _tried(self, shardings: Shardings) -> _Trial:
-        kept: list[NamedSharding | None] = [None] * self._results
+        kept: list[NamedSharding | None] = [None] * len(self._results)
         for index, result in self._pairs.items():
             kept[result] = shardings[index]
         jitted = jax.jit(self._call.on_arrays(), out_shardings=kept, donate_argnums=self._donated)

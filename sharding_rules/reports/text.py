@@ -21,6 +21,10 @@ def render(report: Summary, width: int, limit: int | None) -> str:
         lines += [line for entry in largest for line in _wrapped(entry, width, 2)]
     if causes := report.causes[:limit]:
         lines += ["", "Causes:", *(line for c in causes for line in _wrapped(advice(c), width, 2))]
+    if report.estimate and report.estimate.rewrites:
+        lines += ["", "Rewrites:"]
+        for rewrite in report.estimate.rewrites[:limit]:
+            lines += _wrapped(str(rewrite), width, 2)
     lines += [""] * bool(lines) + _wrapped(headline(report), width, 0)
     for title, totals in groups(report):
         lines += _wrapped(f"By {title}: {_listed(totals, limit)}", width, 0)

@@ -18,10 +18,6 @@ from sharding_rules.rules import flops
 Numbers = tuple[tuple[Sequence[int], Sequence[int]], tuple[Sequence[int], Sequence[int]]]
 
 
-def _contracting(dims: tuple[int, ...]) -> dict[str, Param]:
-    return {"dimension_numbers": ((dims, dims), ((), ()))}
-
-
 def _flops(lhs: ShapedArray, rhs: ShapedArray, *others: ShapedArray, **params: Param) -> float:
     """Each element of the lhs meets each column of the rhs, of one group if it has several."""
     ragged = params.get("ragged_dot_dimension_numbers")
@@ -44,7 +40,7 @@ def _dense_bytes(lhs: ShapedArray, rhs: ShapedArray, sizes: ShapedArray, **param
 _DOT = {"flops": _flops, "contracts": True, "sums_in_f32": True}
 
 
-@register(built_in("dot_general", on_all_dims=_contracting, **_DOT))
+@register(built_in("dot_general", **_DOT))
 def dot_general(
     lhs: ShapedArray, rhs: ShapedArray, *, dimension_numbers: Numbers, **_: object
 ) -> Rule:

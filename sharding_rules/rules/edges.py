@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
@@ -13,7 +12,6 @@ from sharding_rules.ir.spans import Geometry, Span, Tiling
 from sharding_rules.kernels import blocks, collectives, exchanges, halo
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions
 from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
@@ -50,7 +48,7 @@ def pad(
     return Rule([dims, []], [dims], local, native=True, linear=[(0, 1)])
 
 
-@register(built_in("concatenate", folded=lambda values, _: np.concatenate(values)))
+@register(built_in("concatenate", copies=True))
 def concatenate(*operands: ShapedArray, dimension: int, **_: object) -> Iterator[Rule]:
     """The joined dim exchanges edges; the others are parallel."""
     return (_concatenate(operands, dimension, count) for count in shard_counts(*operands))
@@ -103,7 +101,7 @@ def _concatenate(operands: Sequence[ShapedArray], dimension: int, shard_count: S
     )
 
 
-@register(built_in("split", decomposed=decompositions.split))
+@register(built_in("split"))
 def split(operand: ShapedArray, *, sizes: Sequence[int], axis: int, **_: object) -> Rule:
     """The split dim exchanges edges; the others are parallel."""
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from sharding_rules.ir.rule import Rule, parallel_dims, whole, whole_dims
-from sharding_rules.private import Value
 from sharding_rules.registry import Results, built_in, register
 
 _POINTWISE = """
@@ -43,11 +42,6 @@ def _pointwise(operands: Sequence[ShapedArray], results: Results) -> Rule:
     )
 
 
-def _small_index(values: Sequence[Value], _: Sequence[int]) -> Value:
-    """An index after a conversion, if every integer dtype of 32 bits or more can hold it."""
-    return values[0] if 0 <= values[0].min() <= values[0].max() < 2**31 else None
-
-
 def linear(
     sets: Sequence[Sequence[int]], *operands: ShapedArray, results: Results, **_: object
 ) -> Rule:
@@ -63,7 +57,7 @@ register(built_in("complex"), partial(linear, [(0, 1)]))
 register(built_in("conj copy imag neg real"), partial(linear, [(0,)]))
 register(built_in("div", divides=True), partial(linear, [(0,)]))
 register(built_in("mul"), partial(linear, [(0,), (1,)]))
-register(built_in("convert_element_type", folded=_small_index), partial(linear, [(0,)]))
+register(built_in("convert_element_type", copies=True), partial(linear, [(0,)]))
 
 
 @register(built_in("select_n"))
@@ -78,14 +72,14 @@ def iterated(*operands: ShapedArray, results: Results, **_: object) -> Rule:
     return dataclasses.replace(_pointwise(operands, results), native=False)
 
 
-@register(built_in("reshard", only_moves=True, folded=_small_index))
+@register(built_in("reshard", only_moves=True, copies=True))
 def reshard(operand: ShapedArray, **_: object) -> Rule:
     """Slices, all-to-alls and permutes come before any gather, so no whole copy is made."""
     dims = parallel_dims(operand)
     return Rule([dims], [dims], local=lambda shards, block: block, native=True, linear=[(0,)])
 
 
-@register(built_in("mark_varying pvary", folded=_small_index))
+@register(built_in("mark_varying pvary", copies=True))
 def marked(operand: ShapedArray, **_: object) -> Rule:
     """It only says along which manual axes its operand varies, so every dim is parallel."""
     return reshard(operand)  # type: ignore[return-value]

@@ -2,7 +2,6 @@
 
 from sharding_rules.ir import resharding
 from sharding_rules.registry import NoRule, built_in, register
-from sharding_rules.rules import spreading
 
 _CALL = NoRule("It calls a program, whose own ops are planned.")
 register(
@@ -13,7 +12,7 @@ register(
     NoRule("It calls a `shardable` function, and holds that function's rule."),
 )
 register(built_in("remat2", control="remat"), _CALL)
-register(built_in("scan", control="scan", spread=spreading.scan), _CALL)
+register(built_in("scan", control="scan"), _CALL)
 register(built_in("while", control="while"), _CALL)
 register(built_in("cond", control="cond"), _CALL)
 register(built_in("custom_linear_solve", control="solve"), _CALL)
@@ -27,7 +26,7 @@ _OWN_BATCHING = "call_hi_primitive call_hi_primitive_linearized custom_vmap_call
 register(built_in(_OWN_BATCHING, control="opaque", sees_batch=True), _CALL)
 
 _UNCHANGED = NoRule("It returns its operands with their types unchanged.")
-register(built_in("name stage stop_gradient", is_identity=True), _UNCHANGED)
+register(built_in("alias name stage stop_gradient", is_identity=True), _UNCHANGED)
 register(built_in("uneven_pin", is_identity=True, pins=True), _UNCHANGED)
 _MARKERS = """
     create_linear dce_sink layout_constraint pin relayout tie unpin with_memory_space_constraint
@@ -43,6 +42,8 @@ _STATED = NoRule("Its caller states the sharding, and it has no sharded operand 
 register(built_in("device_put", places=True), _STATED)
 register(built_in("empty empty2 iota_2x32_shape sharding_constraint"), _STATED)
 register(built_in("rng_bit_generator rng_uniform", sees_batch=True), _STATED)
+
+register(built_in("inlined_constant"), NoRule("It is a constant of a call that was inlined."))
 
 _TOKENS = """
     after_all check create_token dim_as_value dimension_size platform_index shape_assertion

@@ -6,7 +6,6 @@ from functools import partial
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import (
@@ -19,12 +18,12 @@ from sharding_rules.ir.rule import (
 )
 from sharding_rules.kernels import blocks, indexing, slicing, sorting
 from sharding_rules.kernels.indexing import Numbers
-from sharding_rules.private import Fn, Param
+from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions, flops
+from sharding_rules.rules import flops
 
 
-@register(built_in("gather", indexes=True, decomposed=decompositions.gather))
+@register(built_in("gather"))
 def gather(
     operand: ShapedArray,
     indices: ShapedArray,
@@ -66,7 +65,7 @@ def order_statistic(
     comparisons = counts * results[0].size * operand.shape[dim]
     kernel = Kernel(
         "counting", lambda n: [0, 0, 2 * (1 - 1 / n) * counts * 4 / operand.dtype.itemsize],
-        resharding.ALL_REDUCE, rounds=lambda _: rounds,
+        resharding.ALL_REDUCE, rounds=lambda _: rounds, takes_tail=True,
         effort=lambda _: comparisons / flops.of_sort(operand, dimension=dim),
     )  # fmt: skip
     for factor in (whole(), Factor(Kind.KERNEL, kernel=kernel)):
@@ -106,20 +105,10 @@ def scatter(
     )
 
 
-def _register_scatter(primitive: Primitive, combine: Combine | None, join: Fn) -> None:
-    adds, decomposed = combine == "sum", partial(decompositions.scatter, primitive, join)
-    named = built_in(
-        primitive.name, indexes=True, adds=adds, sums_in_f32=adds, decomposed=decomposed
-    )
-    register(named, partial(scatter, combine))
-
-
-_register_scatter(lax.scatter_p, None, decompositions.replace)
-_register_scatter(lax.scatter_mul_p, None, lax.mul)
-_register_scatter(lax.scatter_add_p, "sum", lax.add)
-_register_scatter(lax.scatter_sub_p, "sum", lax.sub)
-_register_scatter(lax.scatter_min_p, "min", lax.min)
-_register_scatter(lax.scatter_max_p, "max", lax.max)
+register(built_in("scatter scatter-mul"), partial(scatter, None))
+register(built_in("scatter-add scatter-sub", adds=True, sums_in_f32=True), partial(scatter, "sum"))
+register(built_in("scatter-min"), partial(scatter, "min"))
+register(built_in("scatter-max"), partial(scatter, "max"))
 
 
 def _relate(

@@ -13,7 +13,7 @@ from sharding_rules.kernels import linalg
 from sharding_rules.kernels.fft import in_steps, slabs, transform
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
-from sharding_rules.rules import decompositions, flops, spreading
+from sharding_rules.rules import flops
 
 
 def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) -> Rule:
@@ -98,7 +98,7 @@ def tridiagonal_solve(*operands: ShapedArray, **_: object) -> Rule:
     return Rule([[*dims[:-2], whole()]] * 3 + [dims], [dims], leader=3)
 
 
-@register(built_in("fft", flops=flops.of_fft, decomposed=decompositions.fft, spread=spreading.fft))
+@register(built_in("fft", flops=flops.of_fft))
 def fft(
     operand: ShapedArray, *, results: Results, fft_lengths: Sequence[int], **_: object
 ) -> Iterator[Rule]:

@@ -25,8 +25,7 @@ def _keeps_examples_apart(eqn: core.JaxprEqn) -> bool:
     # Another library's batching rule may do anything.
     if entry is None or entry.origin == "user":
         return False
-    # A named axis is an effect to JAX, but a collective along it treats each example alike.
-    if any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects):
+    if private.has_side_effects(eqn):
         return False
     # cuDNN's dropout goes by an example's place in the batch.
     if entry.facts.sees_batch or entry.facts.is_foreign or eqn.params.get("dropout_rate"):

@@ -11,7 +11,7 @@ from sharding_rules import avals
 from sharding_rules.ir import resharding
 from sharding_rules.ir.rule import Combine, Factor, Kernel, Kind, Rule
 from sharding_rules.kernels import bits, order
-from sharding_rules.private import Fn, Param
+from sharding_rules.private import Fn
 from sharding_rules.registry import Results, built_in, register
 
 
@@ -23,14 +23,9 @@ def reduce(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_: 
     return Rule([dims], [kept], combine=combine, native=True, linear=[(0,)] * (combine == "sum"))
 
 
-def _reducing(dims: tuple[int, ...]) -> dict[str, Param]:
-    return {"axes": dims}
-
-
-register(built_in("reduce_sum", sums_in_f32=True, on_all_dims=_reducing), partial(reduce, "sum"))
+register(built_in("reduce_sum", sums_in_f32=True), partial(reduce, "sum"))
 for _kind in ("max", "min"):
-    _extreme = built_in(f"reduce_{_kind}", shares_ties=True, on_all_dims=_reducing)
-    register(_extreme, partial(reduce, _kind))
+    register(built_in(f"reduce_{_kind}", shares_ties=True), partial(reduce, _kind))
 
 
 def pooled(keeps_off_auto: bool, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:

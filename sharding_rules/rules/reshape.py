@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
@@ -13,7 +12,7 @@ from sharding_rules.kernels.shards import Shards
 from sharding_rules.registry import Results, built_in, register
 
 
-@register(built_in("reshape", reshapes=True))
+@register(built_in("reshape", copies=True))
 def reshape(
     operand: ShapedArray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: object
 ) -> Rule:
@@ -58,14 +57,7 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
     return [tuple(dim) or whole() for dim in before], [tuple(dim) or whole() for dim in after]
 
 
-@register(
-    built_in(
-        "broadcast_in_dim",
-        folded=lambda values, shape: (
-            np.broadcast_to(values[0], shape) if values[0].size == 1 else None
-        ),
-    )
-)
+@register(built_in("broadcast_in_dim", copies=True))
 def broadcast_in_dim(
     operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: object
 ) -> Rule:
@@ -137,6 +129,14 @@ def unstack(operand: ShapedArray, *, results: Results, axis: int, **_: object) -
 
 @register(built_in("tile"))
 def tile(operand: ShapedArray, *, reps: Sequence[int], **_: object) -> Rule:
-    """Repeated dims are whole; the others are parallel."""
-    dims = parallel_dims(operand, whole={d for d, count in enumerate(reps) if count != 1})
-    return Rule([dims], [dims])
+    """A dim of size 1 is broadcast. Other repeated dims are whole, and the rest parallel."""
+    before = parallel_dims(operand, whole={d for d, count in enumerate(reps) if count != 1})
+    broadcast = {d for d, count in enumerate(reps) if count != 1 and operand.shape[d] == 1}
+    after = [Factor() if dim in broadcast else factor for dim, factor in enumerate(before)]
+
+    def local(shards: Shards, block: Array) -> Array:
+        (shape,) = shards.shapes
+        counts = (shape[dim] if dim in broadcast else count for dim, count in enumerate(reps))
+        return shards.bind(block, reps=tuple(counts))
+
+    return Rule([before], [after], local if broadcast else None)

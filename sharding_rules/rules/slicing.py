@@ -10,7 +10,6 @@ from sharding_rules.ir.rule import Factor, Rule, whole
 from sharding_rules.ir.spans import Geometry
 from sharding_rules.kernels import halo, slicing
 from sharding_rules.registry import built_in, register
-from sharding_rules.rules import decompositions
 from sharding_rules.rules.shard_counts import ShardCount, shard_counts
 
 
@@ -61,7 +60,7 @@ def dynamic_slice(
     )
 
 
-@register(built_in("dynamic_update_slice", decomposed=decompositions.dynamic_update_slice))
+@register(built_in("dynamic_update_slice"))
 def dynamic_update_slice(
     operand: ShapedArray, update: ShapedArray, *starts: ShapedArray, **_: object
 ) -> Rule:

@@ -1,12 +1,15 @@
-"""The schedule of a program: the solver's, under a price on memory, if it beats the typed one."""
+"""The schedule of a program: the solver's, under a price on memory."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
-from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.graph import Graph, Op
 from sharding_rules.ir.mesh import Axes
+from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import subaxes
 from sharding_rules.solve.objective import Objective, State
 from sharding_rules.solve.problem import Problem
@@ -16,11 +19,16 @@ MEMORY_PRICE = 0.4
 """The part of a program's time that its whole peak memory is worth. Without a price, the cheapest
 schedule would gather every weight that fits, and so undo a user's FSDP."""
 
-PRICE_RISE, MOST_RISES = 4, 5
-"""While the peak does not fit the machine, the price rises by this factor, so many times."""
+PRICE_RISE = 4
+"""While the peak does not fit the machine, the price rises by this factor."""
+
+MOST_RISES = 5
 
 MARGIN = 0.1
 """By how much a schedule must beat the typed one in seconds, communication or peak memory."""
+
+SMALL = 200
+"""The ops up to which each form of a program is solved anew, which takes a tenth of a second."""
 
 FRUGAL_WEIGHT = 1000
 """How many times over communication counts where a schedule may add none."""
@@ -66,37 +74,76 @@ class Search:
         return Schedule(self._graph, self._lifetimes, self._model, chosen)
 
 
-def best(graph: Graph, baseline: Schedule, frugal: bool = False) -> Schedule:
-    """The solver's schedule for `graph` if it is clearly better than `baseline`, or else that.
+def best(
+    graph: Graph,
+    baseline: Schedule,
+    frugal: bool = False,
+    start: Sequence[Strategy | None] | None = None,
+) -> Schedule:
+    """Returns the solver's schedule for `graph`; `baseline` if it has nothing to choose.
 
     Args:
-        graph: The program. It may spell out some ops that the baseline's graph has whole.
-        baseline: Its typed schedule.
+        graph: The program.
+        baseline: A schedule for it or for another form of it, which sets the first price on memory.
         frugal: Whether to take only savings that add no traffic and move no axis.
+        start: For each op, its strategy in `baseline` if it has one. A large program is then only
+            improved from there, and not solved anew.
     """
     graph = graph if frugal else subaxes.with_subaxes(graph)
-    if not any(op.options.is_free for op in graph.ops) or not (sets := axis_sets(graph)):
+    sets = axis_sets(graph)
+    if not sets or not any(op.options.is_free for op in graph.ops):
         return baseline
     lifetimes = baseline.lifetimes if graph is baseline.graph else Lifetimes(graph)
-    search, found, rise = Search(graph, lifetimes, baseline.model, sets, frugal), [baseline], 1.0
-    for attempt in range(2 + MOST_RISES):
-        found.append(search.solved(rise * memory_price(found[-1]), is_thorough=not attempt))
-        if attempt and _fits(found[-1]):
+    search = Search(graph, lifetimes, baseline.model, sets, frugal)
+    if start and len(graph.ops) > SMALL and graph.grid == baseline.graph.grid:
+        search.state = search.objective.state(list(map(_resumed, graph.ops, start)))
+        search.peaks.append(search.schedule().memory.peak_times)
+        price = memory_price(baseline)
+        found = []
+    else:
+        # The baseline's time and memory may be far from the solver's, and so its price.
+        found = [search.solved(memory_price(baseline))]
+        price = memory_price(found[0])
+    settled = search.solved(price, is_thorough=False)
+    found.append(settled)
+    for rises in range(1, 1 + MOST_RISES):
+        if found[-1].fits:
             break
-        rise *= PRICE_RISE if attempt else 1
-    price = memory_price(found[2])
+        dearer = PRICE_RISE**rises * memory_price(found[-1])
+        found.append(search.solved(dearer, is_thorough=False))
+    price = memory_price(settled)
+    return min(found, key=lambda schedule: (not schedule.fits, cost(schedule, price)))
 
-    def rank(schedule: Schedule) -> tuple[float, float]:
-        """Memory beyond the machine's counts first, if it could be avoided; then the whole cost."""
-        return any_fits and not _fits(schedule), schedule.seconds + price * schedule.memory.peak
 
-    any_fits = any(map(_fits, found))
-    ours = min(found[1:], key=rank)
-    if rank(ours) > rank(baseline) or (frugal and ours.totals.bytes > baseline.totals.bytes):
-        return baseline
+def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:
+    """Whether a schedule beats the typed one by more than the estimates are likely to be off."""
+    if ours is baseline or (frugal and ours.totals.bytes > baseline.totals.bytes):
+        return False
+    if ours.fits != baseline.fits:
+        return ours.fits
+    price = memory_price(ours)
+    if cost(ours, price) > cost(baseline, price):
+        return False
     gains = zip(_figures(ours), _figures(baseline), strict=True)
-    is_clear = any(new < (1 - MARGIN) * old for new, old in gains) or _fits(ours) > _fits(baseline)
-    return ours if is_clear else baseline
+    return any(new < (1 - MARGIN) * old for new, old in gains)
+
+
+def cost(schedule: Schedule, price: float) -> float:
+    """Returns its seconds, with so many more for each byte of its peak memory."""
+    return schedule.seconds + price * schedule.memory.peak
+
+
+def _resumed(op: Op, old: Strategy | None) -> Strategy:
+    """An op's strategy that shards as `old` does. No sum waits, as the ops round it may be new."""
+    options = op.options
+    if not old or not old.choice or not options.is_free:
+        return options.start
+    shapes = [tensor.shape for tensor in (*old.op.operands, *old.op.results)]
+    is_same_op = shapes == [tensor.shape for tensor in (*options.operands, *options.results)]
+    if not is_same_op or len(old.choice.spec) != len(options.factors):
+        return options.start
+    found = options.strategies(old.choice._replace(partial=()))
+    return old if old in found else next(iter(found), options.start)
 
 
 def axis_sets(graph: Graph) -> list[Axes]:
@@ -128,10 +175,6 @@ def _spread(graph: Graph, peaks: list[list[int]]) -> np.ndarray:
     for times in peaks:
         shares[times] += 0.5 / len(peaks)
     return shares
-
-
-def _fits(schedule: Schedule) -> bool:
-    return schedule.memory.peak <= schedule.model.machine.memory
 
 
 def _figures(schedule: Schedule) -> tuple[float, float, float]:

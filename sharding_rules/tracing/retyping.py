@@ -113,12 +113,17 @@ def with_leading_dims_whole(loop: Callable[[Any], tuple[Any, Any]], xs: Tree) ->
     axes: Axes = next((spec[0] for spec in specs if spec and spec[0]), ())
     if not axes:
         return loop(xs)
+    carry, ys = loop(jax.tree.map(lambda x: reshards.clear_dims(x, [0], Why.SCAN), xs))
+    return carry, with_leading_axes(ys, axes)
 
-    def restored(_: core.ShapedArray, spec: Spec) -> Spec:
+
+def with_leading_axes(ys: Tree, axes: Axes) -> Tree:
+    """Returns a scan's stacked results with `axes` on dim 0."""
+
+    def moved(_: core.ShapedArray, spec: Spec) -> Spec:
         return with_dim(without(spec, axes), 0, axes)
 
-    carry, ys = loop(jax.tree.map(lambda x: reshards.clear_dims(x, [0], Why.SCAN), xs))
-    return carry, jax.tree.map(lambda y: reshards.respec(y, restored, Why.SCAN), ys)
+    return jax.tree.map(lambda y: reshards.respec(y, moved, Why.SCAN), ys)
 
 
 def _types(values: Sequence[Value]) -> list[Aval]:

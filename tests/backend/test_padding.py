@@ -14,9 +14,10 @@ from sharding_rules.backend import padding, steps
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir import spans, strategy
 from sharding_rules.ir.sharding import Sharding
-from sharding_rules.solve import changes, search
+from sharding_rules.solve import changes
 from sharding_rules.testing import ConformanceTest, assert_same_values, poisoned_padding
 from tests.conformance.test_uneven import CASES
+from tests.fuzz import schedules
 from tests.helpers import FAST_LINKS, XY, floats
 
 
@@ -72,7 +73,7 @@ class PaddingTest(ConformanceTest):
         self.enter_context(jax.enable_x64(True))
         args = floats(24, 1, 7).astype(np.float64), floats(21, 1, 1).astype(np.float64)
         expected = jax.jit(fn)(*args)
-        with jax.set_mesh(self.mesh), mock.patch.object(search, "best", by_groups):
+        with jax.set_mesh(self.mesh), schedules.made_by(by_groups):
             assert_same_values(jax.jit(fn)(*jax.device_put(args, P())), expected)
 
     def test_the_poison_is_there(self):

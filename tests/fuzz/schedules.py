@@ -1,13 +1,16 @@
 """Random valid schedules: few programs this small are worth scheduling, but all must survive it."""
 
 import contextlib
+import random
 from unittest import mock
 
 import numpy as np
 
+from sharding_rules import planning
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import sharing
+from sharding_rules.rewrites import driver
 from sharding_rules.solve import search, subaxes
 from sharding_rules.solve.changes import Changes
 from sharding_rules.solve.objective import Objective
@@ -22,6 +25,8 @@ def random_schedule(graph, baseline, frugal, seed):
     """
     graph = graph if frugal else subaxes.with_subaxes(graph)
     rng, lifetimes, sets = np.random.default_rng(seed), Lifetimes(graph), search.axis_sets(graph)
+    if not sets or not any(op.options.is_free for op in graph.ops):
+        return baseline
     costs = Objective(Problem(graph), lifetimes, model := baseline.model)
     solver = Solver(costs, sets, frugal)
     state = start = costs.state([op.options.start for op in graph.ops])
@@ -46,14 +51,33 @@ def random_schedule(graph, baseline, frugal, seed):
 
 
 @contextlib.contextmanager
+def made_by(solver):
+    """Every program meanwhile gets `solver(graph, baseline, frugal)`, even one of a single op."""
+    with (
+        mock.patch.object(search, "best", lambda *args: solver(*args[:3])),
+        mock.patch.object(search, "is_clearly_better", return_value=True),
+        mock.patch.object(planning, "_is_alone", return_value=False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def taking_rewrites(is_taken):
+    """Each trial of a rewrite is kept if `is_taken()`, whatever it costs."""
+    with mock.patch.object(driver, "is_cheaper", lambda *_: is_taken()):
+        yield
+
+
+@contextlib.contextmanager
 def at_random(seed):
-    """Every program that is lowered meanwhile gets a random schedule, even one of a single op.
+    """Every program that is lowered meanwhile gets a random schedule, and most of its rewrites.
 
     For an odd seed, calls share their bodies as they do in a large program.
     """
+    coins = random.Random(seed)
     with (
         mock.patch.multiple(sharing, LARGE=0, SMALLEST=1) if seed % 2 else contextlib.nullcontext(),
-        mock.patch.object(search, "best", lambda *args: random_schedule(*args, seed)),
-        mock.patch("sharding_rules.pipeline._is_single", lambda *_: False),
+        made_by(lambda *args: random_schedule(*args, seed)),
+        taking_rewrites(lambda: coins.random() < 0.8),
     ):
         yield

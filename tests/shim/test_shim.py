@@ -146,7 +146,8 @@ class CoverageTest(absltest.TestCase):
             *("errors", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
             *("cost.measuring", "cost.machine", "settings", "staging", "agreement", "cost"),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
-            *("frontend", "backend", "pipeline", "reports", "shim", "reports.explain"),
+            *("frontend", "analyses", "rewrites", "backend", "planning", "pipeline"),
+            *("reports", "shim", "reports.explain"),
             *("reports.suggestion", "reports.suggest"),
         ]
 

@@ -188,7 +188,7 @@ def host_value(stock: Fn, array: jax.Array) -> np.ndarray:
 
 def one_hot(stock: Fn, x: Value, *args: Tree, **kwargs: Param) -> Value:
     """Hooks `_one_hot`, which wants indices sharded as `out_sharding` says. We move them."""
-    sharding = kwargs.get("out_sharding")
+    sharding: Param = kwargs.get("out_sharding")
     axis = kwargs["axis"]
     is_dim = isinstance(axis, int) and -x.ndim - 1 <= axis <= x.ndim
     if is_dim and _is_explicit(sharding):

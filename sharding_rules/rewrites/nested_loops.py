@@ -5,60 +5,63 @@ So the inner loop adds up a block of trips from zero, and the outer one adds tha
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from sharding_rules import avals, private, registry, staging
-from sharding_rules.private import Aval, ClosedJaxpr, Tree, Value, core, util
-from sharding_rules.rules import folds
+from sharding_rules import avals, private
+from sharding_rules.analyses import folds
+from sharding_rules.analyses.folds import Fold
+from sharding_rules.analyses.view import View
+from sharding_rules.frontend import regions
+from sharding_rules.frontend.structure import Plan
+from sharding_rules.private import Aval, Fn, Tree, Value, core, util
+from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
+from sharding_rules.solve import partial_sums
 from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
 Carry = list[Value]
 
 
-class Nested(NamedTuple):
-    """A loop in its nested form.
-
-    Attributes:
-        jaxpr: It, as a program of the loop's operands.
-        lengths: For each `while_loop` in it, by the id of its body, the length that it is taken to
-            have and the most that it can have. Infinity stands for an unknown one.
-    """
-
-    jaxpr: ClosedJaxpr
-    lengths: dict[int, tuple[float, float]]
+def match(view: View, eqn: core.JaxprEqn) -> Match:
+    """It matches the loops whose sums some plan so far reduces on every trip."""
+    blocks = [_blocks(view, plan).get(eqn.outvars[0]) for plan in view.plans]
+    return in_blocks(view, eqn, min(filter(None, blocks))) if any(blocks) else None
 
 
-def body_of(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
-    """Returns the body of a loop; None for any other op, and for a loop with a mapped predicate."""
-    match registry.facts_of(eqn.primitive).control:
-        case "scan":
-            return eqn.params["jaxpr"]
-        case "while" if not eqn.params["cond_jaxpr"].out_avals[0].shape:
-            return eqn.params["body_jaxpr"]
-    return None
+def in_blocks(view: View, eqn: core.JaxprEqn, block: int) -> Match:
+    """As `match`, for blocks of at most so many trips."""
+    loop = (_nested_scan if eqn.primitive is lax.scan_p else _nested_while)(view, eqn, block)
+    if isinstance(loop, Obstacle) or loop is None:
+        return loop
+    return Site(lambda edit: edit.replace(eqn, loop))
 
 
-def nested(eqn: core.JaxprEqn, block: int) -> Nested | None:
-    """Returns a loop in blocks of at most so many trips; None if it has no sum to gain by that."""
-    if registry.facts_of(eqn.primitive).control == "scan":
-        return _nested_scan(eqn, block)
-    return _nested_while(eqn, block)
+def _blocks(view: View, plan: Plan) -> dict[core.Var, int]:
+    """By its first result, the most trips in a block of each loop that sums too often."""
+    if view.outer:
+        return _blocks(view.outer, plan)
+    if plan.schedule not in view.memo:
+        found: dict[core.Var, int] = {}
+        for number, block in partial_sums.blocks_worth_trying(plan.schedule).items():
+            loop = plan.reading.origins[number].eqn
+            assert loop
+            found[loop.outvars[0]] = min(block, found.get(loop.outvars[0], block))
+        view.memo[plan.schedule] = found
+    return view.memo[plan.schedule]
 
 
-def _nested_scan(eqn: core.JaxprEqn, most: int) -> Nested | None:
+def _nested_scan(view: View, eqn: core.JaxprEqn, most: int) -> Fn | None:
     params = eqn.params
-    length, body = params["length"], params["jaxpr"]
+    length = params["length"]
+    body = params["jaxpr"]
     consts, carries = private.scan_counts(params)
-    sums = _float_sums(body, consts, carries)
+    sums = _float_sums(view.inner(eqn, body), consts, carries)
     if not sums or length >= 2**31:
         return None
-    operand_types, result_types = avals.of_equation(eqn)
+    result_types = avals.of_equation(eqn)[1]
     block = _block_length(length, most)
 
     def loop(*operands: Value) -> list[Value]:
@@ -95,19 +98,25 @@ def _nested_scan(eqn: core.JaxprEqn, most: int) -> Nested | None:
         state = trips(state, rest) if rest else state
         return reshards.match_tree(state[:-1], result_types, Why.CARRY)
 
-    return Nested(staging.jaxpr_of(loop, *operand_types, instead_of=eqn), {})
+    return loop
 
 
-def _nested_while(eqn: core.JaxprEqn, block: int) -> Nested | None:
+def _nested_while(view: View, eqn: core.JaxprEqn, block: int) -> Fn | Obstacle | None:
     params = eqn.params
-    test, body = params["cond_jaxpr"], params["body_jaxpr"]
+    test = params["cond_jaxpr"]
+    body = params["body_jaxpr"]
     counts = [params["cond_nconsts"], params["body_nconsts"]]
-    operand_types, result_types = avals.of_equation(eqn)
-    sums = _float_sums(body, counts[1], len(result_types))
-    sums = [index for index in sums if not folds.reads(test, counts[0] + index)]
-    # The test runs once more for each block, which an effect would show.
-    if not sums or any(not isinstance(e, core.NamedAxisEffect) for e in test.effects):
+    result_types = avals.of_equation(eqn)[1]
+    sums = _float_sums(view.inner(eqn, body), counts[1], len(result_types))
+    if not sums:
         return None
+    predicate = view.inner(eqn, test)
+    tested = predicate.body.invars[counts[0] :]
+    sums = [index for index in sums if not next(predicate.readers(tested[index]), None)]
+    if not sums:
+        return Obstacle("its predicate reads the sum")
+    if any(map(private.has_side_effects, predicate.body.eqns)):  # it runs once more in each block
+        return Obstacle("its predicate has a side effect")
 
     def loop(*operands: Value) -> list[Value]:
         tested, fixed, init = util.split_list(operands, counts)
@@ -119,22 +128,24 @@ def _nested_while(eqn: core.JaxprEqn, block: int) -> Nested | None:
             carry, done = state
             return _typed_like(core.jaxpr_as_fun(body)(*fixed, *carry), carry), done + 1
 
-        def run(start: Carry) -> Carry:
-            state = start, jnp.int32(0)
-            return lax.while_loop(lambda each: goes_on(each[0]) & (each[1] < block), step, state)[0]
+        def goes_on_in_block(state: Tree) -> Value:
+            carry, done = state
+            return goes_on(carry) & (done < block)
 
-        last = lax.while_loop(goes_on, lambda carry: _from_zero(run, carry, sums), init)
+        def run(start: Carry) -> Carry:
+            with jax.named_scope(f"{regions.ONE_BLOCK}{block}"):
+                return lax.while_loop(goes_on_in_block, step, (start, jnp.int32(0)))[0]
+
+        with jax.named_scope(regions.OVER_BLOCKS):
+            last = lax.while_loop(goes_on, lambda carry: _from_zero(run, carry, sums), init)
         return reshards.match_tree(last, result_types, Why.CARRY)
 
-    jaxpr = staging.jaxpr_of(loop, *operand_types, instead_of=eqn)
-    outer = _only_while(jaxpr)
-    # The solver takes a loop of unknown length to be far shorter than a block.
-    return Nested(jaxpr, {id(outer): (1, np.inf), id(_only_while(outer)): (np.inf, block)})
+    return loop
 
 
-def _float_sums(body: ClosedJaxpr, consts: int, carries: int) -> list[int]:
-    types = body.in_avals[consts:]
-    found = folds.accumulators(body, consts, carries)
+def _float_sums(body: View, consts: int, carries: int) -> list[int]:
+    types = body.jaxpr.in_avals[consts:]
+    found = [index for index, fold in folds.of(body, consts, carries).items() if fold is Fold.SUM]
     return [index for index in found if jnp.issubdtype(types[index].dtype, jnp.inexact)]
 
 
@@ -175,7 +186,4 @@ def _typed_like(values: Carry, like: Carry) -> Carry:
     return reshards.match_tree(list(values), map(core.typeof, like), Why.CARRY)
 
 
-def _only_while(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """The body of the one `while_loop` among a jaxpr's own equations."""
-    (eqn,) = (eqn for eqn in private.opened(jaxpr).eqns if eqn.primitive is lax.while_p)
-    return eqn.params["body_jaxpr"]
+REWRITE = Rewrite("loop in blocks of trips", [lax.scan_p, lax.while_p], match)

@@ -1,0 +1,235 @@
+"""One body of a program in normal form, with who makes and who reads each of its values."""
+
+import collections
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from jax import lax
+
+from sharding_rules import avals, private, registry
+from sharding_rules.frontend import normal_form, op_options, sharing
+from sharding_rules.frontend.options_cache import OptionsCache
+from sharding_rules.frontend.structure import Plan
+from sharding_rules.private import ClosedJaxpr, Value, core
+from sharding_rules.tracing import pins
+
+Atom = Any
+"""A variable of a jaxpr, or a literal."""
+
+
+class Reader(NamedTuple):
+    """An op and the index of its operand; with no op, the index of one of the body's results."""
+
+    eqn: core.JaxprEqn | None
+    index: int  # type: ignore[assignment]
+
+
+class Passed(enum.Enum):
+    """How a region's argument relates to the operand that it is given."""
+
+    WHOLE = "It is the operand."
+    CARRY = "It is the operand on the first trip."
+    ROW = "It is one row of the operand on each trip."
+
+
+class Argument(NamedTuple):
+    """An argument of a region, as `passed` from `operand`, which is a value of the outer view."""
+
+    passed: Passed
+    operand: Atom
+
+
+@dataclasses.dataclass(eq=False)
+class View:
+    """A body, and the way out of it.
+
+    Attributes:
+        jaxpr: The body, with or without its constants.
+        options: Those of the program, which has the mesh.
+        plans: The program's schedules so far, if it has any.
+        outer: The view of the body round it; None for the program's own.
+        region: The loop, cond or call there that runs it.
+        is_test: Whether it is the predicate of a `while_loop`.
+    """
+
+    jaxpr: ClosedJaxpr
+    options: OptionsCache
+    plans: tuple[Plan, ...] = ()
+    outer: "View | None" = None
+    region: core.JaxprEqn | None = None
+    is_test: bool = False
+
+    def __post_init__(self) -> None:
+        self.body = private.opened(self.jaxpr)
+        self.memo: dict[object, Any] = {}  # for what analyses have found
+        self._inner: dict[tuple[int, int], View] = {}
+
+    def inner(self, region: core.JaxprEqn, jaxpr: ClosedJaxpr) -> "View":
+        """Returns the view of a body that one of this body's ops runs."""
+        key = id(region), id(jaxpr)
+        if key not in self._inner:
+            is_test = jaxpr is region.params.get("cond_jaxpr")
+            self._inner[key] = View(jaxpr, self.options, self.plans, self, region, is_test)
+        return self._inner[key]
+
+    def of(self, jaxpr: ClosedJaxpr) -> "View":
+        """Returns the view of a new form of this body."""
+        view = dataclasses.replace(self, jaxpr=jaxpr)
+        view.is_shared = self.is_shared
+        return view
+
+    def bodies(self, eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
+        """Returns the bodies of one of this body's ops, if they are in normal form."""
+        return self._bodies.get(id(eqn), [])
+
+    @property
+    def regions(self) -> tuple[core.JaxprEqn, ...]:
+        """The ops round this body, innermost first."""
+        return (self.region, *self.outer.regions) if self.outer and self.region else ()
+
+    @functools.cached_property
+    def is_shared(self) -> bool:
+        """Whether several calls run this body, so that nothing is known of its arguments."""
+        return self.outer is not None and id(self.body) in self._shared_bodies
+
+    def origin(self, atom: Atom) -> Atom:
+        """Returns the value that `atom` is a copy of, or else `atom`."""
+        while isinstance(atom, core.Var) and atom in self._makers and is_copy(self._makers[atom]):
+            atom = self._makers[atom].invars[0]
+        return atom
+
+    def maker(self, atom: Atom) -> core.JaxprEqn | None:
+        """Returns the op that computes a value, beyond any copies; None if no op here does."""
+        atom = self.origin(atom)
+        return self._makers.get(atom) if isinstance(atom, core.Var) else None
+
+    def direct_maker(self, var: core.Var) -> core.JaxprEqn | None:
+        """Returns the op that gives a variable, even if that is a copy."""
+        return self._makers.get(var)
+
+    def readers(self, var: Atom) -> Iterator[Reader]:
+        """Gives what reads a variable, or any copy of it."""
+        for reader in self._readers.get(var, ()):
+            if reader.eqn and is_copy(reader.eqn):
+                yield from self.readers(reader.eqn.outvars[0])
+            else:
+                yield reader
+
+    def constant(self, atom: Atom) -> Value:
+        """Returns the value of a literal or of a constant; None for anything else."""
+        atom = self.origin(atom)
+        if isinstance(atom, core.Literal):
+            return atom.val
+        maker = self._makers.get(atom)
+        if maker and maker.primitive is normal_form.constant_p:
+            return maker.params["constant"].value
+        return self._constants.get(atom)
+
+    def argument(self, atom: Atom) -> Argument | None:
+        """Returns where a value comes from, if it is an argument of a region."""
+        atom = self.origin(atom)
+        return self._arguments.get(atom) if isinstance(atom, core.Var) else None
+
+    def may_rewrite(self, eqn: core.JaxprEqn) -> bool:
+        """Whether the schedule is free with an op, and no rule of a user's would be bypassed."""
+        if registry.overrides_stock(eqn.primitive):
+            return False
+        is_placeable = op_options.may_place(eqn, self.options.mesh)
+        return is_placeable and not any(map(self._is_unplaced, eqn.invars))
+
+    def _is_unplaced(self, atom: Atom) -> bool:
+        return isinstance(atom, core.Var) and atom in self._unplaced
+
+    @functools.cached_property
+    def _unplaced(self) -> set[core.Var]:
+        """The values that come from a library's call, and whose sharding only XLA knows."""
+        found = set()
+        for var, argument in self._arguments.items():
+            if self.outer and self.outer._is_unplaced(argument.operand):
+                found.add(var)
+        for eqn in self.body.eqns:
+            loose = [var for var in eqn.outvars if op_options.has_no_mesh(var.aval)]
+            if not loose:
+                continue
+            is_opaque = not registry.rule_of(eqn.primitive) and not is_copy(eqn)
+            takes_sharded = is_opaque and avals.explicit_mesh(avals.of_equation(eqn)[0])
+            if takes_sharded or any(x in found for x in eqn.invars if isinstance(x, core.Var)):
+                found.update(loose)
+        return found
+
+    @functools.cached_property
+    def _shared_bodies(self) -> set[int]:
+        return self.outer._shared_bodies if self.outer else sharing.shared(self.jaxpr)
+
+    @functools.cached_property
+    def _bodies(self) -> dict[int, list[ClosedJaxpr]]:
+        mesh = self.options.mesh
+        regions = (eqn for eqn in self.body.eqns if eqn.params and normal_form.is_region(eqn, mesh))
+        return {id(eqn): private.bodies(eqn) for eqn in regions}
+
+    @functools.cached_property
+    def _constants(self) -> dict[core.Var, Value]:
+        return private.constants(self.jaxpr)
+
+    @functools.cached_property
+    def _makers(self) -> dict[core.Var, core.JaxprEqn]:
+        return {var: eqn for eqn in self.body.eqns for var in eqn.outvars}
+
+    @functools.cached_property
+    def _readers(self) -> dict[core.Var, list[Reader]]:
+        found = collections.defaultdict(list)
+        for eqn in (*self.body.eqns, None):
+            for index, atom in enumerate(eqn.invars if eqn else self.body.outvars):
+                if isinstance(atom, core.Var):
+                    found[atom].append(Reader(eqn, index))
+        return found
+
+    @functools.cached_property
+    def _arguments(self) -> dict[core.Var, Argument]:
+        if self.region is None or self.is_shared:
+            return {}
+        passed = _passed(self.region, self.is_test)
+        return dict(zip(self.body.invars, passed, strict=True))
+
+
+def is_copy(eqn: core.JaxprEqn) -> bool:
+    """Whether an op only gives its operand another sharding or weak type, and is no pin."""
+    if eqn.primitive is normal_form.alias_p:
+        return True
+    if eqn.primitive is lax.convert_element_type_p:
+        (before,), (after,) = avals.of_equation(eqn)
+        return before.dtype == after.dtype and _is_plain_move(eqn)
+    only_moves = registry.facts_of(eqn.primitive).only_moves
+    return only_moves and _is_plain_move(eqn) and not pins.is_pin(eqn)
+
+
+def _is_plain_move(eqn: core.JaxprEqn) -> bool:
+    """Whether an op stays on its mesh and in its memory space, with no partial sum."""
+    (before,), (after,) = avals.of_equation(eqn)
+    if registry.overrides_stock(eqn.primitive) or before.memory_space != after.memory_space:
+        return False
+    if avals.is_tagged(before.sharding) or avals.is_tagged(after.sharding):
+        return False
+    return before.sharding.mesh.empty or before.sharding.mesh == after.sharding.mesh
+
+
+def _passed(region: core.JaxprEqn, is_test: bool) -> list[Argument]:
+    """Where each argument of one of a region's bodies comes from."""
+    params = region.params
+    whole = list(region.invars)
+    carry: list[Atom] = []
+    rows: list[Atom] = []
+    match registry.facts_of(region.primitive).control:
+        case "scan":
+            whole, carry, rows = private.util.split_list(whole, private.scan_counts(params))
+        case "while":
+            counts = params["cond_nconsts"], params["body_nconsts"]
+            tested, stepped, carry = private.util.split_list(whole, counts)
+            whole = tested if is_test else stepped
+        case "cond":
+            whole = whole[1:]
+    groups = zip(Passed, (whole, carry, rows), strict=True)
+    return [Argument(passed, atom) for passed, atoms in groups for atom in atoms]

@@ -1,0 +1,163 @@
+"""Finds the form and the schedule of one jaxpr, apart from the bodies that it leaves closed."""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+
+import jax
+
+from sharding_rules.cost.model import CostModel
+from sharding_rules.cost.schedule import Schedule
+from sharding_rules.errors import ScheduleError, ScheduleWarning
+from sharding_rules.frontend.options_cache import OptionsCache
+from sharding_rules.frontend.structure import Plan, Reading
+from sharding_rules.ir.strategy import Strategy
+from sharding_rules.private import ClosedJaxpr
+from sharding_rules.rewrites import driver
+from sharding_rules.rewrites.driver import Choice, Form
+from sharding_rules.solve import search
+
+MOST_OPS = 500_000
+"""A larger graph is not scheduled."""
+
+
+class Planner:
+    """Plans one program.
+
+    Args:
+        jaxpr: The program, in normal form.
+        read: Gives the graph of any form of it.
+        options: Those of its ops.
+        model: The cost model.
+
+    Attributes:
+        typed: The program as it is, with each op between the shardings in its types.
+    """
+
+    def __init__(
+        self,
+        jaxpr: ClosedJaxpr,
+        read: Callable[[ClosedJaxpr], Reading],
+        options: OptionsCache,
+        model: CostModel,
+    ) -> None:
+        self._read = read
+        self._options = options
+        self._model = model
+        self._is_frugal = not options.may_move
+        self.typed = self._as_typed(Form(jaxpr))
+
+    def best(self) -> Choice:
+        """Returns the best form and schedule that are found; the typed ones if anything fails."""
+        count = len(self.typed.plan.reading.graph.ops)
+        if count > MOST_OPS:
+            _warn_unscheduled(f"it has {count} ops, and the most is {MOST_OPS}")
+            return self.typed
+        try:
+            return self._searched()
+        except ScheduleWarning:
+            raise
+        except Exception as error:  # the typed schedule is right whatever went wrong here
+            report_failure("the solver", error)
+            return self.typed
+
+    def _searched(self) -> Choice:
+        simple = self._simplified()
+        baseline = self.typed
+        if _sends_less(simple.plan.schedule, baseline.plan.schedule):
+            baseline = simple
+        solved = Choice(simple.form, self._first_plan(simple.plan, baseline.plan))
+        best = solved
+        if self._options.may_move:
+            best = driver.improved(solved, self._options, self._solved_again, self.typed.plan)
+        if best.plan is not solved.plan:
+            return best
+        # The estimates are rough, and the types are what the user can read.
+        if search.is_clearly_better(best.plan.schedule, baseline.plan.schedule, self._is_frugal):
+            return best
+        passed_over = [note for note in best.form.notes if not note.is_taken]
+        form = baseline.form._replace(notes=(*baseline.form.notes, *passed_over))
+        return Choice(form, baseline.plan)
+
+    def _as_typed(self, form: Form) -> Choice:
+        reading = self._read(form.jaxpr)
+        return Choice(form, Plan(reading, search.typed(reading.graph, self._model)))
+
+    def _simplified(self) -> Choice:
+        """The program with the rewrites that are always taken, as it is then typed."""
+        if not self._options.may_move:
+            return self.typed
+        form = driver.simplified(self.typed.form, self._options)
+        return self._as_typed(form) if form.is_rewritten else self.typed
+
+    def _first_plan(self, simple: Plan, baseline: Plan) -> Plan:
+        """The solver's plan for `simple`, or `baseline` if there is nothing to solve."""
+        ops = self.typed.plan.reading.graph.ops
+        own = (ops[number].options for number, _ in self.typed.plan.reading.equations())
+        free = [options for options in own if options.is_free]
+        if not free:
+            return baseline
+        # A lone op has the strategy that typing chose for it. Only another variant can improve it.
+        is_alone = _is_alone(len(free), self.typed.plan.schedule)
+        if is_alone and not (len(free[0].variants) > 1 and free[0].typed.transfers):
+            return baseline
+        found = search.best(simple.reading.graph, baseline.schedule, self._is_frugal)
+        if found is baseline.schedule or (is_alone and _has_first_variants(found)):
+            return baseline
+        return _plan(simple.reading, found)
+
+    def _solved_again(self, jaxpr: ClosedJaxpr, present: Plan) -> Plan:
+        """Plans a new form, from the strategies that its unchanged ops have so far."""
+        reading = self._read(jaxpr)
+        known = dict(zip(_op_names(present.reading), present.schedule.chosen, strict=True))
+        start: list[Strategy | None] = list(map(known.get, _op_names(reading)))
+        found = search.best(reading.graph, present.schedule, self._is_frugal, start)
+        if found is present.schedule:  # the solver has nothing to choose in the new form
+            found = search.typed(reading.graph, self._model)
+        return _plan(reading, found)
+
+
+def _plan(reading: Reading, schedule: Schedule) -> Plan:
+    """The schedule's graph may have some axes as sub-axes."""
+    return Plan(dataclasses.replace(reading, graph=schedule.graph), schedule)
+
+
+def _op_names(reading: Reading) -> Iterator[Hashable]:
+    """For each op, a name that it has in every form of the program that leaves it alone."""
+    counts: collections.Counter[Hashable] = collections.Counter()
+    for origin in reading.origins:
+        first_result = origin.eqn.outvars[0] if origin.eqn and origin.eqn.outvars else None
+        counts[first_result] += 1  # a loop has several boundary ops
+        yield first_result, counts[first_result]
+
+
+def _sends_less(new: Schedule, old: Schedule) -> bool:
+    waits_less = new is not old and new.totals.time.communication < old.totals.time.communication
+    return waits_less and new.seconds <= old.seconds
+
+
+def _is_alone(free_ops: int, typed: Schedule) -> bool:
+    return free_ops == 1 and not typed.reshards
+
+
+def _has_first_variants(schedule: Schedule) -> bool:
+    pairs = zip(schedule.graph.ops, schedule.chosen, strict=True)
+    return not any(strategy.variant in op.options.variants[1:] for op, strategy in pairs)
+
+
+def report_failure(stage: str, error: Exception) -> None:
+    """Warns that a program will run as it is typed, or raises if other processes might not."""
+    problem = f"{stage} failed with {error!r}"
+    if jax.process_count() > 1:
+        raise ScheduleError(
+            f"sharding_rules could not schedule a program, as {problem}. If the other processes "
+            "could, their collectives would not match this one's, and the job would hang.\n"
+            'In every process, lower it under sharding_rules.mode("resolve", schedule=False).'
+        ) from error
+    _warn_unscheduled(problem)
+
+
+def _warn_unscheduled(problem: str) -> None:
+    message = f"sharding_rules did not schedule a program, as {problem}."
+    warnings.warn(f"{message} Each op runs as it is typed.", ScheduleWarning, stacklevel=2)

@@ -1,0 +1,108 @@
+"""Changes to one body of a program in normal form."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+
+from sharding_rules import private, staging
+from sharding_rules.analyses.view import Atom, View
+from sharding_rules.frontend import normal_form
+from sharding_rules.private import Aval, ClosedJaxpr, Fn, Params, Value, core
+
+
+class Edit:
+    """The ops that a site adds to a body, and those that it drops.
+
+    Every variable that is still read keeps its value and its type. Ops that nothing reads any more
+    are dropped without being named.
+
+    Attributes:
+        drawback: What may keep the new form from saving anything, as an `Obstacle`'s reason.
+    """
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.drawback: str | None = None
+        self._added: dict[int, list[core.JaxprEqn]] = {}  # by the id of the op that they precede
+        self._dropped: set[int] = set()
+
+    def replace(self, eqn: core.JaxprEqn, fn: Fn, operands: Sequence[Atom] | None = None) -> None:
+        """Computes an op's results as `fn(*operands)`. The operands default to the op's own."""
+        results = self._traced(eqn, fn, eqn.invars if operands is None else operands)
+        for var, atom in zip(eqn.outvars, results, strict=True):
+            self.define(var, atom, eqn)
+        self.drop(eqn)
+
+    def compute(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom], like: Aval) -> core.Var:
+        """Adds `fn(*operands)` before the op `at`, and returns it as a variable of type `like`."""
+        (result,) = self._traced(at, fn, operands)
+        var = core.Var(like)
+        self.define(var, result, at)
+        return var
+
+    def repeat(
+        self, eqn: core.JaxprEqn, operands: Sequence[Atom], params: Params | None = None
+    ) -> list[core.Var]:
+        """Adds a copy of an op before it, on other operands of its types. Returns the results."""
+        results = [core.Var(var.aval) for var in eqn.outvars]
+        copy = eqn.replace(list(operands), results, params=dict(params or eqn.params))
+        self._add(eqn, [copy])
+        return results
+
+    def define(self, var: core.Var, atom: Atom, at: core.JaxprEqn) -> None:
+        """Before the op `at`, makes `atom` the value of `var`, whose own op is dropped."""
+        self._add(at, [normal_form.alias(atom, var, at)])
+
+    def drop(self, eqn: core.JaxprEqn) -> None:
+        """Removes an op. Those of its results that are still read must be defined anew."""
+        self._dropped.add(id(eqn))
+
+    def absorb(self, other: "Edit") -> bool:
+        """Takes over another edit of the same body, unless both touch one op. Says if it did."""
+        touched = other._added.keys() | other._dropped
+        if any(key in self._added or key in self._dropped for key in touched):
+            return False
+        self._added |= other._added
+        self._dropped |= other._dropped
+        return True
+
+    def applied(
+        self, invars: Sequence[Atom] | None = None, outvars: Sequence[Atom] | None = None
+    ) -> ClosedJaxpr:
+        """Returns the new body, which may be given other arguments and results."""
+        body = self.view.body
+        eqns: list[core.JaxprEqn] = []
+        for eqn in body.eqns:
+            eqns += self._added.get(id(eqn), ())
+            if id(eqn) not in self._dropped:
+                eqns.append(eqn)
+        results = body.outvars if outvars is None else outvars
+        return private.rebuilt(self.view.jaxpr, _needed(eqns, results), invars, results)
+
+    def _add(self, at: core.JaxprEqn, eqns: Iterable[core.JaxprEqn]) -> None:
+        self._added.setdefault(id(at), []).extend(eqns)
+
+    def _traced(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom]) -> list[Atom]:
+        """Adds the ops of a function, which is traced in the context of `at`."""
+
+        def on_mesh(*args: Value) -> list[Value]:
+            with jax.sharding.use_abstract_mesh(self.view.options.mesh):
+                return jax.tree.leaves(fn(*args))
+
+        types = [atom.aval for atom in operands]
+        with staging.x64_for(types):
+            jaxpr = private.pruned(staging.jaxpr_of(on_mesh, *types, instead_of=at))
+        eqns, results = normal_form.inlined(jaxpr, operands, at, self.view.options)
+        self._add(at, eqns)
+        return results
+
+
+def _needed(eqns: Sequence[core.JaxprEqn], results: Sequence[Atom]) -> list[core.JaxprEqn]:
+    """The ops that some results depend on, and those that have effects."""
+    live = {atom for atom in results if isinstance(atom, core.Var)}
+    kept = []
+    for eqn in reversed(eqns):
+        if private.has_side_effects(eqn) or not live.isdisjoint(eqn.outvars):
+            kept.append(eqn)
+            live.update(atom for atom in eqn.invars if isinstance(atom, core.Var))
+    return kept[::-1]

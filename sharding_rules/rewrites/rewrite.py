@@ -1,0 +1,51 @@
+"""What a rewrite is: a name, what it matches, and what it builds."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from sharding_rules.analyses.view import View
+from sharding_rules.private import core
+from sharding_rules.rewrites.edit import Edit
+
+
+class Site(NamedTuple):
+    """A place where a rewrite gives the same values.
+
+    Attributes:
+        build: Puts the new form in an edit of the body.
+    """
+
+    build: Callable[[Edit], None]
+
+
+class Obstacle(NamedTuple):
+    """A place where a rewrite might save much, but may not be applied.
+
+    Attributes:
+        reason: Why not, as a clause that a report puts after "because".
+    """
+
+    reason: str
+
+
+Match = Site | Obstacle | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rewrite:
+    """Another form of some ops.
+
+    Attributes:
+        name: What reports call it.
+        primitives: Those of the ops that `match` is asked about.
+        match: From a body and one of its ops to a `Site`, an `Obstacle`, or None if the rewrite has
+            nothing to do there. It is asked only about ops that the schedule is free with.
+        is_always_taken: Whether the new form can always run as cheaply as the old. If not, the
+            driver solves the program with it and without.
+    """
+
+    name: str
+    primitives: Collection[core.Primitive]
+    match: Callable[[View, core.JaxprEqn], Match]
+    is_always_taken: bool = False

@@ -1,0 +1,29 @@
+"""Every rewrite, in the order in which the driver takes them."""
+
+from sharding_rules.rewrites import (
+    constant_blocks,
+    fft_by_dims,
+    loop_on_shards,
+    nested_loops,
+    ramp_indices,
+    ranks,
+    real_fft,
+    shards_first,
+    uneven_split,
+    unflatten,
+)
+from sharding_rules.rewrites.rewrite import Rewrite
+
+REWRITES: list[Rewrite] = [
+    unflatten.REWRITE,
+    fft_by_dims.REWRITE,
+    uneven_split.REWRITE,
+    ramp_indices.REWRITE,
+    constant_blocks.REWRITE,
+    # How a loop is divided decides how the ops in its body are sharded, so it comes before them.
+    loop_on_shards.REWRITE,
+    ranks.REWRITE,
+    real_fft.REWRITE,
+    shards_first.REWRITE,
+    nested_loops.REWRITE,
+]
