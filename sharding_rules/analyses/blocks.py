@@ -32,6 +32,12 @@ class Block(NamedTuple):
     size: int
     index_dim: int | None = None
 
+    def stacked(self, x: Array) -> Array:
+        """Returns the blocks of an array along a new dim 0. A block of one row lacks `dim`."""
+        if self.size > 1:
+            x = x.reshape(*x.shape[: self.dim], -1, self.size, *x.shape[self.dim + 1 :])
+        return jnp.moveaxis(x, self.dim, 0)
+
     def as_window(self, block: Array, shape: Sequence[int]) -> Array:
         """Returns a block as the op reads it, which is in `shape`."""
         if self.index_dim is None:
@@ -44,11 +50,12 @@ class Block(NamedTuple):
         """Returns the array of `shape` that the windows of all the trips, stacked, make up."""
         before = shape[: self.dim]
         after = shape[self.dim + 1 :]
-        if self.index_dim is None:
+        if self.index_dim is not None:
+            windows = jnp.moveaxis(windows, 1 + self.index_dim, 1)
+        elif self.size > 1:
             blocks = windows.reshape(len(windows), *before, self.size, *after)
             return jnp.moveaxis(blocks, 0, self.dim).reshape(shape)
-        rows = jnp.moveaxis(windows, 1 + self.index_dim, 1).reshape(-1, *before, *after)
-        return jnp.moveaxis(rows, 0, self.dim)
+        return jnp.moveaxis(windows.reshape(-1, *before, *after), 0, self.dim)
 
 
 class Write(NamedTuple):
@@ -71,6 +78,14 @@ def read_by(view: View, eqn: core.JaxprEqn) -> Block | None:
     if eqn.primitive is lax.gather_p:
         return _at_indices(view, eqn, eqn.outvars[0].aval)
     return None
+
+
+def last_of_read(view: View, eqn: core.JaxprEqn, block: Block) -> core.JaxprEqn:
+    """Returns the op that gives a block as the body uses it: `x[i]` is a slice and a squeeze."""
+    readers = [reader.eqn for reader in view.readers(eqn.outvars[0])]
+    if block.index_dim is None and len(readers) == 1 and readers[0]:
+        return readers[0] if readers[0].primitive is lax.squeeze_p else eqn
+    return eqn
 
 
 def written_to(view: View, carry: int) -> Write | None:
@@ -110,7 +125,13 @@ def _write(view: View, eqn: core.JaxprEqn) -> Write | None:
         block = _at_indices(view, eqn, window.aval)
     else:
         return None
-    return Write(eqn, block, window, adds) if block else None
+    if block is None:
+        return None
+    maker = view.maker(window)
+    if block.index_dim is None and maker and maker.primitive is lax.broadcast_in_dim_p:
+        row: Atom = maker.invars[0]
+        window = row if row.aval.size == window.aval.size else window  # it only adds unit dims
+    return Write(eqn, block, window, adds)
 
 
 def _at_starts(

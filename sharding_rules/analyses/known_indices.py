@@ -64,6 +64,8 @@ def columns(view: View, indices: Atom) -> list[Affine | None]:
         return [_of_array(constant[..., column]) for column in range(count)]
     if maker and maker.primitive is lax.concatenate_p and maker.params["dimension"] == len(shape):
         return [column for part in maker.invars for column in columns(view, part)]
+    if maker and maker.primitive.name == "stack" and maker.params["axis"] == len(shape):
+        return [of(view, column) for column in maker.invars]
     if maker and _keeps_integers(maker):
         return [c and _fitted(view, c, indices.aval) for c in columns(view, maker.invars[0])]
     if argument and view.outer and argument.passed is Passed.WHOLE:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -55,7 +54,8 @@ class PlainScan:
             for reader, slot in self.view.readers(self.view.body.invars[operand]):
                 block = blocks.read_by(self.view, reader) if reader and slot == 0 else None
                 if reader and block:
-                    self._reads.append((reader, operand, block))
+                    last = blocks.last_of_read(self.view, reader, block)
+                    self._reads.append((last, operand, block))
 
     @property
     def shard_count(self) -> int:
@@ -92,11 +92,10 @@ class PlainScan:
             if self._eqn.params["reverse"]:
                 trips = _wrapped(self._length - 1, first) - trips
             found.append(first + _wrapped(step, first) * trips)
-        for _, operand, (dim, size, _) in self._reads:
+        for _, operand, block in self._reads:
             # The types of a scan's `xs` have no axes on dim 0. The schedule puts them back.
             x = reshards.respec(operands[operand], lambda _, s: ((),) * len(s), Why.SCAN)
-            x = x.reshape(*x.shape[:dim], self._length, size, *x.shape[dim + 1 :])
-            found.append(jnp.moveaxis(x, dim, 0))
+            found.append(block.stacked(x))
         return found
 
     def step(

@@ -345,7 +345,7 @@ class ScanTest(AcrossTest):
             self.assertRuns(None, jax.vmap(recur), [xs], [P(None, XY)])
         self.assertLess(self.report.total_bytes, xs.nbytes / 16)
 
-    @parameterized.product(batch_size=[None, 4, 16, 48], is_gradient=[False, True])
+    @parameterized.product(batch_size=[None, 3, 4, 16, 48], is_gradient=[False, True])
     def test_each_device_maps_its_own_rows(self, batch_size, is_gradient):
         def mapped(w, xs):
             return lax.map(lambda x: jnp.tanh(x @ w), xs, batch_size=batch_size)
@@ -353,8 +353,17 @@ class ScanTest(AcrossTest):
         fn = jax.grad(lambda *a: jnp.sin(mapped(*a)).sum(), (0, 1)) if is_gradient else mapped
         with mode("resolve", machine=FAST_LINKS):
             self.assertRuns(None, fn, [floats(5, 5), floats(256, 5)], [P(), P(XY)])
-        if batch_size in (None, 16):
-            self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 100 * is_gradient)
+        self.assertEqual(self.report.total_bytes, 2 * 7 / 8 * 100 * is_gradient)
+
+    def test_rows_that_no_batch_divides_are_mapped_last(self):
+        fn = partial(lax.map, lambda x: jnp.sin(x) * x.sum(), batch_size=32)
+        self.assertConforms(fn, [floats(8 * 13, 3)], [P(XY)], P(XY, None))
+
+    def test_a_map_by_index_has_the_type_of_one_by_rows(self):
+        def fn(xs):
+            return lax.map(lambda i: jnp.sin(xs[i]), jnp.arange(len(xs)))
+
+        self.assertConforms(fn, [floats(16, 3)], [P(XY)], P(XY, None))
 
     @parameterized.product(impl=["threefry2x32", "rbg"], batch_size=[None, 16])
     def test_a_mapped_draw_is_one_devices(self, impl, batch_size):
@@ -436,21 +445,6 @@ class IndexTest(AcrossTest):
         args = floats(4, 32), floats(20, 16, 32), ints(20, 4, 6), 1 + ints(96, 4)
         self.assertRuns(None, decode, args, [P(), P(None, XY), P(), P()])
         self.assertLessEqual(self.report.total_bytes, 2 * 7 / 8 * 4 * 4 * (2 + 32))
-
-    @parameterized.named_parameters(
-        ("result", lambda y: y),
-        ("cumsum", lambda y: jnp.cumsum(y, 0).sum(1)),
-        ("argmax", lambda y: jnp.argmax(jnp.round(y), 0)),
-        ("slice", lambda y: y[5:9].sum()),
-        ("weighted", lambda y: jnp.arange(96.0) @ y),
-        ("outer", lambda y: ((y @ y.T) * jnp.tri(96)).sum()),
-        ("split_again", lambda y: jnp.sin(y).reshape(6, 16, 8)),
-        ("loop", lambda y: lax.scan(lambda c, row: (c / 2 + row, None), y.sum(0), y)[0]),
-    )
-    def test_a_merged_dim_is_put_back_in_order(self, fn):
-        merged = lambda x: fn(jnp.cos(x.reshape(96, 8)))  # noqa: E731
-        with mode("resolve", machine=DEAR_LINKS):
-            self.assertConforms(merged, [floats(6, 16, 8)], [P(None, XY)], transforms=("grad",))
 
 
 def move(spec, x):

@@ -258,6 +258,10 @@ class WindowTest(ConformanceTest):
         ("over_shards", dict(local_window_size=(17, 8))),
         ("own_key_alone", dict(local_window_size=0)),
         ("residual", dict(local_window_size=3, return_residual=True)),
+        ("numpy_integer", dict(local_window_size=(np.int64(3), np.int32(1)))),
+        ("mask_of_keys", dict(local_window_size=2, mask=floats(2, 1, 1, 64) > 0.5)),
+        ("mask_of_queries", dict(local_window_size=2, mask=floats(1, 4, 64, 1) > 0)),
+        ("mask_of_pairs", dict(local_window_size=(9, 1), mask=floats(2, 4, 64, 64) > 1)),
         (
             "queries_that_see_no_key",
             dict(
@@ -272,6 +276,10 @@ class WindowTest(ConformanceTest):
         self.assertConforms(
             partial(jax.nn.dot_product_attention, **options), args, [LONG] * 3, LONG
         )
+
+    def test_a_length_that_is_not_sharded(self):
+        fn = partial(jax.nn.dot_product_attention, local_window_size=3)
+        self.assertConforms(fn, [floats(2, 64, 4, 2)] * 3, [HEADS] * 3, HEADS)
 
     def test_only_a_halo_moves(self):
         fn = partial(jax.nn.dot_product_attention, local_window_size=(16, 8))

@@ -66,9 +66,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--kind",
-        choices=("chains", "graphs", "reals", "contexts"),
+        choices=("chains", "graphs", "reals", "contexts", "rewrites"),
         default="chains",
-        help="a few ops, 10 to 50, a few on real-valued data, or a few in shard_maps and scopes",
+        help="what to draw; docs/testing.md describes each kind",
     )
     parser.add_argument(
         "--check", choices=("values", "h100"), default="values", help="run, or compile for GPUs"

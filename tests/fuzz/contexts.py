@@ -129,16 +129,18 @@ def transform(d, fn, args, mesh, names):
 CONTEXTS = (*[replicas] * 3, closing_vmap, closing_vmap, local_x64, metadata, flag, sometimes)
 
 
-def program(seed):
+def program(seed, op=context_ops.op, may_be_bare=False):
     d = graphs.RandomDraw(seed)
     mesh, dtype = programs.draw_mesh(d), d.one(*["float32"] * 7, "int32", "complex64")
     names = []
     while not names:
         shape = tuple(d.one(*ops.SIZES) for _ in range(d.one(2, 2, 3)))
         if 1 < math.prod(shape) <= graphs.LARGEST:
-            fn, args, names = programs.chain(d, shape, dtype, False, context_ops.op)
+            fn, args, names = programs.chain(d, shape, dtype, False, op)
     stack = [d.one(*CONTEXTS), *(d.one(*CONTEXTS, *[transform] * 6) for _ in range(d.int(0, 2)))]
     stack = [stack[index] for index in d.order(len(stack))]
+    if may_be_bare and d.one(False, True):
+        stack = []
     for context in stack + [transform] * d.one(0, 1):
         wrapped, inputs, name = context(d, fn, args, mesh, names)
         if jax.tree.leaves(programs.shape_of(wrapped, *inputs)):

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 import sharding_rules
 from benchmarks import topologies
 from sharding_rules.testing import assert_same_values, poisoned_padding
-from tests.fuzz import contexts, graphs, reals, schedules
+from tests.fuzz import contexts, graphs, reals, rewrite_ops, schedules
 from tests.fuzz.causes import (
     compiles_on_auto_axes_alone,
     fails_in_stock_too,
@@ -175,6 +175,10 @@ def try_graphs(draw, batch, first, last, check):
         attempt(draw(number), number, check)
 
 
+def with_rewrites(number):
+    return contexts.program(number, rewrite_ops.op, may_be_bare=True)
+
+
 def try_chains(batch, first, last, check):
     seen, kinds = set(), collections.Counter()
 
@@ -210,6 +214,7 @@ if __name__ == "__main__":
         "chains": (try_chains, check),
         "graphs": (partial(try_graphs, graphs.graph), check),
         "contexts": (partial(try_graphs, contexts.program), check_in_contexts),
+        "rewrites": (partial(try_graphs, with_rewrites), check_in_contexts),
         "reals": (partial(try_graphs, reals.graph), reals.check),
     }[sys.argv[1]]
     checks = {"values": check_run, "h100": check_on_h100s, "control": control}

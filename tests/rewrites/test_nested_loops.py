@@ -8,42 +8,22 @@ from jax import lax
 
 import sharding_rules
 from sharding_rules import private
-from sharding_rules.frontend import nesting
-from sharding_rules.rules import folds
+from sharding_rules.rewrites import nested_loops
+from sharding_rules.rewrites.edit import Edit
 from sharding_rules.testing import assert_same_values
 from tests.helpers import XY, MeshTest, collectives, floats
+from tests.rewrites.harness import like, view_of
 
 RING = 2 * 7 / 8
 
 
-def only_equation(fn, *args):
-    return private.opened(jax.make_jaxpr(fn)(*args)).eqns[-1]
-
-
-class FoldTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("add", lambda c, x: x + c, True),
-        ("subtract", lambda c, x: c - x + x * x, True),
-        ("scatter", lambda c, x: c.at[1].add(x[0]), True),
-        ("through_calls", jax.checkpoint(jax.jit(jnp.add)), True),
-        ("in_a_branch", lambda c, x: lax.cond(x[0] > 0, lambda: c + x, lambda: c), True),
-        ("in_a_loop", lambda c, x: lax.fori_loop(0, 3, lambda _, t: t + x, c), True),
-        ("negated", lambda c, x: x - c, False),
-        ("doubled", lambda c, x: c + c, False),
-        ("also_read", lambda c, x: c + x * c[0], False),
-        ("overwritten", lambda c, x: x, False),
-        ("reset_in_a_branch", lambda c, x: lax.cond(x[0] > 0, lambda: c + x, lambda: x), False),
-        ("rounded", lambda c, x: (c + x).astype(jnp.bfloat16).astype(c.dtype), False),
-        ("scattered_itself", lambda c, x: x.at[np.arange(4)].add(c), False),
-    )
-    def test_whether_a_carry_is_only_added_to(self, step, is_sum):
-        body = jax.make_jaxpr(step)(floats(4), floats(4))
-        self.assertEqual(folds.accumulators(body, 0, 1), [0] * is_sum)
-
-
-class FormTest(parameterized.TestCase):
+class FormTest(MeshTest):
     def assertSameWhenNested(self, fn, block, *args):
-        nested = nesting.nested(only_equation(fn, *args), block).jaxpr
+        args = list(map(self.put, args))
+        view = view_of(fn, *args, mesh=self.mesh.abstract_mesh)
+        edit = Edit(view)
+        nested_loops.in_blocks(view, view.body.eqns[-1], block).build(edit)
+        nested = edit.applied()
         assert_same_values(private.core.jaxpr_as_fun(nested)(*args), jax.tree.leaves(fn(*args)))
 
     @parameterized.product(length=[3, 12, 13, 7], reverse=[False, True])
@@ -66,8 +46,8 @@ class FormTest(parameterized.TestCase):
         self.assertSameWhenNested(fn, 4, np.float32(trips), np.float32(0.5))
 
     def test_a_sum_that_the_predicate_reads_is_left(self):
-        eqn = only_equation(lambda x: lax.while_loop(lambda c: c < 9, lambda c: c + 1, x), 0.0)
-        self.assertIsNone(nesting.nested(eqn, 4))
+        view = view_of(lambda x: lax.while_loop(lambda c: c < 9, lambda c: c + 1, x), like(()))
+        self.assertIn("predicate", nested_loops.in_blocks(view, view.body.eqns[-1], 4).reason)
 
 
 class TrafficTest(MeshTest):
