@@ -72,6 +72,17 @@ class Changes:
         both = tuple(axis for axis in options.grid.sizes if axis in base.partial + axes)
         return self._best(base._replace(partial=both)) or old
 
+    def matched(self, slot: int, sharding: Sharding) -> Strategy:
+        """Shards an operand or a result as a neighbour has it. Results' slots follow operands'."""
+        old = self._old
+        if (old.operands + old.results)[slot].spec == sharding.spec or sharding.tilings:
+            return old
+        choice = self._without(sum(sharding.spec, ()))
+        for factor, axes in zip(self._options.places[slot], sharding.spec, strict=True):
+            if factor >= 0:
+                choice = choice.with_dim(factor, axes)
+        return self._best(choice) or old
+
     def varied(self, turns: int) -> Strategy:
         """Keeps the axes where they are, and takes the variant that is so many further on."""
         found = self._options.strategies(self._choice)

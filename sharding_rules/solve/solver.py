@@ -17,6 +17,7 @@ from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import classes, elimination
 from sharding_rules.solve.changes import Alignment, Changes, Target
 from sharding_rules.solve.objective import Objective, State, by_pairs
+from sharding_rules.solve.propagation import Propagation
 
 LEAST_GAIN = 1e-3
 """The part of the cost that must be saved, to earn another turn of all the proposals. The
@@ -57,33 +58,57 @@ class Solver:
 
         One tries all the axes on the batch first, as FSDP has them. The other adds them singly.
         With only the first, the benchmarks' transformers receive up to a fifth more bytes.
-        In a small problem, a third starts from the best of all even shardings.
+        It then tries to escape that local optimum: by propagating shardings, and in a small problem
+        by finding the best of all even ones.
         """
-        objective, descents = self._objective, (self.proposals, self.proposals[::-1])
-        better, other = sorted((self.improved(start, p) for p in descents), key=objective.total)
-        mixed = objective.mixture(better, other) if (better != other).any() else better
-        least = mixed if self._only_refines else elimination.least(objective, mixed, self._axes)
-        return self.improved(least) if objective.total(least) < objective.total(mixed) else mixed
+        objective = self._objective
+        descents = [self.improved(start, order) for order in (self.proposals, self.proposals[::-1])]
+        better, other = sorted(descents, key=objective.total)
+        state = objective.mixture(better, other) if (better != other).any() else better
+        if self._only_refines:
+            return state
+        for escape in (Propagation(objective).improved, self._exactly):
+            escaped = escape(state)
+            # A gain that is too small to earn another turn is left, with the noise that it is.
+            if objective.total(escaped) < (1 - LEAST_GAIN) * objective.total(state):
+                state = self.improved(escaped)
+        return state
+
+    def _exactly(self, state: State) -> State:
+        return elimination.least(self._objective, state, self._axes)
 
     def improved(self, state: State, proposals: Sequence[Proposal] | None = None) -> State:
         """Returns a state no dearer than `state`, which no proposal improves by much."""
-        objective, proposals = self._objective, proposals or self.proposals
+        objective = self._objective
+        proposals = proposals or self.proposals
+        cost = objective.total(state)
+        # Time counts the proposals that have had their turn. It stops a lap after the last gain.
+        time = 0
+        gained_at = 0
+        cost_at_gain = cost
         # A proposal is tried again only once something near its variables has changed.
-        stirred, tried, time, gained = np.zeros(len(state), np.int64), [-1] * len(proposals), 0, 0
-        cost = before = objective.total(state)
-        while time < gained + len(proposals):
-            index, time = time % len(proposals), time + 1
-            if stirred[proposals[index].variables].max() <= tried[index]:
+        changed_at = np.zeros(len(state), np.int64)
+        tried_at = [-1] * len(proposals)
+        while time < gained_at + len(proposals):
+            index = time % len(proposals)
+            time += 1
+            if changed_at[proposals[index].variables].max() <= tried_at[index]:
                 continue
-            tried[index] = time
-            if (proposed := self.proposed(state, proposals[index])) is None:
+            tried_at[index] = time
+            proposed = self.proposed(state, proposals[index])
+            if proposed is None:
                 continue
             mixed = objective.mixture(state, proposed)
-            if (mixed != state).any() and (new_cost := objective.total(mixed)) < cost:
-                stirred[objective.neighbours(mixed != state)] = time
-                state, cost = mixed, new_cost
-                if cost < (1 - LEAST_GAIN) * before:
-                    gained, before = time, cost
+            is_changed = mixed != state
+            new_cost = objective.total(mixed) if is_changed.any() else cost
+            if new_cost >= cost:
+                continue
+            changed_at[objective.neighbours(is_changed)] = time
+            state = mixed
+            cost = new_cost
+            if cost < (1 - LEAST_GAIN) * cost_at_gain:
+                gained_at = time
+                cost_at_gain = cost
         return state
 
     def proposed(self, state: State, proposal: Proposal) -> State | None:
