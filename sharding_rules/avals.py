@@ -34,7 +34,8 @@ def explicit_mesh(avals: Iterable[Aval]) -> AbstractMesh | None:
 
 
 def _is_plain(aval: core.ShapedArray) -> bool:
-    spec, manual = aval.sharding.spec, aval.mat
+    spec = aval.sharding.spec
+    manual = aval.mat
     if manual.unreduced or manual.reduced or (spec.unreduced and not private.is_sum(spec)):
         return False
     # An extended dtype that is not a key has no size, and only JAX knows its parts.
@@ -167,7 +168,8 @@ def hidden_axes() -> frozenset[Any]:
 
 def fit_unit_dims(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
     """`sharding` with the dims of size 1 left whole; the same object if they already fit."""
-    spec, sizes = to_spec(sharding.spec.partitions, len(shape)), sharding.mesh.shape
+    spec = to_spec(sharding.spec.partitions, len(shape))
+    sizes = sharding.mesh.shape
     if len(spec) != len(shape):
         return sharding
     fitted = tuple(

@@ -45,7 +45,8 @@ def format_flops(flops: float) -> str:
     """Such as "20.7 TFLOP"."""
     prefixes = ["", "k", "M", "G", "T", "P"]
     while flops >= 1000 and len(prefixes) > 1:
-        flops, prefixes = flops / 1000, prefixes[1:]
+        flops = flops / 1000
+        prefixes = prefixes[1:]
     return f"{float(f'{flops:.3g}'):g} {prefixes[0]}FLOP"
 
 
@@ -53,5 +54,6 @@ def format_bytes(size: float) -> str:
     """Such as "512 B" or "1.5 MiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]
     while size >= 1024 and len(units) > 1:
-        size, units = size / 1024, units[1:]
+        size = size / 1024
+        units = units[1:]
     return f"{size:.1f}".removesuffix(".0") + f" {units[0]}"

@@ -34,7 +34,8 @@ class Params(Mapping[str, Any]):
     __slots__ = ("_key", "_params")
 
     def __init__(self, params: Mapping[str, Any]) -> None:
-        self._params, self._key = dict(params), (*params, *map(exact, params.values()))
+        self._params = dict(params)
+        self._key = (*params, *map(exact, params.values()))
 
     def __getitem__(self, name: str) -> Any:
         return self._params[name]

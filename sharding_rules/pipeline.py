@@ -58,7 +58,8 @@ class Program:
 
     def taken(self, number: int) -> list["Program"]:
         """Returns the bodies of a closed op that count: all, or the slowest branch of a cond."""
-        eqn, bodies = self.reading.origins[number].eqn, self.inner[number]
+        eqn = self.reading.origins[number].eqn
+        bodies = self.inner[number]
         if eqn and registry.facts_of(eqn.primitive).control == "cond":
             return [max(bodies, key=lambda body: body.forecast.totals.time.total)]
         return bodies
@@ -83,7 +84,8 @@ class Program:
     @functools.cached_property
     def memory(self) -> Usage:
         """The bytes in use at each op, with what the ops hold inside."""
-        schedule, ops = self.schedule, self.reading.graph.ops
+        schedule = self.schedule
+        ops = self.reading.graph.ops
         inside = [
             Buffer(ops[n].results[0], schedule.chosen[n].results[0], size, n, n, "scratch")
             for n, size in self.scratch.items()

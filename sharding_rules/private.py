@@ -149,7 +149,8 @@ def required_parameters(primitive: core.Primitive) -> set[str]:
 
 def lowered_function(primitive: core.Primitive, platforms: Sequence[str] | None) -> Fn | None:
     """The `f` of a primitive that is lowered by `mlir.lower_fun(f)` on some platforms, or all."""
-    entry, tables = mlir._lowerings.get(primitive), mlir._platform_specific_lowerings
+    entry = mlir._lowerings.get(primitive)
+    tables = mlir._platform_specific_lowerings
     others = tables if platforms is None else platforms
     if entry is None or any(primitive in tables.get(platform, ()) for platform in others):
         return None
@@ -493,7 +494,8 @@ def hoisted(jaxpr: ClosedJaxpr) -> dict[int, tuple[Any, Any]]:
 
 def holder(value: Any, aval: Aval) -> core.Jaxpr:
     """A jaxpr that only gives a constant. As an op's parameter, it lets the op have it hoisted."""
-    var, info = core.Var(aval), core.DebugInfo("constant", "holder", (), ("",))
+    var = core.Var(aval)
+    info = core.DebugInfo("constant", "holder", (), ("",))
     return core.Jaxpr([var], [], [var], [], debug_info=info, consts=[value])
 
 
@@ -542,7 +544,8 @@ def linear_solver(params: Params, operands: Sequence[Value]) -> tuple[Any, list[
 
 def call_source(eqn: core.JaxprEqn) -> source_info_util.SourceInfo:
     """The source of a call, with the name that lowering gives to the ops inside it."""
-    source, name = eqn.source_info, eqn.params.get("name")
+    source = eqn.source_info
+    name = eqn.params.get("name")
     return source.replace(name_stack=source.name_stack.extend(f"jit({name})")) if name else source
 
 

@@ -188,7 +188,8 @@ class Registration:
     """A rule in force. `undo()`, or leaving a `with` block, brings back the rule before it."""
 
     def __init__(self, primitive: Primitive | BuiltIn, rule: RuleFn | NoRule) -> None:
-        self.primitive, self.rule = primitive, rule
+        self.primitive = primitive
+        self.rule = rule
         fn, reason = (None, rule.reason) if isinstance(rule, NoRule) else (rule, None)
         self._entries: dict[str | Primitive, Entry]
         if isinstance(primitive, BuiltIn):

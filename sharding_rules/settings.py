@@ -106,7 +106,8 @@ class Override(contextlib.ContextDecorator):
     """Changes some settings while it is entered. It may be reused, nested and shared by threads."""
 
     def __init__(self, **changes: Param) -> None:
-        self._changes, self._thread = changes, threading.local()
+        self._changes = changes
+        self._thread = threading.local()
 
     def __enter__(self) -> None:
         context = _settings(current()._replace(**self._changes))

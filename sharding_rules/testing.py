@@ -58,13 +58,15 @@ def assert_same_values(actual: Tree, expected: Tree, context: str = "") -> None:
                 f"{context}: {got.dtype}{got.shape} where one device has {want.dtype}{want.shape}"
             )
         if jnp.issubdtype(want.dtype, jax.dtypes.prng_key):
-            got, want = jax.random.key_data(got), jax.random.key_data(want)
+            got = jax.random.key_data(got)
+            want = jax.random.key_data(want)
         if not jnp.issubdtype(want.dtype, jnp.inexact):
             np.testing.assert_array_equal(got, want, err_msg=context)
             continue
         tolerance = float(jnp.finfo(want.dtype).eps) ** 0.6
         wide = np.promote_types(want.dtype, np.float32) if want.dtype.itemsize > 1 else np.float32
-        got, want = np.asarray(got).astype(wide), np.asarray(want).astype(wide)
+        got = np.asarray(got).astype(wide)
+        want = np.asarray(want).astype(wide)
         scale = np.abs(want[np.isfinite(want)]).max(initial=0)
         np.testing.assert_allclose(got, want, tolerance, tolerance * scale, err_msg=context)
 
@@ -242,7 +244,9 @@ class _Check:
     ) -> None:
         if unknown := set(transforms) - set(TRANSFORMS):
             raise ValueError(f"Unknown transforms {sorted(unknown)}. Choose from {TRANSFORMS}.")
-        self.fn, self.mesh, self.eager = fn, mesh or default_mesh(), "eager" in transforms
+        self.fn = fn
+        self.mesh = mesh or default_mesh()
+        self.eager = "eager" in transforms
         self.floats = [
             i for i, x in enumerate(args) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)
         ]

@@ -21,7 +21,8 @@ def prepared(
 ) -> ClosedJaxpr:
     """`jaxpr`, with ops in front for the arguments that need them; the same object if none does."""
     body = private.opened(jaxpr)
-    inputs, eqns = list(body.invars), list[core.JaxprEqn]()
+    inputs = list(body.invars)
+    eqns = list[core.JaxprEqn]()
     for index, (var, sharding) in enumerate(zip(body.invars, shardings, strict=False)):
         mesh = avals.explicit_mesh([var.aval])
         if not mesh or not mesh.auto_axes or not isinstance(sharding, NamedSharding):

@@ -45,8 +45,11 @@ class _Emitter:
         schedule: Schedule,
         params: Mapping[int, Params],
     ) -> None:
-        self._reading, self._schedule, self._params = reading, schedule, params
-        self._graph, self._mesh = reading.graph, reading.mesh
+        self._reading = reading
+        self._schedule = schedule
+        self._params = params
+        self._graph = reading.graph
+        self._mesh = reading.mesh
         self._atoms: dict[int, core.Atom] = dict(reading.constants)  # type: ignore[arg-type]
         self._copies: dict[tuple[int, Sharding], core.Var] = {}
         self._hoisted = private.hoisted(original)
@@ -70,7 +73,8 @@ class _Emitter:
         return jaxpr
 
     def _new_body(self, body: Body) -> ClosedJaxpr:
-        outer, self._eqns = self._eqns, []
+        outer = self._eqns
+        self._eqns = []
         inputs = list(map(self._define, body.inputs))
         for step in body.steps:
             self._control(step) if isinstance(step, Control) else self._op(step)
@@ -97,7 +101,8 @@ class _Emitter:
         self._eqns.append(eqn.replace(operands, results, params={**eqn.params, **bodies}))
 
     def _op(self, number: int) -> None:
-        op, strategy = self._graph.ops[number], self._schedule.chosen[number]
+        op = self._graph.ops[number]
+        strategy = self._schedule.chosen[number]
         if route := self._reading.routes.get(number):
             return self._route(number, route)
         if (eqn := self._reading.origins[number].eqn) is None:
@@ -109,7 +114,8 @@ class _Emitter:
         if op.options.role is Role.BOUNDARY and strategy.choice:  # a reshard that is not a pin
             self._atoms[op.results[0]] = operands[0]
             return
-        results, typed = list(map(self._define, op.results)), op.options.typed
+        results = list(map(self._define, op.results))
+        typed = op.options.typed
         is_as_typed = (strategy.operands, strategy.results) == (typed.operands, typed.results)
         is_as_typed &= not any((*typed.operand_steps, *typed.result_steps))
         if strategy is typed or (is_as_typed and strategy.variant is op.options.variants[0]):
@@ -122,14 +128,17 @@ class _Emitter:
 
     def _route(self, number: int, route: Route) -> None:
         """A value is renamed onto the finer mesh, which moves nothing, and resharded there."""
-        op, eqn = self._graph.ops[number], self._reading.origins[number].eqn
+        op = self._graph.ops[number]
+        eqn = self._reading.origins[number].eqn
         assert op.operands[0]
         given = self._operand((number, 0), self._reading.types[op.operands[0].value])
-        source, renamed = eqn.source_info if eqn else None, core.Var(route.types[0])
+        source = eqn.source_info if eqn else None
+        renamed = core.Var(route.types[0])
         with jax.sharding.use_abstract_mesh(mesh := route.types[0].sharding.mesh):
             context = core.current_jaxpr_eqn_context()
         self._step(None, [given], [renamed], source, context)
-        task, result = steps.Run(route.strategy), self._define(op.results[0])
+        task = steps.Run(route.strategy)
+        result = self._define(op.results[0])
         self._step(task, [renamed], [result], source, context, mesh)
 
     def _define(self, value: int) -> core.Var:
@@ -139,7 +148,8 @@ class _Emitter:
 
     def _stored_type(self, aval: Aval, sharding: Sharding) -> Aval:
         """The type of the array that stores a value of type `aval` in a sharding."""
-        tensor, grid = op_options.tensor_on(self._mesh, aval), self._graph.grid
+        tensor = op_options.tensor_on(self._mesh, aval)
+        grid = self._graph.grid
         if sharding == Sharding.of(grid, tensor.sharding.spec):
             return aval
         shape, spec = sharding.stored(grid, tensor.shape)
@@ -147,7 +157,8 @@ class _Emitter:
 
     def _operands(self, number: int, eqn: core.JaxprEqn) -> list[core.Atom]:
         """An op's operands. A product's weight is gathered only once its data is ready."""
-        op, types = self._graph.ops[number], avals.of_equation(eqn)[0]
+        op = self._graph.ops[number]
+        types = avals.of_equation(eqn)[0]
         found: dict[int, core.Atom] = {}
         uses = {i: use.value for i, use in enumerate(op.operands) if use}
         data = [index for index, value in uses.items() if not self._is_early[value]]
@@ -164,7 +175,8 @@ class _Emitter:
 
     def _is_gathered(self, number: int, slot: Slot) -> bool:
         """Whether an operand needs a new copy of a value, which is much larger than its shard."""
-        value, target = self._graph.values[number], self._schedule.chosen[slot[0]].operands[slot[1]]
+        value = self._graph.values[number]
+        target = self._schedule.chosen[slot[0]].operands[slot[1]]
         size = functools.partial(block_bytes, self._graph.grid, value.shape, value.itemsize)
         is_large = size(target) - size(self._schedule.sharding(number)) >= LARGE_COPY
         return is_large and (number, target) not in self._copies
@@ -217,7 +229,8 @@ class _Emitter:
             "types": tuple(var.aval for var in results),
             "holder": private.holder(*hoisted) if hoisted else None,
         }
-        effects, context = core.no_effects, context or self._context
+        effects = core.no_effects
+        context = context or self._context
         self._eqns.append(
             core.new_jaxpr_eqn(
                 list(operands), results, steps.step_p, params, effects, source, context

@@ -45,8 +45,10 @@ def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array
 
     A typed strategy's partial sums are `unreduced` arrays. Any other's are stacked on a last dim.
     """
-    variant, count = strategy.op, len(operands)
-    grid, ends = variant.grid, (*strategy.operands, *strategy.results)
+    variant = strategy.op
+    count = len(operands)
+    grid = variant.grid
+    ends = (*strategy.operands, *strategy.results)
     stacked = [bool(end.partial and strategy.choice) for end in ends]
     specs = [
         avals.to_partition_spec(end.stored(grid, tensor.shape)[1])
@@ -72,7 +74,8 @@ def index_type(strategy: Strategy) -> DTypeLike:
 
     A small value may have the tiling of a far larger one that it is joined to.
     """
-    grid, sizes = strategy.op.grid, (n for tensor in strategy.op.tensors for n in tensor.shape)
+    grid = strategy.op.grid
+    sizes = (n for tensor in strategy.op.tensors for n in tensor.shape)
     return blocks.index_type(
         *sizes, *(s.farthest(grid) for s in strategy.operands + strategy.results)
     )
@@ -80,7 +83,8 @@ def index_type(strategy: Strategy) -> DTypeLike:
 
 def shards_of(strategy: Strategy, bind: Bind, params: Mapping[str, object]) -> Shards:
     """Returns one device's view of a strategy, which is what a rule's `local` program gets."""
-    grid, results = strategy.op.grid, zip(strategy.op.results, strategy.inner_results, strict=True)
+    grid = strategy.op.grid
+    results = zip(strategy.op.results, strategy.inner_results, strict=True)
     shapes = [sharding.block(grid, tensor.shape) for tensor, sharding in results]
     offsets = index_type(strategy)
     return Shards(grid, strategy.assignment, shapes, bind, params, offsets, strategy.tilings)
@@ -88,7 +92,8 @@ def shards_of(strategy: Strategy, bind: Bind, params: Mapping[str, object]) -> S
 
 def _compute(strategy: Strategy, op: Op, given: Sequence[Array]) -> list[Array]:
     """One device's part of the op, from the blocks that it is given to those that it gives."""
-    variant, grid = strategy.op, strategy.op.grid
+    variant = strategy.op
+    grid = strategy.op.grid
     beside_auto = auto_axes.are_present()
     is_wide = strategy.is_widened or (beside_auto and auto_axes.may_overflow(variant))
     shards = shards_of(strategy, op.bind, op.params(is_wide))
@@ -97,11 +102,13 @@ def _compute(strategy: Strategy, op: Op, given: Sequence[Array]) -> list[Array]:
         if not block.size:  # it has no steps, but its shape still changes
             shape = strategy.inner_operands[index].block(grid, variant.operands[index].shape)
             return blocks.zeros(shape, block)
-        steps, combine = strategy.operand_steps[index], strategy.operands[index].combine
+        steps = strategy.operand_steps[index]
+        combine = strategy.operands[index].combine
         return padding.masked(strategy, shards, index, reshard.follow(block, grid, steps, combine))
 
     def leave(index: int, block: Array) -> Array:
-        sharding, shape = strategy.results[index], variant.results[index].shape
+        sharding = strategy.results[index]
+        shape = variant.results[index].shape
         if not block.size:
             return blocks.zeros(sharding.block(grid, shape), block).astype(op.dtypes[index])
         steps = strategy.result_steps[index]
@@ -133,7 +140,9 @@ def _with_bits_kept(strategy: Strategy, given: Sequence[Array], index: int, bloc
     Summing that array with other devices' zeros would turn -0.0, and on a CPU a subnormal number,
     into 0.0.
     """
-    grid, result, target = strategy.op.grid, strategy.op.results[index], strategy.results[index]
+    grid = strategy.op.grid
+    result = strategy.op.results[index]
+    target = strategy.results[index]
     if not strategy.result_steps[index] or not jnp.issubdtype(block.dtype, jnp.inexact):
         return block
     operands = strategy.op.operands, given, strategy.operands, strategy.operand_steps

@@ -124,7 +124,8 @@ def _program(
 
     def run(*args: Array) -> list[Array]:
         operands = list(jax.device_put(args, jax.memory.Space.Device) if leaves_host else args)
-        taken, steps = list(strategy.operands), list(strategy.operand_steps)
+        taken = list(strategy.operands)
+        steps = list(strategy.operand_steps)
         for index in (index for index, is_unplaced in enumerate(unplaced) if is_unplaced):
             taken[index] = taken[index]._replace(spec=strategy.inner_operands[index].spec)
             steps[index] = tuple(step for step in steps[index] if step.kind != resharding.SLICE)
@@ -154,7 +155,8 @@ def _is_left_to_xla(strategy: Strategy, mesh: AbstractMesh, may_fail: bool) -> b
 
     One that `may_fail` there is handed over only if nothing else can run it.
     """
-    variant, rule = strategy.op, strategy.op.rule
+    variant = strategy.op
+    rule = strategy.op.rule
     if rule.combine == "compiler":
         return True
     if may_fail or strategy.kernels:
@@ -240,7 +242,8 @@ def _inside(value: object, is_wide: bool) -> object:
         return tuple(_inside(item, is_wide) for item in value)
     if not private.is_jaxpr(value):
         return value
-    jaxpr, no_mesh = private.opened(value), NamedSharding(AbstractMesh((), ()), jax.P())
+    jaxpr = private.opened(value)
+    no_mesh = NamedSharding(AbstractMesh((), ()), jax.P())
 
     def retyped(aval: ShapedArray) -> ShapedArray:
         dtype = jnp.dtype(jnp.float32) if is_wide and bits.is_float(aval) else aval.dtype

@@ -22,7 +22,8 @@ def masked(strategy: Strategy, shards: Shards, index: int, block: Array) -> Arra
             continue
         if factor.kind is Kind.REDUCTION:
             # A kernel masks what it reads, but for the taps of a conv, which come last.
-            kernel, is_last = factor.kernel, variant.holders[factor] >> index == 1
+            kernel = factor.kernel
+            is_last = variant.holders[factor] >> index == 1
             if not kernel or (kernel.reach and is_last):
                 block = shards.owned(factor, block, dim, identity(variant.rule.combine, block))
         elif _needs_zeros(variant, factor):

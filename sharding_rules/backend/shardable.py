@@ -179,7 +179,8 @@ def _accepts(
     name: str, operands: Sequence[Aval], results: Sequence[Aval], strategy: Strategy
 ) -> bool:
     """Whether a function can run on a strategy's blocks. It may need them to be whole tiles."""
-    mesh, grid = avals.explicit_mesh([*operands, *results]), strategy.op.grid
+    mesh = avals.explicit_mesh([*operands, *results])
+    grid = strategy.op.grid
     assert mesh
     op = executor.Op(name, described.described_p.bind, lambda _: {}, [x.dtype for x in results])
     stored = (s.stored(grid, x.shape) for x, s in zip(operands, strategy.operands, strict=True))
@@ -197,11 +198,9 @@ def _accepts(
 
 def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value]:
     """Runs a typed strategy in ops that JAX can differentiate, which the executor's are not."""
-    rule, mesh, specs = (
-        strategy.op.rule,
-        jax.sharding.get_abstract_mesh(),
-        Plan(strategy).operand_specs,
-    )
+    rule = strategy.op.rule
+    mesh = jax.sharding.get_abstract_mesh()
+    specs = Plan(strategy).operand_specs
     summed = sum((axes for f, axes in strategy.assignment.items() if f.kind is Kind.REDUCTION), ())
     lead: Spec = (summed,) if summed else ()
     operands = [

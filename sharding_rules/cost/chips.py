@@ -60,7 +60,11 @@ def _tpu(
 
 
 # These were set from published runs. Each other chip takes that of its nearest relative.
-_A100, _H100, _V5E, _V5P, _V6E = 0.75, 0.72, 0.9, 0.9, 0.85
+_A100 = 0.75
+_H100 = 0.72
+_V5E = 0.9
+_V5P = 0.9
+_V6E = 0.85
 
 CHIPS = {
     "v4": _tpu((275, 275), _V5P, 32, 1.23, (90, 6.25, 16), Torus(3, 64), 4096),

@@ -48,7 +48,9 @@ class Network:
     """
 
     def __init__(self, levels: Mapping[str, Levels], torus: Torus | None, near: Link) -> None:
-        self._levels, self._torus, self._near = levels, torus, near
+        self._levels = levels
+        self._torus = torus
+        self._near = near
         self._slice = math.prod(n for each in levels.values() for link, n in each if link is near)
 
     def seconds(self, kind: str, axes: Axes, received: float) -> float:
@@ -62,7 +64,9 @@ class Network:
         start = max(link.latency for link, _ in levels)
         if kind == resharding.PERMUTE:
             return start + max(link.hop for link, _ in levels) + received / levels[0][0].bandwidth
-        seconds, done, count = start, 1, math.prod(size for _, size in levels)
+        seconds = start
+        done = 1
+        count = math.prod(size for _, size in levels)
         for link, size in levels:
             if kind == resharding.ALL_TO_ALL:
                 part = (1 - 1 / size) / done / (1 - 1 / count)
@@ -94,13 +98,15 @@ class Network:
         The slice is taken to be a cube, and the devices to fill as few of its dims as they can.
         The formulas are those of "How to Scale Your Model", chapter 3.
         """
-        near, count = self._near, math.prod(size for link, size in levels if link is self._near)
+        near = self._near
+        count = math.prod(size for link, size in levels if link is self._near)
         if not self._torus or count == 1:
             return levels
         side = max(self._slice ** (1 / self._torus.dims), 2)
         rings = max(math.log(count, side), 1)
         is_closed = self._slice >= self._torus.wraps_from and count >= round(side)
-        length, speed = count ** (1 / rings), 1 if is_closed else 1 / 2
+        length = count ** (1 / rings)
+        speed = 1 if is_closed else 1 / 2
         if kind == resharding.PERMUTE:
             return [(near._replace(bandwidth=near.bandwidth / 2), count), *_others(levels, near)]
         speed *= min(4 / length, rings) if kind == resharding.ALL_TO_ALL else rings

@@ -91,7 +91,8 @@ class Machine:
             _require(
                 is_link, field, "a Link with a bandwidth above zero and no negative time", link
             )
-        size, torus = self.host_size, self.torus
+        size = self.host_size
+        torus = self.torus
         require(size is None or _is_count(size), "host_size", "None or a positive integer")
         is_torus = isinstance(torus, Torus) and all(map(_is_count, torus))
         require(torus is None or is_torus, "torus", "None or a Torus of positive integers")
@@ -126,7 +127,8 @@ class Machine:
             mesh: A mesh of real devices.
             progress: Whether the first process draws a progress bar on `stderr`.
         """
-        figures, kind = measuring.figures(mesh, progress), mesh.devices.flat[0].device_kind
+        figures = measuring.figures(mesh, progress)
+        kind = mesh.devices.flat[0].device_kind
         nominal = Machine.of_device(kind)
         known = {
             name: getattr(nominal, name) for name in ("memory", "link", "overlap", "fragmentation")

@@ -33,7 +33,8 @@ def figures(mesh: Mesh, progress: bool) -> dict[str, Any]:
     """Returns some of a `Machine`'s fields, the same in every process."""
     if not isinstance(mesh, Mesh) or mesh.empty:
         raise TypeError(f"Machine.measure needs a Mesh of real devices, but got {mesh!r}.")
-    timer, axes = _Timer(mesh), [axis for axis, size in mesh.shape.items() if size > 1]
+    timer = _Timer(mesh)
+    axes = [axis for axis, size in mesh.shape.items() if size > 1]
     products = {"half": (jnp.bfloat16, None), "float32": ("f4", None), "highest": ("f4", "highest")}
     tasks: dict[str, Callable[[], Any]] = {
         **{f"{k} products": functools.partial(timer.product, *v) for k, v in products.items()},
@@ -46,7 +47,8 @@ def figures(mesh: Mesh, progress: bool) -> dict[str, Any]:
         found[name] = task()
     _draw(progress, len(tasks), len(tasks), "done".ljust(20) + "\n")
     memory = -timer.agreed(-stated_memory(mesh, may_differ=True))
-    flops, links = found["half products"], {axis: found[f"axis {axis}"] for axis in axes}
+    flops = found["half products"]
+    links = {axis: found[f"axis {axis}"] for axis in axes}
     return {
         "flops": flops,
         "rates": {kind: _rounded(found[f"{kind} products"] / flops) for kind in list(products)[1:]},

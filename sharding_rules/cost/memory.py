@@ -31,7 +31,8 @@ class Lifetimes:
         for number, op in enumerate(graph.ops):
             for use in filter(None, op.operands):
                 consumers[use.value].append(number)
-        is_fused, self.done = [False] * len(graph.ops), [0] * len(graph.ops)
+        is_fused = [False] * len(graph.ops)
+        self.done = [0] * len(graph.ops)
         self.ends = ends = [value.lasts for value in graph.values]
         for number, op in reversed(list(enumerate(graph.ops))):
             is_light = op.options.role is Role.LIGHT and len(op.results) == 1
@@ -78,7 +79,8 @@ def _second_copy(graph: Graph, carry: Op, is_fused: list[bool]) -> Use | None:
     made = graph.values[following.value]
     if graph.ops[made.producer].options.role is Role.BOUNDARY:
         return None
-    seen, pending = set(), [(made.producer, False)]
+    seen = set()
+    pending = [(made.producer, False)]
     while pending:
         number, is_moved = pending.pop()
         op = graph.ops[number]
@@ -123,7 +125,8 @@ class Usage:
     """
 
     def __init__(self, graph: Graph, buffers: list[Buffer], fragmentation: float = 0) -> None:
-        self.buffers, length = buffers, len(graph.ops) + 2
+        self.buffers = buffers
+        length = len(graph.ops) + 2
         sizes, firsts, lasts = np.reshape([buffer[2:5] for buffer in buffers], (-1, 3)).T
         sizes = sizes * (1 + fragmentation * (lasts < len(graph.ops) - 1))
         changes = np.bincount(firsts.astype(int), sizes, length)
@@ -131,7 +134,8 @@ class Usage:
         self.timeline = timeline = np.cumsum(changes, dtype=float)[:-1]
         for time, region in graph.repeats.items():
             timeline[time] += timeline[region.start : region.end].max() - timeline[region.start - 1]
-        self.peak, self._starts = math.ceil(timeline.max()), [0]
+        self.peak = math.ceil(timeline.max())
+        self._starts = [0]
         self.peak_times = [int(timeline.argmax())]
         while inner := graph.repeats.get(self.peak_times[-1]):
             self._starts.append(inner.start)

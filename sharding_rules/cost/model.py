@@ -184,16 +184,20 @@ def _work(options: Options, strategy: Strategy) -> tuple[float, float]:
     if options.role is Role.BOUNDARY:
         return 0, 0
     if (variant := strategy.variant) is None:
-        tensors, grid = (*options.operands, *options.results), options.grid
+        tensors = (*options.operands, *options.results)
+        grid = options.grid
         return options.work.flops, sum(x.nbytes / grid.shards(x.sharding.spec) for x in tensors)
-    grid, flops, touched = variant.grid, variant.work.flops / strategy.shards, 0.0
+    grid = variant.grid
+    flops = variant.work.flops / strategy.shards
+    touched = 0.0
     for factor, (tiling, size) in strategy.tilings.items():
         flops *= tiling.length * grid.count(strategy.assignment[factor]) / size
     inner = zip(variant.tensors, (*strategy.inner_operands, *strategy.inner_results), strict=True)
     counts = [math.prod(sharding.block(grid, tensor.shape)) for tensor, sharding in inner]
     for index, (tensor, count) in enumerate(zip(variant.tensors, counts, strict=True)):
         if index not in variant.sparse:
-            flops, touched = max(flops, count), touched + count * tensor.itemsize
+            flops = max(flops, count)
+            touched = touched + count * tensor.itemsize
     for factor, axes in strategy.assignment.items():
         if factor.kernel and grid.count(axes) > 1:
             flops *= factor.kernel.effort(grid.count(axes))

@@ -23,7 +23,8 @@ class Slack:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self.is_early, self.is_late = [False] * len(graph.values), [True] * len(graph.values)
+        self.is_early = [False] * len(graph.values)
+        self.is_late = [True] * len(graph.values)
         is_heavy = [
             op.options.role is Role.HEAVY or (op.same_as is not None and not any(op.operands))
             for op in graph.ops
@@ -76,10 +77,12 @@ def hidden(found: Iterable[Hideable], arithmetic: np.ndarray) -> dict[int, float
         while pool.callers and not _is_loop(pool):
             pool = pool.callers[0][0]
         pools[pool].append(each)
-    spare, covered = arithmetic.copy(), collections.defaultdict[int, float](float)
+    spare = arithmetic.copy()
+    covered = collections.defaultdict[int, float](float)
     for pool in sorted(pools, key=lambda region: region.end - region.start):  # inner loops first
         span = slice(pool.start, pool.end) if pool.callers else slice(None)
-        room, before = spare[span].sum(), np.concatenate([[0], np.cumsum(spare)])
+        room = spare[span].sum()
+        before = np.concatenate([[0], np.cumsum(spare)])
         wanted = [
             min(
                 each.seconds,

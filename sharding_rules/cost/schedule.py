@@ -19,7 +19,10 @@ class Schedule:
     def __init__(
         self, graph: Graph, lifetimes: Lifetimes, model: CostModel, chosen: Sequence[Strategy]
     ) -> None:
-        self.graph, self.lifetimes, self.model, self.chosen = graph, lifetimes, model, chosen
+        self.graph = graph
+        self.lifetimes = lifetimes
+        self.model = model
+        self.chosen = chosen
 
     @property
     def is_typed(self) -> bool:
@@ -34,15 +37,18 @@ class Schedule:
     @functools.cached_property
     def reshards(self) -> list[Reshard]:
         """They are in program order. One serves all the ops that need a value in one sharding."""
-        graph, found = self.graph, dict[Hashable, Reshard]()
+        graph = self.graph
+        found = dict[Hashable, Reshard]()
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             for index, use in enumerate(op.operands):
                 if not use or (source := self.sharding(use.value)) == strategy.operands[index]:
                     continue
-                value, target = graph.values[use.value], strategy.operands[index]
+                value = graph.values[use.value]
+                target = strategy.operands[index]
                 key = (use.value, target) if use.is_shared else (number, index)
                 if earlier := found.get(key):
-                    first, last = min(earlier.first, use.first), max(earlier.last, use.last)
+                    first = min(earlier.first, use.first)
+                    last = max(earlier.last, use.last)
                     found[key] = earlier._replace(first=first, last=last)
                 else:
                     cost = self.model.reshard(
@@ -123,16 +129,20 @@ class Schedule:
     def _values(self, numbers: Sequence[int], ends: Sequence[int]) -> Iterator[Buffer]:
         size_of = functools.cache(functools.partial(block_bytes, self.graph.grid))
         for number in numbers:
-            value, sharding = self.graph.values[number], self.sharding(number)
+            value = self.graph.values[number]
+            sharding = self.sharding(number)
             size = size_of(value.shape, value.itemsize, sharding)
             yield Buffer(number, sharding, size, value.born, ends[number])
 
     def _buffers(self) -> Iterator[Buffer]:
-        graph, grid, ends = self.graph, self.graph.grid, list(self.lifetimes.ends)
+        graph = self.graph
+        grid = self.graph.grid
+        ends = list(self.lifetimes.ends)
         renamed = set[tuple[int, int]]()  # a boundary's result takes over its operand's memory
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if op.options.role is Role.BOUNDARY and op.results and op.operands:
-                use, result = op.operands[0], graph.values[op.results[-1]]
+                use = op.operands[0]
+                result = graph.values[op.results[-1]]
                 if (
                     use
                     and result.holds_memory
@@ -147,7 +157,8 @@ class Schedule:
             for index in strategy.moved_operands if strategy.transfers else ():
                 if (use := op.operands[index]) and op.options.role is not Role.BOUNDARY:
                     # A typed op holds what it has resharded.
-                    tensor, spec = strategy.op.operands[index], strategy.inner_operands[index].spec
+                    tensor = strategy.op.operands[index]
+                    spec = strategy.inner_operands[index].spec
                     size = tensor.nbytes / strategy.op.grid.shards(spec)
                     yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, "copy")
             if (size := op.options.work.expanded) and not (
@@ -165,7 +176,9 @@ class Schedule:
 
         The value itself is then needed only by other ops, so this brings its end forward.
         """
-        graph, found, slots = self.graph, dict[int, Buffer](), set[tuple[int, int]]()
+        graph = self.graph
+        found = dict[int, Buffer]()
+        slots = set[tuple[int, int]]()
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
             if not op.options.work.is_contraction:
                 continue

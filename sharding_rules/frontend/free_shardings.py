@@ -47,7 +47,8 @@ def freed(
         pinned: Some of its `pin_ops`.
     """
     graph = copy.copy(reading.graph)
-    graph.ops, graph.values = list(graph.ops), list(graph.values)
+    graph.ops = list(graph.ops)
+    graph.values = list(graph.values)
     if not reading.top.outputs:
         return graph
     end = reading.top.outputs[0][0]
@@ -58,9 +59,11 @@ def freed(
     free = functools.cache(functools.partial(op_options.of_statement, reading.mesh, graph.grid))
 
     for index in arguments:
-        value, uses = reading.top.inputs[index], []
+        value = reading.top.inputs[index]
+        uses = []
         if index in pairs:  # the argument's op takes the result, as that of a loop's carry does
-            use, sink.operands[pairs[index]] = sink.operands[pairs[index]], None
+            use = sink.operands[pairs[index]]
+            sink.operands[pairs[index]] = None
             uses = [use] if use and use.value != value else []
         number = graph.values[value].producer
         choices = free(reading.types[value], bool(uses))

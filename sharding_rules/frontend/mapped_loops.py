@@ -25,7 +25,8 @@ def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
         tested, fixed, init = util.split_list(operands, counts)
 
         def body(carry: list[Value]) -> list[Value]:
-            stepped, (going,) = step(*fixed, *carry), test(*tested, *carry)
+            stepped = step(*fixed, *carry)
+            (going,) = test(*tested, *carry)
             chosen = []
             for new, old in zip(stepped, carry, strict=True):
                 # Within a shard_map, a carry keeps its type even if the predicate varies more.

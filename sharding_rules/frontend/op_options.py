@@ -100,7 +100,8 @@ def _sides(
 
 def fixed(mesh: AbstractMesh, operands: Avals, results: Avals) -> Options:
     """Returns the options of a boundary whose values are sharded as their types say."""
-    sides, crossing = _sides(mesh, operands, results), 0.0
+    sides = _sides(mesh, operands, results)
+    crossing = 0.0
     if len(operands) == len(results):
         for source, target, tensor in zip(operands, results, sides[2], strict=True):
             if is_on_host(source) != is_on_host(target):
@@ -132,14 +133,17 @@ def of_boundary(
 def of_uneven_pin(mesh: AbstractMesh, aval: core.ShapedArray, spec: Spec) -> Options:
     """Returns the options of a value that must be on the axes of `spec`, in any tiling."""
     dims = [parallel_dims(aval)]
-    rules, limits = [Rule(dims, dims)], Limits(pinned=spec)
+    rules = [Rule(dims, dims)]
+    limits = Limits(pinned=spec)
     return Options(*_sides(mesh, [aval], [aval]), Role.BOUNDARY, None, rules, limits)
 
 
 def of_statement(mesh: AbstractMesh, grid: Grid, aval: Aval, has_operand: bool) -> Options:
     """Returns the options of an argument, a result or a pin that may have any type's sharding."""
-    dims, tensors = [parallel_dims(aval)], [tensor_on(mesh, aval)]
-    limits, rule = Limits(False, False, is_statement=True), Rule(dims * has_operand, dims)
+    dims = [parallel_dims(aval)]
+    tensors = [tensor_on(mesh, aval)]
+    limits = Limits(False, False, is_statement=True)
+    rule = Rule(dims * has_operand, dims)
     return Options(grid, tensors * has_operand, tensors, Role.BOUNDARY, None, [rule], limits)
 
 
@@ -186,7 +190,9 @@ def with_rule(
     `known` says what is known of each operand's value. The op runs as typed unless it `is_free`.
     Unless it `is_final`, its types will change, and may then split any sum.
     """
-    params, sides, entry = dict(key), _sides(mesh, operands, results), registry.lookup(primitive)
+    params = dict(key)
+    sides = _sides(mesh, operands, results)
+    entry = registry.lookup(primitive)
     assert entry and entry.rule
     typed = op_types.strategy_of(primitive, operands, results, params)
     if not all(_is_static_array(x) and hasattr(x.dtype, "itemsize") for x in operands + results):
@@ -231,9 +237,11 @@ def with_rule(
 
 def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     """Returns the options of a call that has rules; None if it must be read as its body."""
-    (operands, results), given = avals.of_equation(eqn), eqn.params["described"]
+    (operands, results) = avals.of_equation(eqn)
+    given = eqn.params["described"]
     rate = arithmetic.rate(operands, None, is_product=True)
-    work, rules = Work(given.flops, rate=rate, is_product=True), given.rules
+    work = Work(given.flops, rate=rate, is_product=True)
+    rules = given.rules
     # A reshard would add up partial results in their own dtype, which the typed call avoids.
     reduces = any(f.kind is Kind.REDUCTION for rule in rules for f in rule.factors)
     reduces |= any(rule.partial for rule in rules)

@@ -37,7 +37,8 @@ def route(mesh: AbstractMesh, aval: Aval, target: object) -> Route | None:
     """Returns the way to a sharding; None unless it is on another mesh whose axes nest in ours."""
     if not isinstance(target, NamedSharding) or not op_options.is_placeable(aval, mesh):
         return None
-    other, spec = target.mesh.abstract_mesh, target.spec
+    other = target.mesh.abstract_mesh
+    spec = target.spec
     is_other = other.shape_tuple != mesh.shape_tuple and other.size == mesh.size > 1
     is_plain = jax.P.UNCONSTRAINED not in spec.partitions and not avals.is_tagged(target)
     if not (is_other and is_plain) or mesh.explicit_axes != mesh.axis_names or other.manual_axes:
@@ -66,7 +67,8 @@ def route(mesh: AbstractMesh, aval: Aval, target: object) -> Route | None:
         refined(mesh, avals.spec_of(aval)),
         refined(other, avals.to_spec(spec.partitions, aval.ndim)),
     )
-    grid, tensor = Grid({part: part.size for part in parts}), op_options.tensor_on(mesh, aval)
+    grid = Grid({part: part.size for part in parts})
+    tensor = op_options.tensor_on(mesh, aval)
     if len(ends[1]) != aval.ndim or any(
         n % grid.count(a) for n, a in zip(aval.shape, ends[1], strict=True)
     ):

@@ -34,14 +34,20 @@ class RegionReader:
     """
 
     def __init__(self, builder: Builder, read: ReadBody, eqn: core.JaxprEqn, scope: Scope) -> None:
-        self._builder, self._read, self._eqn, self._scope = builder, read, eqn, scope
-        self._graph, self._start, self._entries = builder.graph, builder.graph.now, list[Slot]()
+        self._builder = builder
+        self._read = read
+        self._eqn = eqn
+        self._scope = scope
+        self._graph = builder.graph
+        self._start = builder.graph.now
+        self._entries = list[Slot]()
         self._results = [var.aval for var in eqn.outvars]
 
     def scan(self, operands: list[Ref]) -> list[int]:
         params = self._eqn.params
         inner = self._scope.inside(self._eqn, params["jaxpr"], params["length"])
-        (consts, carries), types = private.scan_counts(params), _input_types(inner)
+        (consts, carries) = private.scan_counts(params)
+        types = _input_types(inner)
         entries = [
             self._carry(ref, aval, self._results[index - consts], [inner], params["length"])
             if consts <= index < consts + carries
@@ -63,7 +69,8 @@ class RegionReader:
         length, most = _trips_of_while(eqn)
         test = self._scope.inside(eqn, params["cond_jaxpr"], length)
         step = self._scope.inside(eqn, params["body_jaxpr"], length)
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        first = params["cond_nconsts"]
+        second = params["cond_nconsts"] + params["body_nconsts"]
         scopes = [test] * first + [step] * (second - first)
         types = _input_types(test)[:first] + _input_types(step)
         entries = [
@@ -111,15 +118,19 @@ class RegionReader:
 
     def call_again(self, operands: list[Ref], name: str, first: SharedCall) -> list[int]:
         """Adds only boundaries for another call of a body, each tied to that of the first call."""
-        graph, builder = self._graph, self._builder
+        graph = self._graph
+        builder = self._builder
 
         def tied(number: int, ref: Ref | None) -> int:
-            options, (model,) = graph.ops[number].options, graph.ops[number].results
+            options = graph.ops[number].options
+            (model,) = graph.ops[number].results
             op = builder.add(
                 options, [ref], [builder.out.types[model]], self._eqn, self._scope, True
             )
-            op.same_as, value = number, graph.values[op.results[0]]
-            value.holds_memory, value.is_zero = ref is None, graph.values[model].is_zero
+            op.same_as = number
+            value = graph.values[op.results[0]]
+            value.holds_memory = ref is None
+            value.is_zero = graph.values[model].is_zero
             if model in builder.unplaced:
                 builder.unplaced.update(op.results)
             return op.results[0]

@@ -35,7 +35,8 @@ class Typed(NamedTuple):
 
 def mesh_of(types: Sequence[Aval], params: Params) -> AbstractMesh | None:
     """The mesh on which an op with these types is planned; None leaves it to stock."""
-    mesh, context = avals.explicit_mesh(types), jax.sharding.get_abstract_mesh()
+    mesh = avals.explicit_mesh(types)
+    context = jax.sharding.get_abstract_mesh()
     if mesh is None and context.explicit_axes and types:
         plain = all(type(t) is core.ShapedArray and t.sharding.mesh.empty for t in types)
         mesh = context if plain and all(core.is_constant_shape(t.shape) for t in types) else None
@@ -66,8 +67,10 @@ def typed(primitive: core.Primitive, operands: Sequence[Aval], params: Params) -
 
 
 def _typed(primitive: core.Primitive, operands: Avals, key: keys.Params) -> Typed:
-    params, rule = dict(key), registry.rule_of(primitive)
-    mesh, request = mesh_of(operands, params), params.get(avals.requested(params) or "")
+    params = dict(key)
+    rule = registry.rule_of(primitive)
+    mesh = mesh_of(operands, params)
+    request = params.get(avals.requested(params) or "")
     assert mesh is not None
     has_tags = any(map(avals.is_tagged, (request, *(x.sharding for x in operands))))
     if request or not registry.overrides_stock(primitive):
@@ -174,10 +177,8 @@ def work_of(
         for count in (facts.flops, facts.accessed, facts.expands)
     )
     is_narrow = facts.sums_in_f32 and bits.may_overflow(results[0])
-    widening, is_product = (
-        bits.widening(results[0]) if is_narrow else 1,
-        facts.contracts or facts.is_kernel,
-    )
+    widening = bits.widening(results[0]) if is_narrow else 1
+    is_product = facts.contracts or facts.is_kernel
     rate = arithmetic.rate(operands, params.get("precision"), is_product) if flops else None
     return Work(
         flops, facts.contracts and flops > 0, widening, accessed, is_product, rate, expanded
@@ -192,7 +193,8 @@ def _plan(
     mesh: AbstractMesh,
     fixed: bool,
 ) -> Strategy:
-    fn, work = registry.rule_of(primitive), work_of(primitive, operands, results, params)
+    fn = registry.rule_of(primitive)
+    work = work_of(primitive, operands, results, params)
     return strategy_under(
         fn or _replicated, primitive.name, operands, results, params, mesh, fixed, work
     )
@@ -211,7 +213,8 @@ def strategy_under(
     """Returns an op's typed strategy under `fn`. The results' shardings count only if `fixed`."""
     rule = next(registry.variants(fn, name, operands, results, params))
     before, after = (list(map(avals.tensor_of, side)) for side in (operands, results))
-    grid, hidden = avals.grid_of(mesh), avals.hidden_axes()
+    grid = avals.grid_of(mesh)
+    hidden = avals.hidden_axes()
     return planner.plan(Variant(grid, rule, before, after, work, fixed, hidden))
 
 

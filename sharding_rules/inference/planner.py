@@ -117,7 +117,8 @@ class _Search:
     def _improved(self, best: Strategy) -> Strategy:
         locked = set(sum(self.locked.values(), ()))
         axes = [a for a in self.variant.grid.splitting(self.variant.axes) if a not in locked]
-        score, busy = self._score(best), set(sum(best.assignment.values(), ()))
+        score = self._score(best)
+        busy = set(sum(best.assignment.values(), ()))
         # Idle axes go first: while they are being gathered, the others look useless too.
         for axis in sorted(axes, key=busy.__contains__):
             for assignment in (
@@ -125,14 +126,16 @@ class _Search:
             ):
                 other = self._cost(assignment, score[0] - self._work(assignment) + 1)
                 if other and (better := self._score(other)) < score:
-                    best, score = other, better
+                    best = other
+                    score = better
         return best
 
     def _may_gain(self, best: Strategy, axis: str) -> bool:
         """Whether `axis` is idle, or costs more than to reshard an operand that rests on it."""
         if axis not in sum(best.assignment.values(), ()):
             return True
-        tensors, steps = self.variant.tensors, [*best.operand_steps, *best.result_steps]
+        tensors = self.variant.tensors
+        steps = [*best.operand_steps, *best.result_steps]
         at_rest = (
             tensor.nbytes / self.variant.grid.shards(inner.spec)
             for tensor, inner, taken in zip(tensors, best.inner_operands, steps, strict=False)
@@ -147,7 +150,8 @@ class _Search:
         Those are the factors where some array has it; the outermost parallel factor of each set
         of operands; and, if no parallel factor fits, every other.
         """
-        variant, constraints = self.variant, self.variant.constraints
+        variant = self.variant
+        constraints = self.variant.constraints
         stripped = ((f, tuple([a for a in axes if a != axis])) for f, axes in assignment.items())
         base = {factor: axes for factor, axes in stripped if axes}
         homes = {
@@ -156,7 +160,9 @@ class _Search:
             for f, held in preference.items()
             if axis in held
         }
-        likely, others, served = [], [], set()
+        likely = []
+        others = []
+        served = set()
         for factor, limit in constraints.limits.items():
             option = {**base, factor: (*base.get(factor, ()), axis)}
             if limit % variant.grid.count(option[factor]) or not constraints.allows(option):

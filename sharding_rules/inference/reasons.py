@@ -50,8 +50,11 @@ def cause(strategy: Strategy, index: int, name: str) -> str:
     """Returns why operand `index`, which is called `name`, cannot keep its sharding."""
     if (needed := need(strategy, index, name)) or (lost := _lost_axes(strategy, index)) is None:
         return f"the op needs {needed}"
-    variant, grid, (dim, axes) = strategy.op, strategy.op.grid, lost
-    factors, where = variant.operands[index].dims[dim], f"dim {dim} of {name}"
+    variant = strategy.op
+    grid = strategy.op.grid
+    (dim, axes) = lost
+    factors = variant.operands[index].dims[dim]
+    where = f"dim {dim} of {name}"
     if hidden := tuple(axis for axis in axes if axis not in variant.axes):
         return f"an enclosing vmap uses {_names(hidden)}, which {where} also carries"
     own = {f: held for f, held in variant.preferences[index].items() if f in factors}
@@ -71,7 +74,8 @@ def cause(strategy: Strategy, index: int, name: str) -> str:
 
 def _lost_axes(strategy: Strategy, index: int) -> tuple[int, Axes] | None:
     """The first dim of operand `index` that cannot keep its axes, with those axes."""
-    splitting, inner = strategy.op.grid.splitting, strategy.inner_operands[index].spec
+    splitting = strategy.op.grid.splitting
+    inner = strategy.inner_operands[index].spec
     for dim, axes in enumerate(map(splitting, strategy.op.operands[index].sharding.spec)):
         if splitting(inner[dim])[: len(axes)] != axes:
             return dim, axes

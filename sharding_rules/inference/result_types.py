@@ -33,12 +33,14 @@ class ResultTypes:
 
     def specs(self, computed: list[Spec]) -> list[Spec]:
         """The results' specs, if the op leaves them sharded as in `computed`."""
-        grid, specs = self._problem.grid, []
+        grid = self._problem.grid
+        specs = []
         for index, tensor in enumerate(self._problem.results):
             if (like := self._problem.rule.like.get(index)) is not None:
                 specs.append(self._problem.operands[like].sharding.spec)
                 continue
-            shape, spec = tensor.shape, self._settled[index]
+            shape = tensor.shape
+            spec = self._settled[index]
             waiting = list(self._waiting[index])
             for axis, dim in placed(computed[index]) if waiting else ():
                 if axis in waiting and shape[dim] % grid.count((*spec[dim], axis)) == 0:

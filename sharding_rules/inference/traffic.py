@@ -23,7 +23,8 @@ class TypedStrategies:
         Returns None if a kernel cannot split that way, or the strategy is seen to receive more
         than `limit` bytes.
         """
-        variant, grid = self._variant, self._variant.grid
+        variant = self._variant
+        grid = self._variant.grid
         operands = [tensor.spec_under(assignment) for tensor in variant.operands]
         bounds = [
             tensor.nbytes * resharding.least_share(grid, tensor.sharding.spec, spec)
@@ -34,7 +35,8 @@ class TypedStrategies:
         passing = self._passing(assignment)
         computed, typed, after = self._results(assignment, passing)
         traffic = sum(map(_bytes, variant.results, after))
-        before, inner = list[Steps](), list[Sharding]()
+        before = list[Steps]()
+        inner = list[Sharding]()
         for index, (tensor, spec) in enumerate(zip(variant.operands, operands, strict=True)):
             if traffic + sum(bounds[index:]) > limit:  # finding the steps is the slow part
                 return None
@@ -73,7 +75,8 @@ class TypedStrategies:
         self, assignment: Assignment, passing: Axes
     ) -> tuple[list[Spec], list[Spec], list[Steps]]:
         """Each result's spec as it is computed and as it is typed, and the steps between."""
-        variant, is_sum = self._variant, self._variant.rule.combine in ("sum", "owner")
+        variant = self._variant
+        is_sum = self._variant.rule.combine in ("sum", "owner")
         kept = {f: axes for f, axes in assignment.items() if f.kind is not Kind.REDUCTION}
         partial = sum([axes for f, axes in assignment.items() if f not in kept], passing)
         computed = [tensor.spec_under(kept) for tensor in variant.results]

@@ -31,7 +31,9 @@ def strategy(
         choice: The solver's name for all this. Partial sums pass through along its partial axes.
         starts_at_zero: Whether the array that the op adds its reduction to, if any, is zero.
     """
-    grid, count, passing = variant.grid, len(variant.operands), choice.partial
+    grid = variant.grid
+    count = len(variant.operands)
+    passing = choice.partial
     reduced = [factor for factor in assignment if factor.kind is Kind.REDUCTION]
     if not variant.constraints.allows({f: a for f, a in assignment.items() if f not in tilings}):
         return None
@@ -59,7 +61,8 @@ def strategy(
     if len(inner) < len(found):
         return None
 
-    specs, kernels = [sharding.spec for sharding in inner], []
+    specs = [sharding.spec for sharding in inner]
+    kernels = []
     for factor, axes in assignment.items():
         # In a tiling that a kernel can reach from, the operands arrive with their halos.
         if factor.kernel and not (factor in tilings and factor.kernel.reach):
@@ -67,9 +70,11 @@ def strategy(
                 return None
             kernels.append(kernel)
 
-    ends, steps = list(inner), [Steps()] * len(inner)
+    ends = list(inner)
+    steps = [Steps()] * len(inner)
     for index, tensor in enumerate(variant.tensors if inside else ()):
-        shape, spec = tensor.shape, specs[index]
+        shape = tensor.shape
+        spec = specs[index]
         outer = spec if tilings else _with_typed_axes(grid, tensor, spec, inside)
         if index >= count:
             taken = resharding.with_reduction(grid, shape, spec, outer, inside)
@@ -117,7 +122,8 @@ def _sharding(
 
 def _tiling(factor: Factor, tilings: Tilings, count: int, operand: int | None) -> Tiling | None:
     """The tiling of the dim that holds `factor` in an operand, or else in a result."""
-    tiling, kernel = tilings[factor][0], factor.kernel
+    tiling = tilings[factor][0]
+    kernel = factor.kernel
     if kernel is None:
         return None if factor.kind is Kind.KERNEL else tiling
     if kernel.reach:

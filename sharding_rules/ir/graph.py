@@ -56,10 +56,12 @@ class Region:
 
         `own` has the cost of each region's own ops.
         """
-        total, taken = own.get(self, 0), [self]
+        total = own.get(self, 0)
+        taken = [self]
         for branches in self.children:
             cost, within = max((r.dearest(own) for r in branches), key=lambda found: found[0])
-            total, taken = total + cost, taken + within
+            total = total + cost
+            taken = taken + within
         return total, taken
 
     @functools.cached_property
@@ -133,7 +135,8 @@ class Graph:
     """
 
     def __init__(self, grid: Grid) -> None:
-        self.grid, self.top = grid, Region()
+        self.grid = grid
+        self.top = Region()
         self.values: list[Value] = []
         self.ops: list[Op] = []
         self.repeats: dict[int, Region] = {}
@@ -145,7 +148,8 @@ class Graph:
 
     def add(self, options: Options, operands: Sequence[int | None], region: Region) -> Op:
         """Appends an op, with a new value for each of its results."""
-        now, first = len(self.ops), len(self.values)
+        now = len(self.ops)
+        first = len(self.values)
         for index, tensor in enumerate(options.results):
             self.values.append(Value(tensor.shape, tensor.itemsize, now, index, region, now, now))
         uses = [None if value is None else Use(value, now, now) for value in operands]

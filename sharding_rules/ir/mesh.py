@@ -31,7 +31,10 @@ class SubAxis(str):
 
     def __new__(cls, axis: str, before: int, size: int, stride: int) -> "SubAxis":
         part = super().__new__(cls, f"{axis}:({before}){size}")
-        part.axis, part.before, part.size, part.stride = axis, before, size, stride
+        part.axis = axis
+        part.before = before
+        part.size = size
+        part.stride = stride
         return part
 
     def __reduce__(self) -> tuple[type, tuple[str, int, int, int]]:

@@ -86,15 +86,20 @@ class Options:
         work: Work = Work(),  # noqa: B008
         collectives: Sequence[Transfer] = (),
     ) -> None:
-        self.grid, self.operands, self.results = grid, operands, results
-        self.role, self.limits, self.work = role, limits, work
+        self.grid = grid
+        self.operands = operands
+        self.results = results
+        self.role = role
+        self.limits = limits
+        self.work = work
         self.collectives = collectives
         self.variants = [Variant(grid, rule, operands, results, work) for rule in rules]
         self._made: dict[Sharding, list[Strategy]] = {}
         self.main = main = min(self.variants, key=_unrelated, default=None)
         self.factors = [f for f in (main.rule.factors if main else ()) if f.kind is not Kind.WHOLE]
         spots = [_spot(main, factor) for factor in self.factors if main]
-        self._spots, self.sizes = [spot for spot, _ in spots], [size for _, size in spots]
+        self._spots = [spot for spot, _ in spots]
+        self.sizes = [size for _, size in spots]
         numbers = {factor: index for index, factor in enumerate(self.factors)}
         tensors = main.tensors if main else []
         self.places = [[numbers.get(dim[0], -1) for dim in tensor.dims] for tensor in tensors]
@@ -116,7 +121,8 @@ class Options:
 
     def on(self, grid: Grid) -> "Options":
         """Returns the options of the same op on a grid that has some axes as sub-axes."""
-        rules, typed = [variant.rule for variant in self.variants], self.typed
+        rules = [variant.rule for variant in self.variants]
+        typed = self.typed
         stated = None if typed.choice else typed
         rest = stated, rules, self.limits, self.work, self.collectives
         return Options(grid, self.operands, self.results, self.role, *rest)
@@ -140,7 +146,8 @@ class Options:
 
     def _first_choice(self) -> Sharding:
         """The choice of the typed strategy or, if there is none, of the first result's type."""
-        grid, typed = self.grid, self.typed
+        grid = self.grid
+        typed = self.typed
         if self.limits.pinned:
             choice = Sharding.of(grid, self.limits.pinned)
             for index, (size, axes) in enumerate(zip(self.sizes, choice.spec, strict=True)):

@@ -62,11 +62,13 @@ def least_share(grid: Grid, source: Spec, target: Spec) -> float:
     """A quick bound on a reshard's shares: the part of its new block that some device lacks."""
     blocks = overlaps = 1
     for old, new in zip(source, target, strict=True):
-        old, new = grid.splitting(old), grid.splitting(new)
+        old = grid.splitting(old)
+        new = grid.splitting(new)
         long = old if len(old) > len(new) else new
         if not agree(old, new):
             return 1 / grid.shards(target)
-        blocks, overlaps = blocks * grid.count(new), overlaps * grid.count(long)
+        blocks = blocks * grid.count(new)
+        overlaps = overlaps * grid.count(long)
     return 1 / blocks - 1 / overlaps
 
 
@@ -75,8 +77,10 @@ def between(grid: Grid, shape: Shape, source: Spec, target: Spec) -> Steps:
     """The steps from `source` to `target`. Axes of size 1 take no part."""
     if source == target or 0 in shape:
         return ()
-    start, goal = tuple(map(grid.splitting, source)), tuple(map(grid.splitting, target))
-    walk, gathered = _Walk(grid, shape, start, goal), False
+    start = tuple(map(grid.splitting, source))
+    goal = tuple(map(grid.splitting, target))
+    walk = _Walk(grid, shape, start, goal)
+    gathered = False
     while not all(map(is_prefix, goal, walk.spec)):
         # A detour after a gather could put back the axis that was gathered.
         if not (walk.advance() or (not gathered and walk.detour())):
@@ -101,14 +105,17 @@ def with_reduction(
 
     It arrives as a partial sum over the axes `kept`. Only a sum can be left partial or scattered.
     """
-    partial, kept = grid.splitting(partial), grid.splitting(kept)
+    partial = grid.splitting(partial)
+    kept = grid.splitting(kept)
     left = [axis for axis in partial if not (is_sum and axis in kept)]
     fresh = tuple([axis for axis in kept if axis not in partial or not is_sum])
-    steps, spec = [], source
+    steps = []
+    spec = source
     for dim, wanted in enumerate(target if is_sum and left else ()):
         axes = tuple([axis for axis in wanted if axis in left])
         if axes and shape[dim] % grid.count(spec[dim] + axes) == 0:
-            before, spec = spec, with_dim(spec, dim, spec[dim] + axes)
+            before = spec
+            spec = with_dim(spec, dim, spec[dim] + axes)
             steps.append(step(grid, REDUCE_SCATTER, axes, before, spec))
             left = [axis for axis in left if axis not in axes]
     if left:
@@ -134,8 +141,12 @@ class _Walk:
     """A list of steps under construction."""
 
     def __init__(self, grid: Grid, shape: Shape, spec: Spec, goal: Spec) -> None:
-        self.grid, self.shape, self.spec, self.goal = grid, shape, spec, goal
-        self.where, self.home = dict(placed(spec)), dict(placed(goal))
+        self.grid = grid
+        self.shape = shape
+        self.spec = spec
+        self.goal = goal
+        self.where = dict(placed(spec))
+        self.home = dict(placed(goal))
         self.steps: list[Step] = []
 
     def advance(self) -> bool:
@@ -157,7 +168,8 @@ class _Walk:
 
     def detour(self) -> bool:
         """Brings each dim to its final number of shards; one permute then orders the axes."""
-        where, count = self.where, self.grid.count
+        where = self.where
+        count = self.grid.count
         if self.home.keys() <= where.keys():
             ordered = [
                 goal + tuple([axis for axis in axes if axis not in self.home])
@@ -186,7 +198,8 @@ class _Walk:
         """Gathers minor axes that are in the way, those that the goal lacks first."""
         blocked = [d for d, axes in enumerate(self.spec) if axes != self.goal[d][: len(axes)]]
         dim = ([d for d in blocked if self.spec[d][-1] not in self.home] or blocked)[0]
-        axes, start = self.spec[dim], len(self.spec[dim]) - 1
+        axes = self.spec[dim]
+        start = len(self.spec[dim]) - 1
         while start and self.home.keys().isdisjoint(axes[start - 1 :]):
             start -= 1
         self._shift(axes[start:], dim, None)

@@ -76,7 +76,8 @@ class Kernel:
     def __post_init__(self) -> None:
         _require(isinstance(self.name, str), "A Kernel's name", "a string", self.name)
         for field in ("rows", "rounds", "effort"):
-            given, expected = getattr(self, field), "a function of the count of shards"
+            given = getattr(self, field)
+            expected = "a function of the count of shards"
             _require(callable(given), f"A Kernel's {field}", expected, given)
         is_known = self.collective in resharding.COLLECTIVES
         _require(
@@ -164,7 +165,8 @@ class Rule:
         for side in ("operands", "results"):
             is_valid = _is_list(getattr(self, side), lambda dims: _is_list(dims, _is_dim))
             require(is_valid, side, "a list of each array's dims, each a Factor or a tuple of them")
-        count, factors = len(self.operands), self.factors
+        count = len(self.operands)
+        factors = self.factors
         require(self.local is None or callable(self.local), "local", "None or a function")
         require(self.combine in get_args(Combine), "combine", f"one of {get_args(Combine)}")
         is_leader = self.leader is None or _is_index(self.leader, count)

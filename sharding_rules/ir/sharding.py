@@ -66,9 +66,11 @@ class Sharding(NamedTuple):
         Partial results stack on a last dim. A mesh axis that is used as two sub-axes goes on the
         dim of the first, since a type has no sub-axes.
         """
-        block, spec = self.block(grid, shape), self.spec
+        block = self.block(grid, shape)
+        spec = self.spec
         if self.partial:
-            block, spec = (*block, 1), (*spec, self.partial)
+            block = (*block, 1)
+            spec = (*spec, self.partial)
         homes: dict[str, int] = {}
         for axis, dim in placed(spec):
             homes.setdefault(mesh_axis(axis), dim)
@@ -94,7 +96,8 @@ def steps_between(grid: Grid, shape: Shape, source: Sharding, target: Sharding) 
     dims = range(len(shape))
     first, last = ([end.tiling(grid, shape, d) for d in dims] for end in (source, target))
     counts = [(grid.count(source.spec[d]), grid.count(target.spec[d])) for d in dims]
-    leaving, arriving = list(first), list(first)
+    leaving = list(first)
+    arriving = list(first)
     for dim in dims:
         if source.spec[dim] != target.spec[dim]:
             start, size = _shared_extent(shape[dim], counts[dim], first[dim], last[dim])
@@ -128,7 +131,8 @@ def _retiling(
     grid: Grid, shape: Shape, spec: Spec, before: list[Tiling], after: list[Tiling]
 ) -> list[Step]:
     """A step for each dim whose tiling changes. Those that shrink a block go first."""
-    steps, block = [], [tiling.length for tiling in before]
+    steps = []
+    block = [tiling.length for tiling in before]
     for dim in sorted(range(len(shape)), key=lambda d: after[d].length >= before[d].length):
         if before[dim] != after[dim]:
             span = Span(shape[dim], grid.count(spec[dim]), *after[dim], held=before[dim])

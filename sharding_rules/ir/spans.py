@@ -81,9 +81,11 @@ def pieces(span: Span, receiver: int = 0, existing: bool = False) -> list[Piece]
     start, step, length = span.source
     origin = start + receiver * step
     row = span.start + receiver * span.step - origin
-    end, found = row + span.length, []
+    end = row + span.length
+    found = []
     if existing:
-        row, end = max(row, -origin), min(end, span.size - origin)
+        row = max(row, -origin)
+        end = min(end, span.size - origin)
     while row < end:
         offset = row // step if row < 0 else max((row - length) // step + 1, 0)
         if abs(offset) >= span.shards and not span.wrap:  # padding, however long, is one piece
@@ -147,8 +149,10 @@ class Geometry(NamedTuple):
         Gives None if the shards would start at different phases of the dilation.
         """
         start, step, length = tiling or Tiling.compact(self.outputs, shards)
-        low, reach = self.low - start * self.stride, (length - 1) * self.stride + self.extent
-        first, last = -(low // self.dilation), (reach - 1 - low) // self.dilation
+        low = self.low - start * self.stride
+        reach = (length - 1) * self.stride + self.extent
+        first = -(low // self.dilation)
+        last = (reach - 1 - low) // self.dilation
         if step * self.stride % self.dilation or last < first:
             return None
         padding = first * self.dilation + low, reach - 1 - low - last * self.dilation

@@ -92,7 +92,8 @@ class Strategy:
         """Its collectives, in the order in which they run."""
         if not self.variant or not any((*self.operand_steps, *self.result_steps, *self.kernels)):
             return []
-        before, after = self.variant.operands, self.variant.results
+        before = self.variant.operands
+        after = self.variant.results
         found = [
             *(transfers(steps, before[i].nbytes, i) for i, steps in enumerate(self.operand_steps)),
             *(kernel.transfers for kernel in self.kernels),
@@ -137,9 +138,11 @@ def reshard(
     grid: Grid, shape: Shape, source: Sharding, target: Sharding, itemsize: float = 1
 ) -> Strategy:
     """Returns the strategy of the op that only reshards an array, which is what an edge runs as."""
-    dims, tensors = [whole_dims(len(shape))], [Tensor(shape, itemsize, source)]
+    dims = [whole_dims(len(shape))]
+    tensors = [Tensor(shape, itemsize, source)]
     variant = Variant(grid, Rule(dims, dims, lambda _, block: block), tensors, tensors)
-    ends, steps = (target,), [steps_between(grid, shape, source, target)]
+    ends = (target,)
+    steps = [steps_between(grid, shape, source, target)]
     return Strategy((source,), ends, variant, {}, ends, ends, steps, [()], choice=target)
 
 
@@ -159,7 +162,9 @@ def kernel_use(
 
     `specs` has the sharding of each operand and then each result, while the op is computed.
     """
-    grid, kernel, found = variant.grid, factor.kernel, []
+    grid = variant.grid
+    kernel = factor.kernel
+    found = []
     assert kernel
     if (rows := kernel.received(grid.count(axes))) is None:
         return None

@@ -42,7 +42,8 @@ class Tensor(NamedTuple):
                 found[factors[0]] = axes
                 continue
             for factor in factors:
-                size, taken = factor.size or 1, 0
+                size = factor.size or 1
+                taken = 0
                 while taken < len(axes) and size % grid.count(axes[: taken + 1]) == 0:
                     taken += 1
                 if taken:
@@ -154,7 +155,11 @@ class Variant:
         fixed: bool = True,
         hidden: frozenset[str] = frozenset(),
     ) -> None:
-        self.grid, self.rule, self.work, self.fixed, self.hidden = grid, rule, work, fixed, hidden
+        self.grid = grid
+        self.rule = rule
+        self.work = work
+        self.fixed = fixed
+        self.hidden = hidden
         self.linear = linear_operands(rule, operands)
         if not any(tensor.size for tensor in results):  # then no operand is read
             operands = [tensor._replace(itemsize=0) for tensor in operands]

@@ -56,10 +56,15 @@ class _Call:
     def __init__(
         self, op: Attention, factor: Factor, shards: Shards, operands: Sequence[Array]
     ) -> None:
-        self.op, self._shards, self._operands = op, shards, operands
-        self.axes, self.count = shards.axes(factor), shards.count(factor)
-        self.index, self.rows = shards.index(factor).astype(jnp.int32), operands[0].shape[op.dim]
-        self.keys, queries = {"key": operands[1], "value": operands[2]}, {"query": operands[0]}
+        self.op = op
+        self._shards = shards
+        self._operands = operands
+        self.axes = shards.axes(factor)
+        self.count = shards.count(factor)
+        self.index = shards.index(factor).astype(jnp.int32)
+        self.rows = operands[0].shape[op.dim]
+        self.keys = {"key": operands[1], "value": operands[2]}
+        queries = {"query": operands[0]}
         if op.is_backward:
             queries |= zip(("total", "output", "cotangent"), operands[10:13], strict=True)
         self.queries = self._unpadded(queries)
@@ -88,7 +93,8 @@ class _Call:
         bias: Array | None = None,
     ) -> tuple[Rows, Rows]:
         """Calls cuDNN. Returns its results by the query and by the key, in f32."""
-        operands, params = list(self._operands), self._shards.params
+        operands = list(self._operands)
+        params = self._shards.params
         operands[:3] = queries["query"], keys["key"], keys["value"]
         operands[3] = operands[3] if bias is None else bias
         if real is not None:
@@ -105,7 +111,8 @@ class _Call:
             operands[10:13] = queries["total"], queries["output"], queries["cotangent"]
             names = ["query", "key", "value", "bias"]
         else:
-            names, changes["is_training"] = ["output", "total"], True
+            names = ["output", "total"]
+            changes["is_training"] = True
         results = self._shards.bind(*operands, **changes)
         found = {name: x.astype(jnp.float32) for name, x in zip(names, results, strict=False)}
         for name, x in found.items():
@@ -177,7 +184,8 @@ class _Chunks:
     """
 
     def __init__(self, call: _Call) -> None:
-        self._call, self._is_causal = call, call.op.is_causal
+        self._call = call
+        self._is_causal = call.op.is_causal
         self._is_in_order = 2 * call.index < call.count
 
     def starts(self, shard: Array, rows: int) -> list[Array]:
@@ -207,7 +215,8 @@ class _Chunks:
         self, queries: list[Rows], keys: list[Rows], rows: int
     ) -> tuple[list[Rows], list[Rows]]:
         """Returns the results of a shard's queries for the same shard's keys."""
-        call, starts = self._call, self.starts(self._call.index, rows)
+        call = self._call
+        starts = self.starts(self._call.index, rows)
         real = [call.real_keys(start, rows // len(starts)) for start in starts]
         both = call.concatenated(*queries), call.concatenated(*keys)
         found = call.attend(*both, None if real[0] is None else sum(real), self._is_causal)  # type: ignore[arg-type]
@@ -218,7 +227,8 @@ class _Chunks:
         self, queries: list[Rows], sums: list[Rows], keys: list[Rows], shard: Array, rows: int
     ) -> tuple[list[Rows], list[Rows]]:
         """Merges into `sums` the results for another shard's keys. Returns those by the key too."""
-        call, starts = self._call, self.starts(shard, rows)
+        call = self._call
+        starts = self.starts(shard, rows)
         real = [call.real_keys(start, rows // len(starts)) for start in starts]
         by_query, by_key = call.attend(queries[-1], keys[0], real[0], False)
         late = call.merged(sums[-1], by_query)
@@ -250,8 +260,10 @@ def ring(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> lis
     if not shards.axes(factor):
         return shards.bind(*operands)
     call = _Call(op, factor, shards, operands)
-    chunks, rows = _Chunks(call), operands[1].shape[op.dim]
-    queries, keys = chunks.split(call.queries), chunks.split(call.keys)
+    chunks = _Chunks(call)
+    rows = operands[1].shape[op.dim]
+    queries = chunks.split(call.queries)
+    keys = chunks.split(call.keys)
     rotated = functools.partial(jax.tree.map, functools.partial(shards.rotate, factor))
 
     def step(turn: Value, sums: list[Rows], keys: list[Rows], passed: list[Rows]) -> Tree:
@@ -274,13 +286,15 @@ def on_all_keys(op: Attention, factor: Factor, shards: Shards, *operands: Array)
     """Attends to keys that the device holds whole. Their gradients are this shard's part."""
     if not shards.axes(factor):
         return shards.bind(*operands)
-    call, length = _Call(op, factor, shards, operands), operands[1].shape[op.dim]
+    call = _Call(op, factor, shards, operands)
+    length = operands[1].shape[op.dim]
     if op.has_bias or not op.is_causal:
         bias = _with_mask(call, operands[3]) if op.has_bias else None
         return call.results(
             *call.attend(call.queries, call.keys, call.real_keys(0, length), False, bias)
         )
-    chunks, rows = _Chunks(call), call.rows
+    chunks = _Chunks(call)
+    rows = call.rows
     queries = chunks.split(call.queries)
 
     def keys_of(shard: Array) -> list[Rows]:
@@ -330,7 +344,8 @@ def with_halo(op: Attention, factor: Factor, shards: Shards, *operands: Array) -
         return shards.bind(*operands)
     call = _Call(op, factor, shards, operands)
     span = op.halo(call.count * call.rows, call.count)
-    halo, first = -span.start, call.index * call.rows
+    halo = -span.start
+    first = call.index * call.rows
     lead = jnp.minimum(first, halo)
 
     def shifted(dim: int, x: Array, before: int, after: int, start: Array) -> Array:

@@ -82,7 +82,9 @@ def overlay(
     It touches no more of the block than the patch's size, so it can work in place.
     """
     dtype = jnp.result_type(*starts.values())
-    corner, positions, sizes = [jnp.zeros((), dtype)] * block.ndim, {}, list(patch.shape)
+    corner = [jnp.zeros((), dtype)] * block.ndim
+    positions = {}
+    sizes = list(patch.shape)
     for dim, start in starts.items():
         sizes[dim] = min(patch.shape[dim], block.shape[dim])
         corner[dim] = jnp.clip(start, 0, block.shape[dim] - sizes[dim])

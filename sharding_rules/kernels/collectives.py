@@ -137,7 +137,8 @@ def block_indices(grid: Grid, axes: Axes, spec: Spec) -> list[tuple[int, ...]]:
     """For each device along `axes`, its block's index in each dim of `spec`."""
     indices = []
     for position in itertools.product(*(range(grid.sizes[axis]) for axis in axes)):
-        coordinate, index = dict(zip(axes, position, strict=True)), [0] * len(spec)
+        coordinate = dict(zip(axes, position, strict=True))
+        index = [0] * len(spec)
         for axis, dim in placed(spec):
             index[dim] = index[dim] * grid.sizes[axis] + coordinate.get(axis, 0)
         indices.append(tuple(index))

@@ -19,7 +19,8 @@ def convolve(
     kernel: Array,
 ) -> Array:
     """`space` and `geometries` go by the order of the spatial dims."""
-    params, found = shards.params, halo.windows(shards, space, geometries)
+    params = shards.params
+    found = halo.windows(shards, space, geometries)
     image_dims, kernel_dims, _ = (order[2:] for order in params["dimension_numbers"])
     ends = list(halo.padding(params["padding"], found))
     for i, (dim, dilation, stride) in enumerate(

@@ -23,7 +23,9 @@ def fetch(axes: Axes, block: Array, dim: int, span: Span, fill: Array) -> Array:
         return filled(0)
     if not span.is_aligned:
         return paint(axes, filled(span.length), block, dim, span)
-    pieces, parts, count = spans.pieces(span), [], span.shards
+    pieces = spans.pieces(span)
+    parts = []
+    count = span.shards
     for offset, low, high in pieces:
         if not span.wrap and abs(offset) >= count:
             parts.append(filled(high - low))
@@ -71,7 +73,8 @@ def paint(axes: Axes, canvas: Array, block: Array, dim: int, span: Span) -> Arra
     """`canvas` with this device's rows of `span` written on it, where the dim has them."""
     farthest = (tiling.farthest(span.shards) for tiling in (span.tiling, span.source))
     dtype = blocks.index_type(span.size, *farthest, *block.shape)
-    me, (start, step, _) = positions.index(axes).astype(dtype), span.source
+    me = positions.index(axes).astype(dtype)
+    (start, step, _) = span.source
     canvas = blocks.overlay(canvas, block, {dim: me * (step - span.step) + (start - span.start)})
     for width, sends in spans.rounds(span):
         cut, landing = (np.full(span.shards, n, dtype) for n in (0, span.length))

@@ -54,10 +54,13 @@ def distances(bounds: Array, length: int, count: int) -> tuple[Array, Array]:
         length: The rows of a shard.
         count: The number of shards.
     """
-    shard, tile, total = lax.iota(bounds.dtype, count)[:, None], tile_of(length, count), bounds[-1]
+    shard = lax.iota(bounds.dtype, count)[:, None]
+    tile = tile_of(length, count)
+    total = bounds[-1]
     firsts = shard * length + jnp.arange(0, length, tile, bounds.dtype)
     lasts = jnp.minimum(firsts[:, ::-1] + tile, total) - 1
-    starts, ends = bounds[:-1].reshape(count, -1), bounds[1:].reshape(count, -1)
+    starts = bounds[:-1].reshape(count, -1)
+    ends = bounds[1:].reshape(count, -1)
     owners = partial(jnp.searchsorted, ends[:, -1], side="right", method="compare_all")
     of_tiles = owners(lasts) - shard, shard - owners(firsts)
     of_groups = (shard - starts // length) * (starts < total), (ends[:, ::-1] - 1) // length - shard
@@ -127,10 +130,16 @@ class _Ring:
         self, add: Add, places: Places, factor: Factor, shards: Shards, lhs: Array, rhs: Array,
         bounds: Array,
     ) -> None:  # fmt: skip
-        self._add, self._places, self._shards = add, places, shards
-        self._lhs, self._rhs, self._rotate = lhs, rhs, partial(shards.rotate, factor)
-        self.count, self.index = shards.count(factor), shards.index(factor)
-        self.length, self.groups = lhs.shape[places[0] or 0], (len(bounds) - 1) // self.count
+        self._add = add
+        self._places = places
+        self._shards = shards
+        self._lhs = lhs
+        self._rhs = rhs
+        self._rotate = partial(shards.rotate, factor)
+        self.count = shards.count(factor)
+        self.index = shards.index(factor)
+        self.length = lhs.shape[places[0] or 0]
+        self.groups = (len(bounds) - 1) // self.count
         self.tile = tile_of(self.length, self.count)
         self.bounds = jnp.minimum(bounds, self.length * self.count)
 
@@ -144,7 +153,9 @@ class _Ring:
         return self._add(shards, lhs, rhs, bounds, result)
 
     def tile_visits(self, way: int, hops: Array, number: Array, result: Array) -> Array:
-        out, tile, onward = self._places[2], self.tile, partial(self._rotate, by=way)
+        out = self._places[2]
+        tile = self.tile
+        onward = partial(self._rotate, by=way)
         start = self.length - (number + 1) * tile if way > 0 else number * tile
 
         def hop(done: Array, carry: Tree) -> Tree:

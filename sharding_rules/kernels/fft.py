@@ -18,7 +18,8 @@ def transform(shards: Shards, block: Array) -> Array:
 
 
 def _fft(x: Array, kind: lax.FftType, lengths: Sequence[int]) -> Array:
-    batch, signal = x.shape[: -len(lengths)], x.shape[-len(lengths) :]
+    batch = x.shape[: -len(lengths)]
+    signal = x.shape[-len(lengths) :]
     if len(batch) < 2 or not (platform.is_cpu() and jax.sharding.get_abstract_mesh().auto_axes):
         return lax.fft(x, kind, lengths)
     # If XLA gathers an Auto axis from any dim but the first, the fft inherits a layout that it
@@ -34,9 +35,13 @@ def in_steps(factor: Factor, shards: Shards, block: Array) -> Array:
     """
     if not (axes := shards.axes(factor)):
         return transform(shards, block)
-    kind, count, dim = shards.params["fft_type"], shards.count(factor), block.ndim - 1
-    batch, length = block.shape[:-1], block.shape[-1]
-    width, sign = length // count, 1 if kind == lax.FftType.IFFT else -1
+    kind = shards.params["fft_type"]
+    count = shards.count(factor)
+    dim = block.ndim - 1
+    batch = block.shape[:-1]
+    length = block.shape[-1]
+    width = length // count
+    sign = 1 if kind == lax.FftType.IFFT else -1
 
     def exchanged(x: Array) -> Array:
         return collectives.all_to_all(x.reshape(*batch, count, width), axes, dim, dim)
@@ -52,7 +57,8 @@ def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
     """Transforms the later dims in place, and `dim` between two all-to-alls."""
     if not (axes := shards.axes(factor)):
         return transform(shards, block)
-    kind, (length, *others) = shards.params["fft_type"], shards.params["fft_lengths"]
+    kind = shards.params["fft_type"]
+    (length, *others) = shards.params["fft_lengths"]
     is_inverse = kind in (lax.FftType.IFFT, lax.FftType.IRFFT)
 
     def across(x: Array) -> Array:

@@ -81,12 +81,14 @@ def gather(
     indices: Array,
 ) -> Array:
     (shape,) = shards.shapes
-    crossed, fills = shards.crossed(dims), mode is Mode.FILL_OR_DROP
+    crossed = shards.crossed(dims)
+    fills = mode is Mode.FILL_OR_DROP
     block = _fit_for_auto_axes(block, numbers)
     if not math.prod(shape) or _is_local(dims, numbers, shards, indices):
         return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
     local = _localise(dims, numbers, shards, block, indices, shape)
-    numbers, owned = local.numbers, local.owned
+    numbers = local.numbers
+    owned = local.owned
     values = shards.bind(
         block,
         local.only(local.in_bounds) if fills else local.indices,
@@ -116,7 +118,8 @@ def scatter(
     if _is_local(dims, numbers, shards, indices):
         return shards.bind(block, indices, updates)
     local = _localise(dims, numbers, shards, block, indices, updates.shape)
-    numbers, indices = local.numbers, local.indices
+    numbers = local.numbers
+    indices = local.indices
     wanted = local.owned if mode is Mode.CLIP else local.owned & local.in_bounds
     places = lax.ScatterDimensionNumbers(*numbers)
     apply = partial(shards.bind, dimension_numbers=places, **local.promises)
@@ -124,7 +127,8 @@ def scatter(
         return apply(block, local.only(wanted), updates, mode=Mode.FILL_OR_DROP)
     # XLA drops a lone update by reading and rewriting its place, and reads the wrong one if
     # the block is a slice (jax 0.10). So the update is made in bounds, and undone if unwanted.
-    sizes, updated = numbers.window_sizes(block.ndim, updates.shape), apply(block, indices, updates)
+    sizes = numbers.window_sizes(block.ndim, updates.shape)
+    updated = apply(block, indices, updates)
     old, new = (
         lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), sizes)
         for x in (block, updated)
@@ -162,7 +166,8 @@ def _localise(
     slices: Sequence[int],
 ) -> _Local:
     """A window may straddle shards, so along a sharded dim it becomes one index for each row."""
-    crossed, sizes = dict(shards.crossed(dims)), numbers.window_sizes(block.ndim, slices)
+    crossed = dict(shards.crossed(dims))
+    sizes = numbers.window_sizes(block.ndim, slices)
     lengths = [shards.size(crossed[d], n) if d in crossed else n for d, n in enumerate(block.shape)]
     highest = np.array([lengths[d] - sizes[d] for d in numbers.index_map])
     highest = highest.reshape((1,) * (indices.ndim - 1) + highest.shape)
@@ -178,10 +183,8 @@ def _localise(
             columns = {d: jnp.expand_dims(column, place) for d, column in columns.items()}
             rows = shards.arange(sizes[dim])
             columns[dim] += blocks.along(rows, place, in_bounds.ndim)
-    owned, is_beyond = (
-        jnp.ones_like(in_bounds),
-        ~in_bounds & (indices > 0) if is_monotone else False,
-    )
+    owned = jnp.ones_like(in_bounds)
+    is_beyond = ~in_bounds & (indices > 0) if is_monotone else False
     for dim, factor in crossed.items():
         row = columns[dim] - shards.index(factor) * block.shape[dim]
         columns[dim] = jnp.clip(row, 0, block.shape[dim] - 1)

@@ -30,7 +30,8 @@ def tall(factor: Factor, left: int | None, shards: Shards, block: Array) -> Sequ
     """
     if not (axes := shards.axes(factor)):
         return shards.bind(block)
-    width, index = block.shape[-1], shards.index(factor)
+    width = block.shape[-1]
+    index = shards.index(factor)
     head, rest = jnp.split(block, [width], -2)
     pivots = collectives.all_reduce(jnp.where(index == 0, head, 0), axes, "owner")
     # Zero rows at the end stay exactly zero in Q, whatever the rank.
@@ -64,9 +65,12 @@ def triangular_solve(factor: Factor, shards: Shards, a: Array, b: Array) -> Arra
     """Each shard in turn solves its own block of the diagonal."""
     if not (axes := shards.axes(factor)):
         return shards.bind(a, b)
-    params, rows = shards.params, a.shape[-2]
-    index, count = shards.index(factor), shards.count(factor)
-    is_left, a = params["left_side"], a.conj() if params["conjugate_a"] else a
+    params = shards.params
+    rows = a.shape[-2]
+    index = shards.index(factor)
+    count = shards.count(factor)
+    is_left = params["left_side"]
+    a = a.conj() if params["conjugate_a"] else a
     is_transposed = params["transpose_a"] == is_left  # once the unknowns are on the right
     is_forward = params["lower"] != is_transposed
     solve = partial(
@@ -100,10 +104,13 @@ def cholesky(factor: Factor, shards: Shards, block: Array) -> Array:
     if not (axes := shards.axes(factor)):
         return shards.bind(block)
     rows, size = block.shape[-2:]
-    width, first, places = panel_width(rows), shards.index(factor) * rows, shards.arange(size)
+    width = panel_width(rows)
+    first = shards.index(factor) * rows
+    places = shards.arange(size)
 
     def step(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (block, has_failed), start = carry, number * width
+        (block, has_failed) = carry
+        start = number * width
         panel = lax.dynamic_slice_in_dim(block, start, width, -1)
         panel = collectives.all_gather(panel, axes, block.ndim - 2)
         root = jnp.tril(shards.bind(lax.dynamic_slice_in_dim(panel, start, width, -2)))

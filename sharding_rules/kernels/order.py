@@ -29,7 +29,8 @@ def cumulative(
     """
     if not shards.axes(factor):
         return shards.bind(block)
-    dtype, block = block.dtype, bits.widened(block)
+    dtype = block.dtype
+    block = bits.widened(block)
     running = shards.bind(shards.owned(factor, block, dim, neutral(block)) if reverse else block)
     total = lax.index_in_dim(running, 0 if reverse else -1, dim)
     totals = shards.bind(collectives.all_gather(total, shards.axes(factor), dim))
@@ -97,7 +98,8 @@ def general_reduction(dims: Sequence[Factor], shards: Shards, *args: Array) -> S
     """`lax.reduce`, whose initial values count once even if they are not the identity."""
     if not (crossed := shards.crossed(dims)) or not args[0].size:
         return shards.bind(*args)
-    operands, starts = args[: len(args) // 2], args[len(args) // 2 :]
+    operands = args[: len(args) // 2]
+    starts = args[len(args) // 2 :]
     reducer = jax.extend.core.jaxpr_as_fun(shards.params["jaxpr"])
     flagged = (jnp.ones(operands[0].shape, bool), *operands), (jnp.asarray(False), *starts)
     _, *partial = lax.reduce(

@@ -46,9 +46,11 @@ def can_prefetch(params: Params) -> bool:
 
 def call(splits: Sequence[Split], shards: Shards, *blocks: Array) -> list[Array]:
     """Runs the steps of the grid that write this device's blocks."""
-    params, mapping = dict(shards.params), shards.params["grid_mapping"]
+    params = dict(shards.params)
+    mapping = shards.params["grid_mapping"]
     splits = [split for split in splits if shards.axes(split.factor)]
-    grid, mesh = list(mapping.grid), jax.sharding.get_abstract_mesh()
+    grid = list(mapping.grid)
+    mesh = jax.sharding.get_abstract_mesh()
     for split in splits:
         grid[split.axis] //= shards.count(split.factor)
 
@@ -68,7 +70,8 @@ def call(splits: Sequence[Split], shards: Shards, *blocks: Array) -> list[Array]
         offsets = [shards.index(split.factor) * grid[split.axis] for split in moved]
         padded = jnp.pad(jnp.stack(offsets).astype(jnp.int32), (0, -len(moved) % _OFFSETS))
         place = len(blocks) - mapping.num_inputs
-        blocks, params = (*blocks[:place], padded, *blocks[place:]), _offset(params, moved, padded)
+        blocks = (*blocks[:place], padded, *blocks[place:])
+        params = _offset(params, moved, padded)
     results = list(shards.bind(*blocks, **params))
     for split in splits:
         is_last = shards.index(split.factor) == shards.count(split.factor) - 1
@@ -82,8 +85,11 @@ def _offset(params: Params, moved: Sequence[Split], offsets: Array) -> dict[str,
 
     That operand follows the prefetched scalars, and on a TPU is one of them.
     """
-    mapping, kernel, aval = params["grid_mapping"], params["jaxpr"], core.typeof(offsets)
-    place, is_prefetched = mapping.num_index_operands, can_prefetch(params) or platform.is_tpu()
+    mapping = params["grid_mapping"]
+    kernel = params["jaxpr"]
+    aval = core.typeof(offsets)
+    place = mapping.num_index_operands
+    is_prefetched = can_prefetch(params) or platform.is_tpu()
     mapping, ref = _prefetching(mapping, moved, aval) if is_prefetched else _reading(mapping, aval)
     own = [axis for axis in range(len(mapping.grid)) if axis not in mapping.vmapped_dims]
 
@@ -104,7 +110,8 @@ def _reading(mapping: Param, aval: core.ShapedArray) -> tuple[Param, core.Abstra
         "offsets", aval, index_map_avals=mapping.index_map_avals,
         index_map_tree=mapping.index_map_tree, grid=mapping.grid, vmapped_dims=mapping.vmapped_dims,
     )  # fmt: skip
-    mappings, inputs = (block, *mapping.block_mappings), mapping.num_inputs + 1
+    mappings = (block, *mapping.block_mappings)
+    inputs = mapping.num_inputs + 1
     return mapping.replace(block_mappings=mappings, num_inputs=inputs), private.block_ref(block)
 
 

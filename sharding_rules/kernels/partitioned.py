@@ -18,7 +18,8 @@ from sharding_rules.private import Fn, Params
 
 def authors_mesh(mesh: AbstractMesh) -> Mesh | AbstractMesh:
     """Returns a mesh as XLA shows it to the author: of Auto axes, with devices if they are set."""
-    auto, devices = (AxisType.Auto,) * len(mesh.axis_names), private.get_concrete_mesh()
+    auto = (AxisType.Auto,) * len(mesh.axis_names)
+    devices = private.get_concrete_mesh()
     if devices.shape_tuple == mesh.shape_tuple:
         return Mesh(devices.devices, mesh.axis_names, auto)
     return AbstractMesh(mesh.axis_sizes, mesh.axis_names, auto)
@@ -32,7 +33,8 @@ def partition(
     Returns:
         The program of one device, and the shardings that it takes and gives.
     """
-    shown, trees = authors_mesh(mesh), (params["in_tree"], params["out_tree"])
+    shown = authors_mesh(mesh)
+    trees = (params["in_tree"], params["out_tree"])
     structs = [
         jax.ShapeDtypeStruct(
             x.shape, x.dtype, sharding=jax.NamedSharding(shown, avals.to_partition_spec(spec))
@@ -45,7 +47,8 @@ def partition(
     )
     _, program, gives, takes = params["partition"](*params["static_args"], shown, *sides)
     shardings = [*trees[0].flatten_up_to(takes), *trees[1].flatten_up_to(gives)]
-    grid, pairs = Grid(mesh.shape), zip(shardings, arrays, strict=True)
+    grid = Grid(mesh.shape)
+    pairs = zip(shardings, arrays, strict=True)
     wanted = (avals.to_spec(sharding.spec.partitions, x.ndim)[: x.ndim] for sharding, x in pairs)
     return program, [tuple(map(grid.splitting, spec)) for spec in wanted]
 
@@ -57,7 +60,8 @@ def call(
     *blocks: Array,
 ) -> list[Array]:
     """Runs the author's program. `dims` and `arrays` describe the operands and then the results."""
-    mesh, count = jax.sharding.get_abstract_mesh(), len(blocks)
+    mesh = jax.sharding.get_abstract_mesh()
+    count = len(blocks)
     specs = [tuple(sum(map(shards.axes, dim), ()) for dim in each) for each in dims]
     program, wanted = partition(shards.params, mesh, arrays, specs)
 

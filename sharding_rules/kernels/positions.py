@@ -82,7 +82,8 @@ def groups(axes: Axes) -> tuple[Axes, list[list[int]]]:
     Devices are numbered along those mesh axes, and a group lists them by their `index`. For the
     major part of an axis of 4, the groups are [0, 2] and [1, 3].
     """
-    sizes, parts = jax.sharding.get_abstract_mesh().shape, list(map(_as_subaxis, axes))
+    sizes = jax.sharding.get_abstract_mesh().shape
+    parts = list(map(_as_subaxis, axes))
     names = tuple(name for name in sizes if any(part.axis == name for part in parts))
     places = np.indices([sizes[name] for name in names]).reshape(len(names), -1)
     indices = np.zeros(places.shape[1], int)

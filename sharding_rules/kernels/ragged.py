@@ -11,7 +11,8 @@ from sharding_rules.kernels.experts import Places
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Tree
 
-LEAST_TILE, TILES_PER_GROUP = 128, 4
+LEAST_TILE = 128
+TILES_PER_GROUP = 4
 """A tile has rows enough for a fast product. A group has a few, as its last is partly wasted."""
 
 
@@ -23,7 +24,8 @@ def dot(
 
     A shard of the `groups` gives zeros for the rows of other groups, unless the two are one factor.
     """
-    length, count = lhs.shape[places[0] or 0], sizes.shape[-1] // shards.count(groups)
+    length = lhs.shape[places[0] or 0]
+    count = sizes.shape[-1] // shards.count(groups)
     bounds = jnp.cumulative_sum(sizes, axis=-1, dtype=shards.index_type, include_initial=True)
     own = lax.dynamic_slice_in_dim(bounds, shards.index(groups) * count, count + 1, -1)
     is_plain = sizes.ndim == 1 and None in places and shards.params.get("group_offset") is None
@@ -74,9 +76,12 @@ def tiled(
 
     Group i has the rows from `bounds[i]` to `bounds[i + 1]`. It writes over `onto`, or zeros.
     """
-    (left, right, out), numbers = places, shards.params["ragged_dot_dimension_numbers"]
+    (left, right, out) = places
+    numbers = shards.params["ragged_dot_dimension_numbers"]
     assert left is not None
-    length, (shape,), params = lhs.shape[left], shards.shapes, shards.params
+    length = lhs.shape[left]
+    (shape,) = shards.shapes
+    params = shards.params
     wanted = length // (len(bounds) - 1) // TILES_PER_GROUP // LEAST_TILE * LEAST_TILE
     tile = min(max(tile or wanted, LEAST_TILE), length)
     counts = -(-jnp.diff(bounds) // tile)

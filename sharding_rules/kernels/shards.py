@@ -81,7 +81,8 @@ class Shards:
                 f"A halo needs widths of zero or more and a dim of the block, but got {before} and "
                 f"{after}, and dim {dim} of shape {block.shape}."
             )
-        count, length = self.count(factor), block.shape[dim]
+        count = self.count(factor)
+        length = block.shape[dim]
         span = Span(count * length, count, -before, length, before + length + after, wrap)
         fill = jnp.asarray(fill, block.dtype)
         return exchanges.fetch(self.axes(factor), block, dim % block.ndim, span, fill)
@@ -109,7 +110,8 @@ class Shards:
         if factor not in self.tilings:
             return block
         tiling, size = self.tilings[factor]
-        rows, is_last = self.rows(factor, tiling), self.index(factor) == self.count(factor) - 1
+        rows = self.rows(factor, tiling)
+        is_last = self.index(factor) == self.count(factor) - 1
         if tiling.length > tiling.step:
             rows = jnp.where((self.arange(tiling.length) < tiling.step) | is_last, rows, -1)
         return blocks.within(block, dim, rows.repeat(block.shape[dim] // tiling.length), size, fill)

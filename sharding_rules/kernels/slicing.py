@@ -55,7 +55,9 @@ def dynamic_slice(dims: Sequence[Factor], shards: Shards, block: Array, *starts:
     local = _local_starts(dims, shards, block, sizes, starts)
     if not shards.crossed(dims):
         return shards.bind(block, *local, slice_sizes=sizes)
-    corner, widths, positions = list(local), list(sizes), {}
+    corner = list(local)
+    widths = list(sizes)
+    positions = {}
     for dim, _ in shards.crossed(dims):
         widths[dim] = min(sizes[dim], block.shape[dim])
         corner[dim] = jnp.clip(local[dim], 0, block.shape[dim] - widths[dim])
@@ -88,7 +90,8 @@ def _local_starts(
     The clamp is never left to XLA, which loses it when it merges two slices (jax 0.10), and in a
     write on an Auto axis.
     """
-    crossed, local = dict(shards.crossed(dims)), []
+    crossed = dict(shards.crossed(dims))
+    local = []
     for dim, (length, size, start) in enumerate(zip(block.shape, sizes, starts, strict=True)):
         if factor := crossed.get(dim):
             start = blocks.clamp(start, shards.size(factor, length) - size, shards.index_type)

@@ -43,7 +43,9 @@ def sort(factor: Factor, shards: Shards, *operands: Array) -> list[Array]:
     """Sorts each shard. Then pairs of shards meet, and each keeps the low or the high half."""
     if not shards.axes(factor):
         return shards.bind(*operands)
-    dim, count, first = shards.params["dimension"], shards.params["num_keys"], operands[0]
+    dim = shards.params["dimension"]
+    count = shards.params["num_keys"]
+    first = operands[0]
     places = lax.broadcasted_iota(shards.index_type, first.shape, dim)
     places += shards.index(factor) * first.shape[dim]
     if needs_places(operands, shards.params, shards.size(factor, first.shape[dim])):
@@ -56,12 +58,14 @@ def sort(factor: Factor, shards: Shards, *operands: Array) -> list[Array]:
 
 
 def _merged(factor: Factor, shards: Shards, operands: Sequence[Array], keys: int) -> list[Array]:
-    dim, axes = shards.params["dimension"], shards.axes(factor)
+    dim = shards.params["dimension"]
+    axes = shards.axes(factor)
     own = lax.sort(operands, dim, False, keys)
     for stage in network(shards.count(factor)):
         sides = np.zeros(shards.count(factor), np.int8)
         sides[np.array(stage)] = -1, 1
-        side, pairs = jnp.asarray(sides)[shards.index(factor)], stage + [p[::-1] for p in stage]
+        side = jnp.asarray(sides)[shards.index(factor)]
+        pairs = stage + [p[::-1] for p in stage]
         other = [lax.rev(collectives.permute(x, axes, pairs), (dim,)) for x in own]
         takes = (side < 0) & private.sorts_before(other, own, keys)
         takes |= (side > 0) & private.sorts_before(own, other, keys)
@@ -98,7 +102,8 @@ def select(
 
     `dims` and `result` have the factors of the array's dims and of the result's.
     """
-    (dim,), (shape,) = numbers.index_map, shards.shapes
+    (dim,) = numbers.index_map
+    (shape,) = shards.shapes
     if not (axes := shards.axes(dims[dim])):
         return shards.bind(block, indices, slice_sizes=numbers.window_sizes(block.ndim, shape))
     size = shards.size(dims[dim], block.shape[dim])

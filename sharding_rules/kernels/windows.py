@@ -20,7 +20,8 @@ Reducer = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 def identity(kind: str, like: Array) -> Array:
     """The value that leaves a "sum", "max" or "min" as it is."""
-    dtype, low = like.dtype, kind == "max"
+    dtype = like.dtype
+    low = kind == "max"
     if kind == "sum":
         return blocks.zero(like)
     if dtype == np.bool_:
@@ -63,7 +64,8 @@ class Pooling:
                 shards.params["jaxpr"], shards.params["consts"], *left, *right
             )
 
-        operands, starts = args[: len(args) // 2], args[len(args) // 2 :]
+        operands = args[: len(args) // 2]
+        starts = args[len(args) // 2 :]
         return self._reduce_real_rows(shards, operands, starts, reducer, starts)
 
     def select_and_gather(self, kind: str, shards: Shards, tangent: Array, block: Array) -> Array:
@@ -87,7 +89,8 @@ class Pooling:
         XLA skips padding. That shows where a start is not the reducer's identity, as it is not
         after a NaN.
         """
-        found, params = halo.windows(shards, self.dims, self.geometries), shards.params
+        found = halo.windows(shards, self.dims, self.geometries)
+        params = shards.params
         operands = [
             halo.extend(shards, self.dims, found, block, start)
             for block, start in zip(operands, starts, strict=True)
@@ -114,7 +117,8 @@ class Pooling:
         )[1:]
 
     def select_and_scatter(self, kind: str, shards: Shards, source: Array, block: Array) -> Array:
-        fill, dtype = identity(kind, block), block.dtype
+        fill = identity(kind, block)
+        dtype = block.dtype
         tiled = [dim for dim, factor in shards.crossed(self.dims) if shards.tiling(factor)]
         even = {dim: geometry for dim, geometry in self.geometries.items() if dim not in tiled}
         found = halo.windows(shards, self.dims, even)
@@ -123,10 +127,13 @@ class Pooling:
             dim: (Tiling.compact(even[dim].outputs, window.span.shards), window.span.tiling)
             for dim, window in found.items()
         }
-        ends, crops = list(_padding(shards, found)), [(0, 0, 0)] * block.ndim
+        ends = list(_padding(shards, found))
+        crops = [(0, 0, 0)] * block.ndim
         for dim in tiled:
-            factor, geometry = self.dims[dim], self.geometries[dim]
-            count, own = shards.count(factor), shards.tilings[factor][0]
+            factor = self.dims[dim]
+            geometry = self.geometries[dim]
+            count = shards.count(factor)
+            own = shards.tilings[factor][0]
             reached = scattering_tilings(geometry, count, own)
             assert reached
             windows, rows = tilings[dim] = reached
@@ -134,10 +141,12 @@ class Pooling:
             source = halo.fetch(shards, factor, source, dim, span, blocks.zero(source))
             block = halo.fetch(shards, factor, block, dim, Span(geometry.size, count, *rows), fill)
             low = rows.start - own.start
-            ends[dim], crops[dim] = (0, 0), (low, own.length - rows.length - low, 0)
+            ends[dim] = (0, 0)
+            crops[dim] = (low, own.length - rows.length - low, 0)
         block = halo.extend(shards, self.dims, found, block, fill)
         if found:  # a row's gradient is then summed across shards
-            source, block = bits.widened(source), bits.widened(block)
+            source = bits.widened(source)
+            block = bits.widened(block)
         scatter = partial(shards.bind, padding=tuple(ends))
         if platform.is_tpu() and bits.is_float(block):
             scattered = self._scatter_within(shards, tilings, scatter, source, block)
@@ -164,7 +173,8 @@ class Pooling:
         """
         edges = []
         for dim, (windows, rows) in tilings.items():
-            factor, geometry = self.dims[dim], self.geometries[dim]
+            factor = self.dims[dim]
+            geometry = self.geometries[dim]
             if max(shards.params["padding"][dim]) > 0:
                 edges.append((dim, shards.rows(factor, rows), geometry.size))
                 # A window of padding alone has no row to select.
@@ -186,7 +196,9 @@ def scattering_tilings(
     geometry: Geometry, shards: int, own: Tiling
 ) -> tuple[Tiling, Tiling] | None:
     """For a pooling's gradient in the tiling `own`: the windows that reach it, and their rows."""
-    low, stride, extent = geometry.low, geometry.stride, geometry.extent
+    low = geometry.low
+    stride = geometry.stride
+    extent = geometry.extent
     first = -((extent - 1 - own.start - low) // stride)
     last = (own.start + own.length - 1 + low) // stride
     if own.step % stride or last < first:

@@ -12,7 +12,8 @@ _NO_RULE = "Primitives without a rule"
 
 def text() -> str:
     """Each primitive with what its entry says, and its rule's example beneath."""
-    lines, shown = [], examples()
+    lines = []
+    shown = examples()
     for entry in registry.entries():
         origin = "Registered: " if entry.origin == "user" else ""
         lines.append(f"{entry.name:27} {origin}{entry.summary}")
@@ -41,7 +42,8 @@ def markdown() -> str:
         )
         lines += ["", f"## {title}", "", _row(columns), "|" + "---|" * len(columns)]
         for members in families[title].values():
-            first, names = members[0], ", ".join(f"`{entry.name}`" for entry in members)
+            first = members[0]
+            names = ", ".join(f"`{entry.name}`" for entry in members)
             if first.rule is None:
                 lines.append(_row([names, str(first.reason)]))
             else:

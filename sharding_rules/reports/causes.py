@@ -51,10 +51,12 @@ def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     held, others = alternatives.each_alone(program.schedule, graph, groups, MOST_CAUSES)
     # The search may have found a schedule that differs from the program's, with all of them held.
     stated = [program.forecast.totals, Forecast(held, program.inside).totals]
-    seconds, size = min(each.time.total for each in stated), min(each.bytes for each in stated)
+    seconds = min(each.time.total for each in stated)
+    size = min(each.bytes for each in stated)
     found = []
     for index, other in others:
-        (name, type_, ops), totals = statements[index], Forecast(other, program.inside).totals
+        (name, type_, ops) = statements[index]
+        totals = Forecast(other, program.inside).totals
         specs = (other.chosen[op].results[0] for op in ops if other.chosen[op] != held.chosen[op])
         commonest = collections.Counter(sharding.spec for sharding in specs).most_common(1)
         if commonest and seconds - totals.time.total > LEAST_SAVING * seconds:

@@ -11,7 +11,8 @@ from sharding_rules.rules import arithmetic
 
 def of(program: Program, sites: Sequence[Site], names: Sequence[str]) -> list[str]:
     """Returns a sentence for each. `names` has the name of each argument."""
-    machine, callers = program.schedule.model.machine, source.call_stack()
+    machine = program.schedule.model.machine
+    callers = source.call_stack()
     found = [
         f"The number of trips of the while loop at {site.line(callers)} is unknown. It counts once."
         if name == "while"

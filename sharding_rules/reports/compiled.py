@@ -19,7 +19,8 @@ _ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose",
 
 def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) -> Compiled:
     module = hlo.Module(program.as_text() or "")
-    collectives, copies = list(_collectives(module, rows)), []
+    collectives = list(_collectives(module, rows))
+    copies = []
     for op in module.ops.values():
         if op.opcode in _ASKED_BY and (size := hlo.size_of(op.result)) >= large_bytes:
             types = [module.ops[op.operands[0]].result, op.result]
@@ -67,7 +68,8 @@ def _plain(result: str) -> str:
 
 def _source(module: hlo.Module, op: hlo.Op) -> SourceLine:
     """An op that the compiler made up takes the line of the nearest op that it serves."""
-    ring, seen = [op], {op.name}
+    ring = [op]
+    seen = {op.name}
     for _ in range(6):
         if located := next((near for near in ring if near.stack), None):
             return blame(located.stack)

@@ -65,7 +65,8 @@ def _select_and_scatter(x: jax.Array) -> jax.Array:
 
 
 def _by_rows(x: jax.Array) -> jax.Array:
-    rows, like = pl.BlockSpec((2, 8), lambda i: (i, 0)), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    rows = pl.BlockSpec((2, 8), lambda i: (i, 0))
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     call = pl.pallas_call(
         lambda x, y: y.set(x[...]), like, grid=(2,), in_specs=[rows], out_specs=rows
     )

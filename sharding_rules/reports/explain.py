@@ -47,11 +47,13 @@ def explain(
     with resolving(), _mesh_context((args, kwargs)):
         traced: jax.stages.Traced
         if isinstance(fn, _JITTED):
-            traced, names = fn.trace(*args, **kwargs), None
+            traced = fn.trace(*args, **kwargs)
+            names = None
         else:
             call = calls.Call(fn, args, kwargs)
             jitted = jax.jit(call.on_arrays(), donate_argnums=call.donated(call.arrays))
-            traced, names = jitted.trace(*call.arrays), call.names
+            traced = jitted.trace(*call.arrays)
+            names = call.names
         report = report_on(traced, scheduled(traced), names)
         if not compiled:
             return report
@@ -85,10 +87,12 @@ def _mesh_context(arguments: Tree) -> contextlib.AbstractContextManager[Any]:
 
 def scheduled(traced: jax.stages.Traced) -> Program:
     """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
-    live, params = private.discharged(traced.lojax.jaxpr), traced.lojax._params
+    live = private.discharged(traced.lojax.jaxpr)
+    params = traced.lojax._params
     devices = private.get_concrete_mesh()
     # A ref is written in place. Those that the function closes over come last.
-    types, count = traced.lojax.jaxpr.in_avals, len(private.opened(live).invars)
+    types = traced.lojax.jaxpr.in_avals
+    count = len(private.opened(live).invars)
     donated = [
         d or type(x) is not core.ShapedArray
         for d, x in zip(params["donated_invars"], types, strict=False)

@@ -63,7 +63,8 @@ class Module:
     def __init__(self, text: str) -> None:
         found = re.search(r"num_partitions=(\d+)", text)
         self._devices = int(found[1]) if found else 1
-        stacks, computation = _stacks(text), ""
+        stacks = _stacks(text)
+        computation = ""
         self._computations: dict[str, list[Op]] = collections.defaultdict(list)
         for line in text.splitlines():
             if header := _HEADER.match(line):
@@ -71,10 +72,8 @@ class Module:
             elif match := _INSTRUCTION.match(line):
                 frame = re.search(r"stack_frame_id=(\d+)", line)
                 name, result, opcode, rest = match.groups()
-                stack, is_root = (
-                    stacks.get(int(frame[1]), []) if frame else [],
-                    "ROOT" in match[0][: match.start(1)],
-                )
+                stack = stacks.get(int(frame[1]), []) if frame else []
+                is_root = "ROOT" in match[0][: match.start(1)]
                 op = Op(name, result, opcode, rest, stack, computation, is_root)
                 self._computations[computation].append(op)
         self.ops = {op.name: op for ops in self._computations.values() for op in ops}
@@ -148,7 +147,8 @@ class Module:
             count = self._group_size(op)
             # The TPU compiler writes a reduce-scatter as an all-reduce and a slice in one fusion.
             if kind == resharding.ALL_REDUCE and op.computation.startswith("%all-reduce-scatter"):
-                kind, size = resharding.REDUCE_SCATTER, size / count
+                kind = resharding.REDUCE_SCATTER
+                size = size / count
             yield (
                 op,
                 kind,
@@ -190,7 +190,8 @@ def size_of(result: str) -> int:
 
 def _elements(result: str) -> list[str]:
     """The types in a tuple type."""
-    found, depth = [""], 0
+    found = [""]
+    depth = 0
     for character in result[1:-1]:
         depth += (character in "([{") - (character in ")]}")
         if character == "," and not depth:

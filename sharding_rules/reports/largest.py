@@ -22,11 +22,13 @@ def largest_values(
 
     `names` has the name of each argument.
     """
-    reading, arguments = program.reading, dict(zip(program.reading.top.inputs, names, strict=True))
+    reading = program.reading
+    arguments = dict(zip(program.reading.top.inputs, names, strict=True))
 
     def key(buffer: Buffer) -> tuple[str, str, tuple[str, ...] | None]:
         value = reading.graph.values[buffer.value]
-        eqn, aval = reading.origins[value.producer].eqn, reading.types[buffer.value]
+        eqn = reading.origins[value.producer].eqn
+        aval = reading.types[buffer.value]
         type_ = policy.with_sharding(aval, buffer.sharding) if value.shape else avals.short(aval)
         moved = {"value": "", "copy": "a moved copy of ", "scratch": "the scratch for "}[
             buffer.kind

@@ -35,8 +35,10 @@ _STYLE = """
 .sr svg text { font: 10px ui-monospace, monospace; fill: currentColor }
 """
 
-_SIDE, _MOST_CUTS = 48, 16
-_MOST_LINES, _CHART = 8, (460, 160)
+_SIDE = 48
+_MOST_CUTS = 16
+_MOST_LINES = 8
+_CHART = (460, 160)
 
 
 def render(report: Summary) -> str:
@@ -95,7 +97,9 @@ def _times(estimate: Estimate) -> str:
 
 def _memory(estimate: Estimate) -> str:
     """Memory in program order, with the machine's as a line if the peak is near or above it."""
-    (width, height), peak, capacity = _CHART, estimate.peak_bytes, estimate.machine.memory
+    (width, height) = _CHART
+    peak = estimate.peak_bytes
+    capacity = estimate.machine.memory
     top = max(peak, capacity if capacity < 2 * peak else 0, 1)
     step = width / len(estimate.memory)
     outline = "".join(f"V{height * (1 - size / top):.1f}h{step:.2f}" for size in estimate.memory)

@@ -18,7 +18,8 @@ LEAST_SHARE = 0.05
 
 def program(scheduled: Program) -> None:
     """Warns of traffic that nobody asked for, and of a peak that the machine cannot hold."""
-    schedule, limit = scheduled.schedule, settings.current().warn_bytes
+    schedule = scheduled.schedule
+    limit = settings.current().warn_bytes
     waits = schedule.totals.time.communication > LEAST_SHARE * schedule.seconds
     if limit < math.inf and ((waits and schedule.totals.bytes > limit) or scheduled.inner):
         moving = [site for site in sites.of(scheduled) if site.transfers]
@@ -31,7 +32,8 @@ def program(scheduled: Program) -> None:
 
 def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bool:
     """Warns of each line whose gathers add up to much, in bytes and in time. Says if any did."""
-    callers, has_warned = source.call_stack(), False
+    callers = source.call_stack()
+    has_warned = False
     unasked = (site.only(resharding.ALL_GATHER) for site in moving if not _is_meant(site))
     gathers = [site for site in unasked if site.transfers]
     for same in folding.grouped(gathers, lambda site: site.line(callers)):
@@ -39,7 +41,8 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
         size = sum(site.bytes for site in same)
         if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
             site = max(same, key=lambda site: site.bytes)
-            eqn, strategy = site.equations[0], site.strategy
+            eqn = site.equations[0]
+            strategy = site.strategy
             types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
             reason = (
                 site.why.value
@@ -53,7 +56,8 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
                     " Its grid does not show that the kernel's steps are independent there. If they"
                     " are, say so with sharding_rules.shardable."
                 )
-            subject, times = f"{eqn.primitive.name} of {types}", sum(s.runs for s in same)
+            subject = f"{eqn.primitive.name} of {types}"
+            times = sum(s.runs for s in same)
             policy.warn_of_gather(subject, size, times, reason.strip(), site.line(callers))
             has_warned = True
     return has_warned
@@ -64,7 +68,8 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
 
     Values that have an argument's shape are left out: those are FSDP's weights and gradients.
     """
-    graph, schedule = scheduled.reading.graph, scheduled.schedule
+    graph = scheduled.reading.graph
+    schedule = scheduled.schedule
     arguments = [graph.values[value] for value in scheduled.reading.top.inputs]
     shapes = {tuple(sorted(x.shape[start:])) for x in arguments for start in (0, 1)}
 
@@ -87,7 +92,8 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
 
 def _is_meant(site: Site) -> bool:
     """Whether the user asked for a site's gathers, or the solver chose them, as FSDP's weights."""
-    eqn, strategy = site.origin.eqn, site.strategy
+    eqn = site.origin.eqn
+    strategy = site.strategy
     if (
         eqn is None
         or site.origin.is_boundary

@@ -34,7 +34,8 @@ lowest estimate of a peak is that part of the compiler's."""
 RISKY_MEMORY = 0.85
 """If a program needs more, its leanest shardings are given with a warning, up to this part."""
 
-CHEAPER, DEARER = (1 / 64, 1 / 4), (4, 16, 256)
+CHEAPER = (1 / 64, 1 / 4)
+DEARER = (4, 16, 256)
 """Factors on the price of memory: those tried if the usual price fits, and if it does not."""
 
 LARGEST_MINOR_AXIS = 16
@@ -72,7 +73,8 @@ def suggest(
     """
     if not callable(fn):
         raise TypeError(f"suggest takes a function and then its arguments, but got {fn!r}.")
-    call, meshes = calls.Call(fn, args, {}), _meshes(mesh)
+    call = calls.Call(fn, args, {})
+    meshes = _meshes(mesh)
     owners = _donated(donate_argnums, len(args))
     _check(call, mesh, memory_limit)
     donated = [
@@ -146,10 +148,8 @@ def _at_a_risk(least: _Trial) -> _Trial:
 
 
 def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
-    peak, values = (
-        least.program.memory.peak,
-        largest.largest_values(least.program, call.names),
-    )
+    peak = least.program.memory.peak
+    values = largest.largest_values(least.program, call.names)
     kept = [name for name, x in zip(call.names, call.arrays, strict=True) if calls.mesh_of(x)]
     return DoesNotFitError(
         f"No shardings were found that fit in {format_bytes(least.limit)} on each device. The "
@@ -172,7 +172,9 @@ class _Search:
     def __init__(
         self, mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
     ) -> None:
-        self.mesh, self._call, self._donated = mesh, call, donated
+        self.mesh = mesh
+        self._call = call
+        self._donated = donated
         real = mesh if isinstance(mesh, Mesh) else None
         self._model = devices.cost_model(mesh.abstract_mesh, real)
         self._limit = limit or SAFE_MEMORY * self._model.machine.memory

@@ -38,7 +38,8 @@ def _is_refused(site: Site) -> bool:
 
 
 def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
-    eqn, types = site.origin.eqn, site.program.reading.types
+    eqn = site.origin.eqn
+    types = site.program.reading.types
     if site.number in site.program.reading.routes:
         operands = results = [
             types[use.value] for use in site.program.reading.graph.ops[site.number].operands if use
@@ -93,7 +94,8 @@ def _method(site: Site) -> str:
 
 
 def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> str:
-    eqn, strategy = site.origin.eqn, site.strategy
+    eqn = site.origin.eqn
+    strategy = site.strategy
     if site.number in site.program.reading.routes:
         return "The value goes to another mesh over the same devices."
     if eqn is None:
@@ -129,7 +131,8 @@ def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> st
 
 def _moves(site: Site) -> Iterator[Move]:
     """The arrays whose sharding changes round an op."""
-    graph, strategy = site.program.reading.graph, site.strategy
+    graph = site.program.reading.graph
+    strategy = site.strategy
     taken = [
         (f"operand {m.operand}", graph.values[m.value].shape, m.cost.steps)
         for m in site.operand_reshards

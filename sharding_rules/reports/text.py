@@ -47,7 +47,8 @@ def render(report: Summary, width: int, limit: int | None) -> str:
 
 def forecast(estimate: Estimate) -> list[str]:
     """The sentences that open a report."""
-    time, machine = estimate.time, estimate.machine
+    time = estimate.time
+    machine = estimate.machine
     hidden = f" Arithmetic hides {format_seconds(estimate.hidden)} more." * (estimate.hidden > 0)
     host = f" The host holds {format_bytes(estimate.host_bytes)}" * (estimate.host_bytes > 0)
     if host and machine.host_memory:

@@ -52,7 +52,8 @@ _ALGORITHMS = {
 
 def unknowns(eqn: core.JaxprEqn) -> list[str]:
     """Returns the names of the ops, of one and those within it, whose cost nothing tells."""
-    entry, params = registry.lookup(eqn.primitive), eqn.params
+    entry = registry.lookup(eqn.primitive)
+    params = eqn.params
     if params.get("cost_estimate"):
         return []
     if entry is None or entry.facts.is_foreign or entry.facts.control == "while":
@@ -69,7 +70,8 @@ def unknowns(eqn: core.JaxprEqn) -> list[str]:
 
 
 def _of_equation(eqn: core.JaxprEqn, of_branches: Reduce) -> float:
-    (operands, results), facts = avals.of_equation(eqn), registry.facts_of(eqn.primitive)
+    (operands, results) = avals.of_equation(eqn)
+    facts = registry.facts_of(eqn.primitive)
     if facts.flops:
         return facts.flops(*operands, results=results, **eqn.params)
     if not registry.rule_of(eqn.primitive) and (bodies := private.bodies(eqn)):

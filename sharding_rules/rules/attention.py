@@ -21,8 +21,11 @@ LEAST_KEYS = 2
 
 def _flops(passes: float, *operands: ShapedArray, results: Results, **params: Param) -> float:
     """Two products, over the pairs of a query and a key that the mask lets through."""
-    (query, key, value), dim = operands[:3], _length_dim(params)
-    queries, keys, window = query.shape[dim], key.shape[dim], params.get("sliding_window_length")
+    (query, key, value) = operands[:3]
+    dim = _length_dim(params)
+    queries = query.shape[dim]
+    keys = key.shape[dim]
+    window = params.get("sliding_window_length")
     if "mask_type" in params and operands[8].ndim == 4:  # the keys are in pages
         keys *= operands[8].shape[2]
     pairs = queries * keys
@@ -51,8 +54,11 @@ class _Dims:
     def __init__(
         self, query: ShapedArray, key: ShapedArray, dim: int, kinds: Sequence[Kind]
     ) -> None:
-        heads, shared = query.shape[3 - dim], key.shape[3 - dim]
-        self._dim, self.batch, self.key_heads = dim, Factor(kinds[0]), Factor(kinds[1], shared)
+        heads = query.shape[3 - dim]
+        shared = key.shape[3 - dim]
+        self._dim = dim
+        self.batch = Factor(kinds[0])
+        self.key_heads = Factor(kinds[1], shared)
         group = Factor(kinds[1], heads // shared)
         self.heads: Dim = (self.key_heads, group) if heads > shared else self.key_heads
 
@@ -68,9 +74,12 @@ class _Dims:
 
 def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch and heads are parallel. The length takes a ring, gathered keys, or a window's halo."""
-    (query, key, _, bias), mask = operands[:4], params["mask_type"].name
-    is_backward, dim = "is_training" not in params, _length_dim(params)
-    is_packed, is_paged = operands[6].ndim == 2, operands[8].ndim == 4
+    (query, key, _, bias) = operands[:4]
+    mask = params["mask_type"].name
+    is_backward = "is_training" not in params
+    dim = _length_dim(params)
+    is_packed = operands[6].ndim == 2
+    is_paged = operands[8].ndim == 4
     # Dropout, ALiBi and a `score_mod` go by an element's place in the whole array. The rows of a
     # packed call's logsumexp go by the segments of the whole batch, and any page may be any row's.
     is_placed = params["dropout_rate"] or mask == "ALIBI"
@@ -85,7 +94,8 @@ def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iter
     )  # fmt: skip
 
     def rule(length: Factor, shares_keys: bool, local: Param) -> Rule:
-        queries, keys = dims.queries(length), dims.keys(length if shares_keys else whole())
+        queries = dims.queries(length)
+        keys = dims.keys(length if shares_keys else whole())
         totals = [whole() if is_packed else dims.batch, dims.heads, length]
         described: list[Sequence[Dim]] = [whole_dims(x.ndim) for x in operands]
         described[:3] = queries, keys, keys
@@ -114,7 +124,9 @@ def _ways(
 ) -> Iterator[tuple[Factor, bool, Param]]:
     """For each way to divide the queries: its factor, whether keys have it too, and its program."""
     key = operands[1]
-    queries, keys, heads = operands[0].shape[op.dim], key.shape[op.dim], key.shape[3 - op.dim]
+    queries = operands[0].shape[op.dim]
+    keys = key.shape[op.dim]
+    heads = key.shape[3 - op.dim]
     if (op.is_causal and queries != keys) or (op.window and not op.is_causal):
         return  # cuDNN does not say how it aligns such masks
 
@@ -140,7 +152,8 @@ def _ways(
         return None if rows % 2 or rows // 2 < LEAST_KEYS else rows // 2
 
     def ring(count: int) -> Param:
-        passed, swapped = keys - keys // count, half(count)
+        passed = keys - keys // count
+        swapped = half(count)
         if swapped is None or keys // count < LEAST_KEYS:
             return None
         return swapped, passed + swapped, swapped, 2 * passed + swapped
@@ -173,13 +186,16 @@ def fp8_attention(*operands: ShapedArray, results: Results, **params: Param) -> 
     dims = _Dims(operands[0], operands[1], _length_dim(params), [Kind.PARALLEL] * 2)
     if dims.heads is not dims.key_heads:  # a key's gradient cannot be summed in fp8
         dims.heads = (dims.key_heads, whole(dims.heads[1].size))  # type: ignore[index]
-    queries, keys = dims.queries(whole()), dims.keys(whole())
+    queries = dims.queries(whole())
+    keys = dims.keys(whole())
     totals: list[Dim] = [dims.batch, dims.heads, whole()]
     gives: list[Sequence[Dim]] = [queries, whole_dims(4), whole_dims(4), totals]
     if "is_training" in params:
-        taken, maxima = [queries, keys, keys], [1, 2]
+        taken = [queries, keys, keys]
+        maxima = [1, 2]
     else:
-        taken, maxima = [queries, keys, keys, queries, queries, totals], [3, 4, 5, 6]
+        taken = [queries, keys, keys, queries, queries, totals]
+        maxima = [3, 4, 5, 6]
         gives = [queries, keys, keys, *(whole_dims(4) for _ in maxima)]
     scales = [whole_dims(x.ndim) for x in operands[len(taken) :]]
     like = {i: i for i in range(maxima[0])}
@@ -188,7 +204,8 @@ def fp8_attention(*operands: ShapedArray, results: Results, **params: Param) -> 
 
 for _stage, _passes in (("fwd", 1), ("bwd", BACKWARD)):
     _facts = {"is_kernel": True, "flops": partial(_flops, _passes)}
-    _name, _fp8 = f"dot_product_attention_{_stage}", f"dot_product_attention_fp8_{_stage}"
+    _name = f"dot_product_attention_{_stage}"
+    _fp8 = f"dot_product_attention_fp8_{_stage}"
     # An eager call binds the inner primitive, whose packed offsets count elements.
     register(built_in(_name, **_facts), partial(attention, inner=True))
     register(built_in(f"{_name}_wrapper", **_facts), attention)

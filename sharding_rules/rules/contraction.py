@@ -119,7 +119,8 @@ def _ragged_dot(
     **params: Param,
 ) -> Rule | None:
     numbers = ragged_dot_dimension_numbers.dot_dimension_numbers
-    contracted, batch = numbers[0][0], numbers[1][0]
+    contracted = numbers[0][0]
+    batch = numbers[1][0]
     (ragged,) = ragged_dot_dimension_numbers.lhs_ragged_dimensions
     held = ragged_dot_dimension_numbers.rhs_group_dimensions
     left, right, result = _relate(parallel_dims(lhs), parallel_dims(rhs, whole=held), numbers)
@@ -128,10 +129,13 @@ def _ragged_dot(
     if way is not _Groups.WHOLE and (group_sizes.ndim > 1 or ragged in batch):
         return None
     if is_contracted:
-        of_rows, of_groups = Kind.REDUCTION, Kind.KERNEL
+        of_rows = Kind.REDUCTION
+        of_groups = Kind.KERNEL
     else:
-        of_rows, of_groups = Kind.KERNEL, Kind.REDUCTION
-    rows, groups = Factor(of_rows, kernel=Kernel("split groups")), whole()
+        of_rows = Kind.KERNEL
+        of_groups = Kind.REDUCTION
+    rows = Factor(of_rows, kernel=Kernel("split groups"))
+    groups = whole()
     if way is _Groups.OWN:
         groups = Factor(of_groups, kernel=Kernel("own groups", has_owners=True))
     elif way is _Groups.WITH_ROWS:
@@ -141,7 +145,8 @@ def _ragged_dot(
         rows = groups = Factor(Kind.KERNEL, kernel=kernel)
     right = [groups if d in held else factor for d, factor in enumerate(right)]
     if is_contracted:
-        result, order = [groups, *result], [*batch, *contracted]
+        result = [groups, *result]
+        order = [*batch, *contracted]
     else:
         order = [*batch, *(d for d in range(lhs.ndim) if d not in (*batch, *contracted))]
     old = left[ragged]

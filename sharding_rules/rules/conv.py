@@ -46,18 +46,22 @@ def _conv(
     lhs_order, rhs_order, out_order = dimension_numbers
     groups = Factor(size=feature_group_count * batch_group_count)
     features = rhs.shape[rhs_order[0]] // (feature_group_count * batch_group_count)
-    batch, outputs = Factor(size=result.shape[out_order[0]]), Factor(size=features)
+    batch = Factor(size=result.shape[out_order[0]])
+    outputs = Factor(size=features)
     inputs = Factor(Kind.REDUCTION, size=rhs.shape[rhs_order[1]])
 
     def grouped(factor: Factor, count: int) -> Dim:
         return (groups, factor) if count > 1 else factor
 
-    space, taps, geometries = [], [], {}
+    space = []
+    taps = []
+    geometries = {}
     for i, (a, b, c) in enumerate(zip(lhs_order[2:], rhs_order[2:], out_order[2:], strict=True)):
         # The gradient of a kernel is a conv whose "kernel" is as long as the image. There the
         # taps are split, not the few outputs.
         by_taps = rhs.shape[b] > result.shape[c] and rhs.shape[b] % shard_count(lhs, a) == 0
-        windows, rest = (result.shape[c], window_strides[i]), (rhs.shape[b], rhs_dilation[i])
+        windows = (result.shape[c], window_strides[i])
+        rest = (rhs.shape[b], rhs_dilation[i])
         (count, stride), (places, spacing) = (rest, windows) if by_taps else (windows, rest)
         extent = (places - 1) * spacing + 1
         geometries[i] = Geometry(

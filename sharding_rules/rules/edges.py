@@ -72,7 +72,8 @@ def _concatenate(operands: Sequence[ShapedArray], dimension: int, shard_count: S
     def local(shards: Shards, *pieces: Array) -> Array:
         if not (axes := shards.axes(joined)):
             return shards.bind(*pieces)
-        canvas, count = blocks.zeros(shards.shapes[0], pieces[0]), shards.count(joined)
+        canvas = blocks.zeros(shards.shapes[0], pieces[0])
+        count = shards.count(joined)
         tiling = shards.tiling(joined) or Tiling.compact(offsets[-1], count)
         for index, part in enumerate(pieces):
             if not sizes[index]:
@@ -90,7 +91,8 @@ def _concatenate(operands: Sequence[ShapedArray], dimension: int, shard_count: S
         return canvas
 
     dims = parallel_dims(operands[0])
-    before, after = dims[:dimension], dims[dimension + 1 :]
+    before = dims[:dimension]
+    after = dims[dimension + 1 :]
     described = [[*before, joined if is_split else whole(), *after] for is_split in split]
     return Rule(
         described,

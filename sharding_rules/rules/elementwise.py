@@ -31,7 +31,8 @@ register(built_in("clamp max min", shares_ties=True), pointwise.rule)
 
 
 def _pointwise(operands: Sequence[ShapedArray], results: Results) -> Rule:
-    shape, dims = results[0].shape, parallel_dims(results[0])
+    shape = results[0].shape
+    dims = parallel_dims(results[0])
     return Rule(
         operands=[
             [dims[d] if x.shape[d] == shape[d] else whole() for d in range(-x.ndim, 0)]

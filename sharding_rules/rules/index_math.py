@@ -55,8 +55,10 @@ class Values:
 
     def run(self, eqn: core.JaxprEqn) -> None:
         """Notes what is known of an op's results."""
-        name, operands = eqn.primitive.name, [self[atom] for atom in eqn.invars]
-        axes, steps = frozenset().union(*(x.axes for x in operands)), [x.steps for x in operands]
+        name = eqn.primitive.name
+        operands = [self[atom] for atom in eqn.invars]
+        axes = frozenset().union(*(x.axes for x in operands))
+        steps = [x.steps for x in operands]
         results = [Scalar(axes)] * len(eqn.outvars)
         if name == "program_id":
             results = [self._program_ids[eqn.params["axis"]]]
@@ -86,13 +88,12 @@ def overwrites_first(
 
     Returns None if it surely does not touch the ref.
     """
-    values, ref = Values(jaxpr, inputs, program_ids), jaxpr.invars[index]
+    values = Values(jaxpr, inputs, program_ids)
+    ref = jaxpr.invars[index]
     for eqn in jaxpr.eqns:
         places = [place for place, atom in enumerate(eqn.invars) if atom is ref]
-        operands, control = (
-            [values[x] for x in eqn.invars],
-            registry.facts_of(eqn.primitive).control,
-        )
+        operands = [values[x] for x in eqn.invars]
+        control = registry.facts_of(eqn.primitive).control
         if len(places) == 1 and control in ("call", "cond"):
             taken = operands[0].steps if (skip := control == "cond") else np.zeros((), int)
             if taken is None or taken.min() != taken.max():

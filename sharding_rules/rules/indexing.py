@@ -60,7 +60,8 @@ def order_statistic(
 ) -> Iterator[Rule]:
     """A gather from a sorted array. The sorted dim is whole, or its shards count their values."""
     numbers = Numbers.of(params["dimension_numbers"])
-    (dim,), rounds = numbers.index_map, 8 * operand.dtype.itemsize // sorting.DIGIT
+    (dim,) = numbers.index_map
+    rounds = 8 * operand.dtype.itemsize // sorting.DIGIT
     counts = rounds * (2**sorting.DIGIT - 1)
     comparisons = counts * results[0].size * operand.shape[dim]
     kernel = Kernel(
@@ -90,7 +91,8 @@ def scatter(
         combine = None
     if combine == "sum" and not blocks.has_zero(operand.dtype):  # a partial sum starts at zero
         combine = None
-    numbers, kind = Numbers.of(dimension_numbers), Kind.REDUCTION if combine else Kind.WHOLE
+    numbers = Numbers.of(dimension_numbers)
+    kind = Kind.REDUCTION if combine else Kind.WHOLE
     dims, queries, slices = _relate(numbers, operand, indices, updates, slicing.write_factor, kind)
     successors = {whole(): factor for factor in slices if factor.kernel}
     stand_ins = {factor: stand_in for stand_in, factor in successors.items()}
@@ -120,7 +122,8 @@ def _relate(
     query: Kind,
 ) -> tuple[list[Factor], list[Factor], Sequence[Factor]]:
     """The factors of the operand, of the indices but for their last dim, and of the slices."""
-    windows, dims = numbers.windows(operand.ndim), []
+    windows = numbers.windows(operand.ndim)
+    dims = []
     for dim, size in enumerate(operand.shape):
         if dim in numbers.operand_batch or (dim in windows and slices.shape[windows[dim]] == size):
             dims.append(Factor())

@@ -31,7 +31,8 @@ def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) ->
 def tall(operand: ShapedArray, *, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch dims are parallel. The shards of a tall matrix can pool their triangles."""
     yield batched(2, operand, results=results)
-    (*_, height, width), has_left = operand.shape, params.get("compute_uv", True)
+    (*_, height, width) = operand.shape
+    has_left = params.get("compute_uv", True)
     is_partial = params.get("pivoting") or params.get("subset_by_index")
     if height <= width or is_partial or (has_left and params["full_matrices"]):
         return
@@ -43,7 +44,8 @@ def tall(operand: ShapedArray, *, results: Results, **params: Param) -> Iterator
         return 1.5 + count * (count + 1) * width / height
 
     kernel = Kernel("triangles", rows, resharding.ALL_GATHER, rounds=lambda _: 2, effort=effort)
-    batch, factor = parallel_dims(operand)[:-2], Factor(Kind.KERNEL, kernel=kernel)
+    batch = parallel_dims(operand)[:-2]
+    factor = Factor(Kind.KERNEL, kernel=kernel)
     left = next((i for i, x in enumerate(results) if x.shape == operand.shape), None)
     dims = [*batch, factor, whole()]
     given = [

@@ -29,7 +29,8 @@ def cumulative(
     **_: object,
 ) -> Rule:
     """Along the accumulated dim, each shard needs the totals of those before it."""
-    dims, width = parallel_dims(operand), bits.widening(operand)
+    dims = parallel_dims(operand)
+    width = bits.widening(operand)
     kernel = Kernel("prefix", lambda n: [(n - 1) * width], resharding.ALL_GATHER, takes_tail=True)
     dims[axis] = Factor(Kind.KERNEL, kernel=kernel)
     return Rule([dims], [dims], partial(order.cumulative, dims[axis], axis, reverse, join, neutral))
@@ -45,8 +46,10 @@ register(built_in("cumlogsumexp"), partial(cumulative, jnp.logaddexp, partial(id
 @register(built_in("sort", flops=flops.of_sort))
 def sort(*operands: ShapedArray, **params: Param) -> Rule | list[Rule]:
     """Rows are independent. Each has its whole sorted dim, unless its shards merge in pairs."""
-    dim, first = params["dimension"], operands[0]
-    dims, size = parallel_dims(first, whole={dim}), first.shape[dim]
+    dim = params["dimension"]
+    first = operands[0]
+    dims = parallel_dims(first, whole={dim})
+    size = first.shape[dim]
     local = order.sort_as_bytes if any(bits.has_two_bits(x.dtype) for x in operands) else None
     plain = Rule([dims] * len(operands), [dims] * len(operands), local)
     if not avals.explicit_mesh(operands) or any(

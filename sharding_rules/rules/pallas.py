@@ -65,8 +65,11 @@ class _Grid:
     """What one call's index maps and kernel do with each axis of its grid."""
 
     def __init__(self, params: Params) -> None:
-        self._params, self._mapping, self._kernel = params, params["grid_mapping"], params["jaxpr"]
-        mapping, self._sizes = self._mapping, self._mapping.grid
+        self._params = params
+        self._mapping = params["grid_mapping"]
+        self._kernel = params["jaxpr"]
+        mapping = self._mapping
+        self._sizes = self._mapping.grid
         # `program_id` and `dimension_semantics` skip the axes that `vmap` has added.
         self._own = [a for a in range(len(self._sizes)) if a not in mapping.vmapped_dims]
         ids = [self._steps(axis) for axis in range(len(self._sizes))]
@@ -78,7 +81,8 @@ class _Grid:
 
     def splits(self) -> Iterator[Split]:
         """Gives the axes that can be divided among devices."""
-        params, mapping = self._params, self._mapping
+        params = self._params
+        mapping = self._mapping
         maps = (e for m in mapping.block_mappings for e in private.equations(m.index_map_jaxpr))
         names = {eqn.primitive.name for eqn in private.equations(self._kernel)}
         effects = getattr(params["compiler_params"], "has_side_effects", False)
@@ -109,7 +113,10 @@ class _Grid:
 
     def _split(self, axis: int) -> Split | None:
         """The dims that an axis steps through; None if its other uses cannot be served."""
-        size, dims, groups, is_in_maps = self._sizes[axis], {}, [], False
+        size = self._sizes[axis]
+        dims = {}
+        groups = []
+        is_in_maps = False
         if not isinstance(size, int) or size < 2:
             return None
         for index, indices in enumerate(self._indices):
@@ -133,11 +140,14 @@ class _Grid:
 
     def _group(self, index: int, dim: int, size: int) -> int | None:
         """The n for which a dim's blocks are `step // n`, if they cover it exactly."""
-        mapping, indices = self._mapping.block_mappings[index], self._indices[index]
-        shape, steps = mapping.array_aval.shape, indices[dim].steps
+        mapping = self._mapping.block_mappings[index]
+        indices = self._indices[index]
+        shape = mapping.array_aval.shape
+        steps = indices[dim].steps
         if len(indices) != len(shape) or steps is None or steps[-1] < 1:
             return None
-        block, group = mapping.block_shape[dim], size // (int(steps[-1]) + 1)
+        block = mapping.block_shape[dim]
+        group = size // (int(steps[-1]) + 1)
         rows = {"Blocked": getattr(block, "block_size", 0), "Squeezed": 1}.get(type(block).__name__)
         if not rows or not group or size % group or size // group * rows != shape[dim]:
             return None
@@ -145,8 +155,10 @@ class _Grid:
 
     def _writes_own_blocks(self, split: Split) -> bool:
         """Whether every array that the kernel may change is divided by an axis, or is scratch."""
-        mapping, start = self._mapping, self._mapping.num_index_operands
-        count, inputs = len(mapping.block_mappings), mapping.num_inputs
+        mapping = self._mapping
+        start = self._mapping.num_index_operands
+        count = len(mapping.block_mappings)
+        inputs = mapping.num_inputs
         written = {index - start for index in private.written_inputs(self._kernel)}
         changed = {i for i in written.union(range(inputs, count)) if i < count} - set(split.scratch)
         if not changed or not changed <= split.dims.keys():

@@ -28,7 +28,8 @@ def _flops(*_: ShapedArray, call: Param, **params: Param) -> float:
 @register(built_in("custom_partitioning", is_kernel=True, names_axes=True, flops=_flops))
 def custom_partitioning(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     """The author's `sharding_rule`. A factor is whole unless their `partition` keeps it sharded."""
-    arrays, count = [*operands, *results], len(operands)
+    arrays = [*operands, *results]
+    count = len(operands)
     mesh = avals.explicit_mesh(arrays) or jax.sharding.get_abstract_mesh()
     if params["sharding_rule"] is None or not mesh.explicit_axes:
         kept = [whole_dims(x.ndim) for x in arrays]

@@ -10,7 +10,8 @@ from sharding_rules.rules import flops
 @register(built_in("random_split raw_bits random_gamma random_poisson"))
 def draw(keys: ShapedArray, *parameters: ShapedArray, results: Results, **_: object) -> Rule:
     """Keys are parallel. So are the dims drawn from one key, which XLA splits by counter."""
-    shape, dims = results[0].shape, parallel_dims(results[0])
+    shape = results[0].shape
+    dims = parallel_dims(results[0])
     operands = [
         [dims[d] if size == shape[d] else whole() for d, size in enumerate(x.shape)]
         for x in (keys, *parameters)

@@ -47,7 +47,8 @@ def _shared_factors(old: list[int], new: list[int]) -> tuple[list[Dim], list[Dim
         elif done[0] == done[1] and (shared := math.gcd(old[i], new[j])) > 1:
             before[i].append(factor := Factor(size=shared))
             after[j].append(factor)
-            old[i], new[j] = old[i] // shared, new[j] // shared
+            old[i] = old[i] // shared
+            new[j] = new[j] // shared
         else:
             side = done[0] > done[1]
             dims, sizes, at = (after, new, j) if side else (before, old, i)
@@ -62,7 +63,8 @@ def broadcast_in_dim(
     operand: ShapedArray, *, results: Results, broadcast_dimensions: Sequence[int], **_: object
 ) -> Rule:
     """Every dim of the result is parallel."""
-    shape, dims = results[0].shape, parallel_dims(results[0])
+    shape = results[0].shape
+    dims = parallel_dims(results[0])
     kept = zip(operand.shape, broadcast_dimensions, strict=True)
     return Rule(
         operands=[[dims[d] if size == shape[d] else whole() for size, d in kept]],
@@ -76,10 +78,12 @@ def broadcast_in_dim(
 @register(built_in("iota"))
 def iota(*, results: Results, dimension: int, **_: object) -> Rule:
     """Every dim is parallel, and each shard counts from its own first row."""
-    (result,), dims = results, parallel_dims(results[0])
+    (result,) = results
+    dims = parallel_dims(results[0])
 
     def local(shards: Shards) -> Array:
-        counted, (shape,) = dims[dimension], shards.shapes
+        counted = dims[dimension]
+        (shape,) = shards.shapes
         if not shards.axes(counted):
             return shards.bind(shape=shape)
         tiling = shards.tiling(counted) or Tiling.compact(

@@ -29,7 +29,8 @@ def static_slice(
 
 def _static_slice(operand: ShapedArray, ranges: Sequence[range], shard_count: ShardCount) -> Rule:
     kept = [len(rows) / (size or 1) for rows, size in zip(ranges, operand.shape, strict=True)]
-    dims, geometries = [], {}
+    dims = []
+    geometries = {}
     for dim, (size, rows) in enumerate(zip(operand.shape, ranges, strict=True)):
         if len(rows) == size:
             dims.append(Factor())

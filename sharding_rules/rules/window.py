@@ -85,9 +85,12 @@ def _pooling(
     reduces: bool = False,
     scatters: bool = False,
 ) -> Pooling:
-    dims, geometries, ones = [], {}, (1,) * operand.ndim
+    dims = []
+    geometries = {}
+    ones = (1,) * operand.ndim
     for dim, size in enumerate(operand.shape):
-        width, stride = params["window_dimensions"][dim], params["window_strides"][dim]
+        width = params["window_dimensions"][dim]
+        stride = params["window_strides"][dim]
         dilation, spacing = (
             params.get(name, ones)[dim] for name in ("base_dilation", "window_dilation")
         )

@@ -20,9 +20,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("old", type=_private_folder)
     parser.add_argument("new", type=_private_folder)
     options = parser.parse_args(argv)
-    targets, changed = dict.fromkeys(hook.target for hook in HOOKS), 0
+    targets = dict.fromkeys(hook.target for hook in HOOKS)
+    changed = 0
     for target in targets:
-        old, new = _source(options.old, target), _source(options.new, target)
+        old = _source(options.old, target)
+        new = _source(options.new, target)
         if old != new:
             changed += 1
             names = f"old {target}", f"new {target}"

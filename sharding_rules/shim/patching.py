@@ -50,9 +50,12 @@ def divert(owner: Any, name: str, hook: Fn) -> Undo:
     were imported earlier, and the rule tables that hold it.
     """
     fn = function_behind(getattr(owner, name))
-    code, defaults, keywords = fn.__code__, fn.__defaults__, fn.__kwdefaults__
+    code = fn.__code__
+    defaults = fn.__defaults__
+    keywords = fn.__kwdefaults__
     stock = types.FunctionType(code, fn.__globals__, fn.__name__, defaults, fn.__closure__)
-    stock.__kwdefaults__, stock.__annotations__ = keywords, fn.__annotations__
+    stock.__kwdefaults__ = keywords
+    stock.__annotations__ = fn.__annotations__
     # A thread that is already inside the trampoline must find its target, so the keyword
     # is set before the code is, and the code restored before the keyword goes.
     diversion = stock, hook, settings.is_active, _accepts
@@ -63,7 +66,8 @@ def divert(owner: Any, name: str, hook: Fn) -> Undo:
     fn.__signature__ = inspect.signature(stock)
 
     def undo() -> None:
-        fn.__code__, fn.__kwdefaults__ = code, keywords
+        fn.__code__ = code
+        fn.__kwdefaults__ = keywords
         del fn.__signature__
 
     return undo

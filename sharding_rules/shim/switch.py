@@ -112,7 +112,8 @@ def places() -> list[tuple[table.Hook, tuple[Any, str]]]:
     """The hooks that this JAX needs, each with the owner and name of its checked target."""
     if jax.__version_info__ < table.OLDEST:
         raise _unsupported("is too old")
-    found, version = [], jax.version.__version_info__[:3]
+    found = []
+    version = jax.version.__version_info__[:3]
     for hook in (hook for hook in table.HOOKS if hook.is_needed_by(version)):
         try:
             owner, name = patching.locate(hook.target)

@@ -26,7 +26,8 @@ from sharding_rules.tracing.reshards import Why
 
 Version = tuple[int, ...]
 
-OLDEST, NEWEST = (0, 10, 2), (0, 12, 2)
+OLDEST = (0, 10, 2)
+NEWEST = (0, 12, 2)
 """The range of JAX versions that the package is tested with."""
 
 

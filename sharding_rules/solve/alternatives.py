@@ -24,7 +24,8 @@ def trade_off(graph: Graph, model: CostModel, free: Sequence[int]) -> Callable[[
     # The price goes by a schedule's time and memory, and the start's are those of one device.
     usual = search.solved(memory_price(search.schedule()))
     usual = search.solved(memory_price(usual), is_thorough=False)
-    price, state = memory_price(usual), search.state
+    price = memory_price(usual)
+    state = search.state
 
     @functools.cache
     def at(factor: float) -> Schedule:
@@ -65,7 +66,8 @@ def each_alone(
     search.solved(memory_price(present))
 
     def letting_go(ops: Sequence[int]) -> np.ndarray:
-        proposed, held = search.state.copy(), np.setdiff1d(loose, ops)
+        proposed = search.state.copy()
+        held = np.setdiff1d(loose, ops)
         proposed[held] = start[held]
         return objective.mixture(start, proposed) if (proposed != start).any() else start
 

@@ -42,14 +42,18 @@ class Changes:
 
     def __init__(self, model: CostModel, options: Options, old: Strategy) -> None:
         assert old.choice
-        self._model, self._options, self._old, self._choice = model, options, old, old.choice
+        self._model = model
+        self._options = options
+        self._old = old
+        self._choice = old.choice
 
     def put(self, target: Target, axes: Axes) -> Strategy:
         """Moves `axes` onto a factor, as far as they fit there.
 
         Where the factor has size 1, as in a sum with `keepdims`, the op gives them up instead.
         """
-        options, base = self._options, self._without(axes)
+        options = self._options
+        base = self._without(axes)
         held = base.spec[target.factor]
         joined = tuple(axis for axis in options.grid.sizes if axis in held + axes) if held else axes
         for wanted in dict.fromkeys([joined, *(axes[:n] for n in range(len(axes), 0, -1))]):
@@ -63,7 +67,8 @@ class Changes:
 
     def deferred(self, axes: Axes) -> Strategy:
         """Works on partial sums along `axes`, which leaves their reduction for later."""
-        old, options = self._old, self._options
+        old = self._old
+        options = self._options
         if not options.limits.deferring or set(axes) <= set(old.results[0].partial):
             return old
         # An op that adds a reduction along them to an array keeps it, and takes the array partial.
@@ -94,7 +99,8 @@ class Changes:
         return min(found, key=self._seconds) if len(found) > 1 else next(iter(found), None)
 
     def _seconds(self, strategy: Strategy) -> float:
-        model, options = self._model, self._options
+        model = self._model
+        options = self._options
         reductions = (
             model.reshard(
                 options.grid, *tensor[:2], given, Sharding(given.spec, (), "sum", given.tilings)
@@ -105,8 +111,10 @@ class Changes:
 
     def _with_axes(self, base: Sharding, target: Target, axes: Axes) -> Strategy | None:
         """The aligned split; or the leanest of an even one, one that spills over, and an uneven."""
-        options, index = self._options, target.factor
-        size, count = options.sizes[index], options.grid.count(axes)
+        options = self._options
+        index = target.factor
+        size = options.sizes[index]
+        count = options.grid.count(axes)
         tiling = _aligned(size, count, target)
         if tiling and (found := self._best(base.with_dim(index, axes, tiling))):
             return found
@@ -127,14 +135,16 @@ class Changes:
 
     def _without(self, axes: Axes) -> Sharding:
         """The choice without `axes`, nor any on a factor whose major one they have left."""
-        options, choice = self._options, self._choice
+        options = self._options
+        choice = self._choice
         for index, (held, tiling) in enumerate(choice.dims()):
             if held and not set(held).isdisjoint(axes):
                 rest = tuple(axis for axis in choice.spec[index] if axis not in axes)
                 if tiling and rest:  # the blocks that remain are whole runs of the old ones
                     step = tiling.step * options.grid.count(held) // options.grid.count(rest)
                     tiling = Tiling(tiling.start, step, tiling.length - tiling.step + step)
-                choice, minor = choice.with_dim(index, rest, tiling if rest else None), index
+                choice = choice.with_dim(index, rest, tiling if rest else None)
+                minor = index
                 while (minor := options.minor_of(minor)) is not None and choice.spec[minor]:  # type: ignore[assignment]
                     choice = choice.with_dim(minor, ())
         if choice.partial:
@@ -144,7 +154,8 @@ class Changes:
 
 def _aligned(size: int, count: int, target: Target) -> Tiling | None:
     """The tiling of a dim among blocks that are cut for another size, if that is what is wanted."""
-    extent, step = target.extent, target.extent // count
+    extent = target.extent
+    step = target.extent // count
     if target.alignment is Alignment.OWN or extent == size or extent % count:
         return None
     if size > extent:  # the shards overlap

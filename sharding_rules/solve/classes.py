@@ -167,7 +167,9 @@ def _members(problem: Problem, held: Class, follower: Class) -> Iterator[Member]
     Without this the benchmarks' heat equation receives three times the bytes.
     """
     sizes = {v: problem.options[v].sizes[factor] for v, factor in sorted(held.items())}
-    devices, anchors, extents = problem.graph.grid.devices, list[int](), {}
+    devices = problem.graph.grid.devices
+    anchors = list[int]()
+    extents = {}
     # The roundest size may be only that of an operand, as before the first of some VALID convs.
     read = (n for v in sizes for n in _read_sizes(problem.options[v], held[v]))
     for size in sorted(

@@ -24,12 +24,16 @@ def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
         gains: What each variable saves by being 1. It may be negative.
         pairs: Costs that are zero or more, and may be infinite.
     """
-    count, most = len(gains), gains[gains > 0].sum()
+    count = len(gains)
+    most = gains[gains > 0].sum()
     if not most > 0:
         return np.zeros(count, bool)
     # No cut is worth more than all the gains, so any cost beyond them is as good as infinite.
-    scale, source, sink = _LARGEST / 2 / most, count, count + 1
-    good, bad = np.flatnonzero(gains > 0), np.flatnonzero(gains < 0)
+    scale = _LARGEST / 2 / most
+    source = count
+    sink = count + 1
+    good = np.flatnonzero(gains > 0)
+    bad = np.flatnonzero(gains < 0)
     tails = np.concatenate([np.full(len(good), source), bad, pairs.ones])
     heads = np.concatenate([good, np.full(len(bad), sink), pairs.zeros])
     costs = np.concatenate([gains[good], -gains[bad], pairs.costs])

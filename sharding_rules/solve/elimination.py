@@ -12,7 +12,8 @@ from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve.objective import Objective, State
 
-MOST_STRATEGIES, LARGEST_TABLE = 160, 2**18
+MOST_STRATEGIES = 160
+LARGEST_TABLE = 2**18
 """Within these limits, on all the variables and on one table, it is as quick as a descent."""
 
 Scope = tuple[int, ...]
@@ -57,7 +58,8 @@ def least(objective: Objective, state: State, axes: Axes) -> State:
     choices = []
     for variable, scope in order:
         total = sum(_spread(table, own, scope) for own, table in tables if variable in own)
-        rest, dim = tuple(v for v in scope if v != variable), scope.index(variable)
+        rest = tuple(v for v in scope if v != variable)
+        dim = scope.index(variable)
         tables = [(rest, np.min(total, dim)), *(each for each in tables if variable not in each[0])]
         choices.append((variable, rest, np.argmin(total, dim)))
     picked: dict[int, int] = {}

@@ -91,9 +91,13 @@ class Objective:
         self._array_numbers: dict[tuple[Shape, float, Sharding], int] = {}
         self._arrays: list[tuple[Shape, float, Sharding]] = []
         self._reshard = functools.cache(self._new_reshard)
-        self._terms, self._bytes = _Column(float, len(Seconds._fields) + 1), _Column(float)
-        self._offsets, self._slots = _Column(np.int64), _Column(np.int64)
-        graph, variables, edges = problem.graph, problem.variables, problem.edges
+        self._terms = _Column(float, len(Seconds._fields) + 1)
+        self._bytes = _Column(float)
+        self._offsets = _Column(np.int64)
+        self._slots = _Column(np.int64)
+        graph = problem.graph
+        variables = problem.variables
+        edges = problem.edges
         counts = np.array([len(options.operands) for options in problem.options])
 
         # How often each variable pays each term of its strategy's cost, and for partial sums.
@@ -115,7 +119,8 @@ class Objective:
         values = [[graph.values[uses[0].value] for uses in edge.values] for edge in edges]
         self._edge_runs = np.array([sum(v.region.runs for v in each) for each in values], float)
         self._is_zero = np.array([each[0].is_zero for each in values], bool)
-        uses, spans = list[tuple[int, int, int]](), list[tuple[int, int, int]]()
+        uses = list[tuple[int, int, int]]()
+        spans = list[tuple[int, int, int]]()
         for number, edge in enumerate(edges):
             spans += [
                 (len(uses) + i, *use[1:3]) for row in edge.values for i, use in enumerate(row)
@@ -127,7 +132,8 @@ class Objective:
 
     def set_prices(self, prices: np.ndarray) -> None:
         """Sets the seconds that a byte in use costs, at the time of each op."""
-        paid, (born, ends) = np.concatenate([[0], np.cumsum(prices)]), self._lives
+        paid = np.concatenate([[0], np.cumsum(prices)])
+        (born, ends) = self._lives
         self._result_prices = np.bincount(self._result_of, paid[ends + 1] - paid[born])
         uses, firsts, lasts = self._spans
         self._paid = np.bincount(uses, paid[firsts]), np.bincount(uses, paid[lasts + 1])
@@ -183,7 +189,8 @@ class Objective:
         given = self._slots[
             self._offsets[numbers[self._producers[edge]]] + self._result_slots[edge]
         ]
-        total, earlier = np.zeros(()), list[np.ndarray]()
+        total = np.zeros(())
+        earlier = list[np.ndarray]()
         for use in np.flatnonzero(self._used == edge):
             needed = self._slots[self._offsets[numbers[self._users[use]]] + self._use_slots[use]]
             sources, targets = np.broadcast_arrays(given, needed)
@@ -205,13 +212,15 @@ class Objective:
 
     def forbidden(self, state: State) -> np.ndarray:
         """Returns a mask of the variables that work on partial sums where they may not."""
-        mask, copies = self.own(state) >= FORBIDDEN, self._all_copies(state)
+        mask = self.own(state) >= FORBIDDEN
+        copies = self._all_copies(state)
         mask[self._users[self._costs(state, copies)[copies.of_uses] >= FORBIDDEN]] = True
         return mask
 
     def neighbours(self, variables: np.ndarray) -> np.ndarray:
         """Given a mask of variables, returns the mask of those that share an edge with one."""
-        uses, near = self._uses_near(variables), variables.copy()
+        uses = self._uses_near(variables)
+        near = variables.copy()
         near[self._users[uses]] = near[self._producers[self._used[uses]]] = True
         return near
 
@@ -223,16 +232,19 @@ class Objective:
         the result is never dearer than `old`.
         """
         changed = old != new
-        variables, uses = np.flatnonzero(changed), self._uses_near(changed)
+        variables = np.flatnonzero(changed)
+        uses = self._uses_near(changed)
         bits = np.cumsum(changed) - 1
         gains = [(self.own(old) - self.own(new))[variables]]
         pairs: list[tuple[np.ndarray, ...]] = []
 
         # A copy that is needed in any case costs its producer alone.
-        before, after = self._needed(old, uses), self._needed(new, uses)
+        before = self._needed(old, uses)
+        after = self._needed(new, uses)
         is_firm = before == after
         firm = self._copies(uses[is_firm], before[is_firm])
-        makers, saved = self._producers[firm.edges], self._costs(old, firm) - self._costs(new, firm)
+        makers = self._producers[firm.edges]
+        saved = self._costs(old, firm) - self._costs(new, firm)
         gains[0] += np.bincount(
             bits[makers[changed[makers]]], saved[changed[makers]], len(variables)
         )
@@ -246,7 +258,8 @@ class Objective:
             same, other = (self._costs(s, copies) for s in ((new, old) if switched else (old, new)))
             # A copy's bit is on its users' side if it is made: 1 for the new, 0 for the old.
             own = sum(map(len, gains)) + np.arange(len(makers))
-            users, extra = bits[self._users[uses[is_open]]], np.maximum(other - same, 0)
+            users = bits[self._users[uses[is_open]]]
+            extra = np.maximum(other - same, 0)
             gains.append(-same if switched else same)
             ends = own[copies.of_uses], users, np.full(len(users), np.inf)
             across = bits[makers][extra > 0], own[extra > 0], extra[extra > 0]
@@ -255,7 +268,8 @@ class Objective:
         switching = cuts.minimise(
             np.concatenate(gains), cuts.Pairs(*map(np.concatenate, zip(*pairs, strict=True)))
         )
-        state, taken = old.copy(), variables[switching[: len(variables)]]
+        state = old.copy()
+        taken = variables[switching[: len(variables)]]
         state[taken] = new[taken]
         return state
 
@@ -284,7 +298,8 @@ class Objective:
         return self._from(self._slots[starts + self._result_slots[copies.edges]], copies)
 
     def _from(self, sources: np.ndarray, copies: _Copies) -> np.ndarray:
-        edges, costs = copies.edges, np.zeros(len(sources))
+        edges = copies.edges
+        costs = np.zeros(len(sources))
         if (moved := np.flatnonzero(sources != copies.targets)).size:
             seconds, held, joins = by_pairs(self._reshard, sources[moved], copies.targets[moved]).T
             costs[moved] = seconds * self._edge_runs[edges[moved]] + held * copies.prices[moved]
@@ -296,7 +311,8 @@ class Objective:
 
         A value that joined one device's term would no longer cancel against the others' terms.
         """
-        (shape, itemsize, before), after = self._arrays[source], self._arrays[target][2]
+        (shape, itemsize, before) = self._arrays[source]
+        after = self._arrays[target][2]
         cost = self.model.reshard(self.problem.graph.grid, shape, itemsize, before, after)
         seconds = sum(map(operator.mul, cost.seconds, self._term_weights)) + _TIE
         joins = not set(after.partial) <= set(before.partial * (before.combine == "sum"))

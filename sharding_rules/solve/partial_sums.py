@@ -85,7 +85,8 @@ class _Counts:
 
     def _close(self, boundary: int) -> None:
         """Counts for a carry, at the end of its loop's body."""
-        carry, terms = self._graph.ops[boundary], self._terms
+        carry = self._graph.ops[boundary]
+        terms = self._terms
         first, added = (terms[use.value] if use else 0 for use in carry.operands)
         total = first + carry.trips * max(added, 1)
         is_accumulated = _is_accumulated(self._graph, self._uses, self.mask, boundary)
@@ -95,7 +96,8 @@ class _Counts:
         terms[carry.results[-1]] = 1 if self.mask[boundary] else total
 
     def _count(self, number: int, op: Op) -> None:
-        mask, terms = self.mask, self._terms
+        mask = self.mask
+        terms = self._terms
         if op.same_as is not None and not any(op.operands):  # a result of a shared call
             terms[op.results[0]] = terms[self._graph.ops[op.same_as].results[0]]
             return
@@ -125,7 +127,8 @@ def _is_accumulated(graph: Graph, uses: Uses, mask: np.ndarray, boundary: int) -
         if len(found := uses[value := pending.pop()]) > 1:
             return False
         for number, index in found:
-            op, runs = graph.ops[number], graph.values[value].region.runs
+            op = graph.ops[number]
+            runs = graph.values[value].region.runs
             if number == boundary:
                 continue
             if op.trips:

@@ -88,7 +88,9 @@ def _tied(graph: Graph) -> list[int]:
     for neighbours, order in ((producers, range(len(ops))), (consumers, range(len(ops))[::-1])):
         # A neighbour in another lap counts by its guess. The first layer has other producers than
         # the second, and by its split label that would set the second apart, and so on to the last.
-        before, tied, firsts = tied, list(tied), dict[tuple[object, ...], int]()
+        before = tied
+        tied = list(tied)
+        firsts = dict[tuple[object, ...], int]()
         for number in order:
             if own[number] in bounds:
                 tied[number] = own[number]
@@ -108,7 +110,8 @@ def _repeats(sequence: np.ndarray) -> tuple[list[int], list[tuple[int, int]]]:
     Returns:
         For each place, its counterpart in the first lap; and the start of its run with its lap.
     """
-    places, last = np.arange(len(sequence)), dict[bytes, int]()
+    places = np.arange(len(sequence))
+    last = dict[bytes, int]()
     gaps: collections.Counter[int] = collections.Counter()
     for place in range(len(sequence) - _CONTEXT):
         context = sequence[place : place + _CONTEXT].tobytes()
@@ -120,10 +123,15 @@ def _repeats(sequence: np.ndarray) -> tuple[list[int], list[tuple[int, int]]]:
         for start, end in np.flatnonzero(np.diff(is_same)).reshape(-1, 2).tolist():
             if end - start >= 2 * period:
                 runs.append((start - end, period, start, end + period))
-    firsts, starts, laps, is_taken = places.copy(), places.copy(), 0 * places, places < 0
+    firsts = places.copy()
+    starts = places.copy()
+    laps = 0 * places
+    is_taken = places < 0
     for _, period, start, end in sorted(runs):  # those that tie most go first
         free = places[start:end][~is_taken[start:end]]
         if len(free) >= 3 * period and free[-1] - free[0] < len(free):
             laps[free], offsets = np.divmod(free - free[0], period)
-            firsts[free], starts[free], is_taken[free] = free[0] + offsets, free[0], True
+            firsts[free] = free[0] + offsets
+            starts[free] = free[0]
+            is_taken[free] = True
     return firsts.tolist(), list(zip(starts.tolist(), laps.tolist(), strict=True))

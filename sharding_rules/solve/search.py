@@ -55,7 +55,9 @@ class Search:
         sets: list[Axes],
         frugal: bool = False,
     ) -> None:
-        self._graph, self._lifetimes, self._model = graph, lifetimes, model
+        self._graph = graph
+        self._lifetimes = lifetimes
+        self._model = model
         self.objective = Objective(Problem(graph), lifetimes, model, FRUGAL_WEIGHT if frugal else 1)
         self._solver = Solver(self.objective, sets, frugal)
         self.state = self.objective.state([op.options.start for op in graph.ops])

@@ -46,7 +46,8 @@ class Solver:
     def __init__(
         self, objective: Objective, axis_sets: Sequence[Axes], only_refines: bool = False
     ) -> None:
-        self._objective, self._only_refines = objective, only_refines
+        self._objective = objective
+        self._only_refines = only_refines
         self._changes: list[Change] = []
         self._numbers: dict[Change, int] = {}
         self._outcome = functools.cache(self._new_outcome)

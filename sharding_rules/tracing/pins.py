@@ -46,7 +46,8 @@ def mark_uneven(x: Value, spec: Spec) -> Value:
 
 
 def _batched(operands: list[Value], dims: list[int], *, spec: Spec) -> tuple[Value, int]:
-    (x,), (dim,) = operands, dims
+    (x,) = operands
+    (dim,) = dims
     mapped: Axes = avals.spec_of(core.typeof(x))[dim]
     spec = without(spec, mapped)
     return uneven_pin_p.bind(x, spec=(*spec[:dim], mapped, *spec[dim:])), dim

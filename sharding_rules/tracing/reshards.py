@@ -86,7 +86,8 @@ def match(x: Value, like: Aval, why: Why) -> Value:
 
 def match_tree(tree: Tree, like: Iterable[Aval], why: Why) -> Tree:
     """`match` for each leaf. A tree of another size is left for stock JAX to report."""
-    (leaves, structure), like = jax.tree.flatten(tree), list(like)
+    (leaves, structure) = jax.tree.flatten(tree)
+    like = list(like)
     if len(leaves) != len(like):
         return tree
     matched = [match(x, aval, why) for x, aval in zip(leaves, like, strict=True)]

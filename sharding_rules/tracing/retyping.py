@@ -54,7 +54,8 @@ def is_unsettled(primitive: core.Primitive, params: Params) -> bool:
     """Whether a loop's carry changes its sharding, or a conditional's branches differ in theirs."""
     match registry.facts_of(primitive).control:
         case "scan":
-            body, (consts, carries) = params["jaxpr"], private.scan_counts(params)
+            body = params["jaxpr"]
+            (consts, carries) = private.scan_counts(params)
             sides = [body.in_avals[consts : consts + carries], body.out_avals[:carries]]
         case "while":
             body = params["body_jaxpr"]
@@ -204,7 +205,9 @@ def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[Value]) -> list[Value]:
 
 def _on_new_types(eqn: core.JaxprEqn, args: list[Value], is_pinned: bool) -> list[Value]:
     """The results of an equation, some of whose operands are now sharded otherwise."""
-    primitive, params, facts = eqn.primitive, eqn.params, registry.facts_of(eqn.primitive)
+    primitive = eqn.primitive
+    params = eqn.params
+    facts = registry.facts_of(eqn.primitive)
     if facts.control in LOOPS_AND_CONDS:
         return LOOPS_AND_CONDS[facts.control](primitive, args, params)
     if facts.control in ("call", "remat") and not private.states_placement(params):
@@ -241,7 +244,8 @@ def _is_outgrown(eqn: core.JaxprEqn, types: Types) -> bool:
 def _call_params(params: Params, types: Types) -> Params:
     """The parameters of a call, and of its custom derivative if any, for operands of `types`."""
     name = "jaxpr" if "jaxpr" in params else "call_jaxpr"
-    body, primals = _taking(params[name], types), types[params.get("num_consts", 0) :]
+    body = _taking(params[name], types)
+    primals = types[params.get("num_consts", 0) :]
     results = [var.aval for var in private.opened(body).outvars]
 
     def rule(jaxpr: core.Jaxpr, consts: Value, inputs: Types, outputs: Types) -> tuple[Any, Any]:

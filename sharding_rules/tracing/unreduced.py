@@ -32,10 +32,8 @@ def is_involved(types: Sequence[Aval], params: Params) -> bool:
 def bind(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
     """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
     types = list(map(core.typeof, args))
-    (results, _, strategy), mesh = (
-        op_types.typed(primitive, types, params),
-        op_types.mesh_of(types, params),
-    )
+    (results, _, strategy) = op_types.typed(primitive, types, params)
+    mesh = op_types.mesh_of(types, params)
     assert strategy and mesh
     strict.check(primitive, types, params)
     for tag_others in (False, True):
@@ -79,7 +77,8 @@ def _summed_later(
     result: core.ShapedArray,
 ) -> Any:
     """Stacks each device's term along `axes`, since stock can leave the sum of a stack partial."""
-    mesh, others = result.sharding.mesh, set(strategy.op.axes) - set(axes)
+    mesh = result.sharding.mesh
+    others = set(strategy.op.axes) - set(axes)
     specs = [inner.spec for inner in strategy.inner_operands]
     moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, specs, strict=True)]
     stacked = jax.shard_map(

@@ -21,7 +21,8 @@ def typed_as_query(stock: Fn, query: Value, key: Value, *args: Tree, **kwargs: P
 
     No type can then hold the heads' axes inside it. We give the result the query's sharding.
     """
-    result, aval = stock(query, key, *args, **kwargs), avals.type_of(query)
+    result = stock(query, key, *args, **kwargs)
+    aval = avals.type_of(query)
     if aval is None or min(aval.ndim, np.ndim(key)) < 2:
         return result
     if np.shape(key)[-2] % avals.shard_count(aval, -2) == 0:

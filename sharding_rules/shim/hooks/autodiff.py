@@ -66,7 +66,8 @@ def check_tangent(stock: Fn, primal: Value, tangent: Value) -> None:
     Only the sharding is waived, and only of a tangent that is about to be moved.
     """
     if transforms.will_move_tangents.get() and type(tangent) is not ad_util.Zero:
-        like, aval = core.typeof(primal), core.typeof(tangent)
+        like = core.typeof(primal)
+        aval = core.typeof(tangent)
         if avals.differ_in_sharding(aval, like):
             tangent = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=like.sharding)
     stock(primal, tangent)
@@ -149,7 +150,8 @@ def custom_jvp(
         if not _is_pair(pair) or not any(_types(pair)):
             return pair
         primals = _as_primal_function_typed(pair[0], primal_type)
-        (tangents, structure), likes = jax.tree.flatten(pair[1]), _types(primals)
+        (tangents, structure) = jax.tree.flatten(pair[1])
+        likes = _types(primals)
         if len(tangents) != len(likes):
             return pair
         return primals, jax.tree.unflatten(
@@ -235,11 +237,9 @@ def transpose_window_sum(stock: Fn, cotangent: Value, operand: Value, **params: 
     """Hooks a window sum's transpose, where stock pads to a size that the axes do not divide and
     then sums. We bind one op, which needs only a halo.
     """
-    aval, sizes, strides = (
-        avals.type_of(cotangent),
-        params["window_dimensions"],
-        params["window_strides"],
-    )
+    aval = avals.type_of(cotangent)
+    sizes = params["window_dimensions"]
+    strides = params["window_strides"]
     if aval is None or not any(
         a and (w, s) != (1, 1) for a, w, s in zip(avals.spec_of(aval), sizes, strides, strict=True)
     ):

@@ -99,7 +99,9 @@ def conv(
     """Hooks a conv's batching rule, where stock merges the mapped dim into the batch by a reshape
     that moves the data. We merge them in an order that leaves every shard where it is.
     """
-    (lhs, rhs), (mapped, rhs_mapped), numbers = operands, dims, params["dimension_numbers"]
+    (lhs, rhs) = operands
+    (mapped, rhs_mapped) = dims
+    numbers = params["dimension_numbers"]
     aval = avals.type_of(lhs)
     if aval is None or mapped is None or rhs_mapped is not None or params["batch_group_count"] > 1:
         return stock(axis_data, operands, dims, **params)
@@ -110,7 +112,8 @@ def conv(
     if counts[1] == 1 or aval.shape[mapped] == 1 or not aval.size:
         return stock(axis_data, operands, dims, **params)
     lhs = jnp.moveaxis(lhs, (mapped, batch), (0, 1))
-    sizes, rest = lhs.shape[:2], lhs.shape[2:]
+    sizes = lhs.shape[:2]
+    rest = lhs.shape[2:]
     blocks = [size // count for size, count in zip(sizes, counts, strict=True)]
     lhs = lhs.reshape(counts[0], blocks[0], counts[1], blocks[1], *rest).swapaxes(1, 2)
     lhs = jnp.moveaxis(lhs.reshape(math.prod(sizes), *rest), 0, numbers.lhs_spec[0])

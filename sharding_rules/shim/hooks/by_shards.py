@@ -35,7 +35,9 @@ class ByShards(abc.ABC):
     def __init__(
         self, arrays: str, dim: str, otherwise: Fn = lambda f, *a, **k: f(*a, **k)
     ) -> None:
-        self._arrays, self._dim, self._otherwise = arrays, dim, otherwise
+        self._arrays = arrays
+        self._dim = dim
+        self._otherwise = otherwise
 
     def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         if not any(map(avals.type_of, jax.tree.leaves((args, kwargs)))):
@@ -50,7 +52,8 @@ class ByShards(abc.ABC):
         if not aval or not self.is_worth(aval, call):
             return self._otherwise(stock, *bound.args, **bound.kwargs)
         dim %= aval.ndim
-        axes, count = avals.spec_of(aval)[dim], avals.shard_count(aval, dim)
+        axes = avals.spec_of(aval)[dim]
+        count = avals.shard_count(aval, dim)
 
         def cut(x: Value) -> Value:
             x = _on(reshards.onto_mesh(jnp.asarray(x), aval.sharding.mesh), dim, axes)
@@ -128,7 +131,8 @@ class _Scan:
 
     def scanned(self, arrays: Tree) -> tuple[Tree, Tree]:
         """Returns the scan, and for each shard the one row that it has at the end of the last."""
-        dim, length = self.dim + 1, jax.tree.leaves(arrays)[0].shape[self.dim + 1]
+        dim = self.dim + 1
+        length = jax.tree.leaves(arrays)[0].shape[self.dim + 1]
         if length % 2:
             return self._across(arrays, length)
         early, late = (

@@ -44,9 +44,11 @@ def allow_unconstrained(stock: Fn, mesh: Mesh | AbstractMesh, spec: PartitionSpe
 def _explicit_mesh(sharding: Param) -> Any:
     """The mesh that `sharding` is on, if that has Explicit axes."""
     if isinstance(sharding, NamedSharding):
-        mesh, spec = sharding.mesh, sharding.spec
+        mesh = sharding.mesh
+        spec = sharding.spec
     elif isinstance(sharding, PartitionSpec):
-        mesh, spec = jax.sharding.get_abstract_mesh(), sharding
+        mesh = jax.sharding.get_abstract_mesh()
+        spec = sharding
     else:
         return None
     return mesh if mesh.explicit_axes and not (spec.unreduced or spec.reduced) else None
@@ -65,7 +67,8 @@ def _constrain_leaf(stock: Fn, x: Value, sharding: Param, mesh: AbstractMesh) ->
         return stock(x, sharding)
     if mesh.auto_axes and not set(taken) & set(mesh.explicit_axes):
         return stock(x, sharding)  # it speaks of the Auto axes alone, as stock JAX allows
-    held, spec = avals.spec_of(aval), []
+    held = avals.spec_of(aval)
+    spec = []
     if not any(held) and jax.sharding.get_abstract_mesh().empty:
         # With no mesh set, this alone tells jit which devices the array is on.
         x = stock(x, sharding.update(spec=PartitionSpec()))

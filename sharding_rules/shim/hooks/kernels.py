@@ -53,7 +53,8 @@ def batch(
     We let the mapped dim be an axis of the grid like any other. If it has prefetched scalars of its
     own, JAX loops over it instead, and then each device loops over its part.
     """
-    axes, mapping = data.explicit_mesh_axis, params["grid_mapping"]
+    axes = data.explicit_mesh_axis
+    mapping = params["grid_mapping"]
     if not axes or not op_types.mesh_of(list(map(core.typeof, args)), {}):
         return stock(data, args, dims, **params)
     data = dataclasses.replace(data, _ema=None)

@@ -22,7 +22,8 @@ def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) 
     results = options.get("result_shardings") or ()
     if (mesh := pipeline.mesh_of(jaxpr, results)) is None:
         return stock(name, jaxpr, **options)
-    given, constants = options.get("arg_shardings") or (), options["num_const_args"]
+    given = options.get("arg_shardings") or ()
+    constants = options["num_const_args"]
     meshes = [getattr(s, "mesh", None) for s in (*given, *results)]
     devices = next((m for m in meshes if isinstance(m, Mesh)), private.get_concrete_mesh())
     donated = options["donated_args"][constants:]

@@ -166,7 +166,8 @@ def repeat(stock: Fn, a: Value, repeats: Param, axis: Param = None, **kwargs: Pa
     if (stated := kwargs.pop("out_sharding", None)) is not None:
         return _as_stated(lambda: repeat(stock, a, repeats, axis, **kwargs), stated)
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
-    result, spec = private.repeat(repeats, a, axis=axis, **kwargs), avals.spec_of(core.typeof(a))
+    result = private.repeat(repeats, a, axis=axis, **kwargs)
+    spec = avals.spec_of(core.typeof(a))
     return reshards.to(result, spec, Why.RESULT) if aval.ndim and not spec[axis] else result
 
 
@@ -175,7 +176,8 @@ def cumulative(
 ) -> Any:
     """Hooks `_cumulative_reduction`, which refuses a sharded array with no axis. We flatten it."""
     if axis is None and (aval := avals.type_of(a)) and any(avals.spec_of(aval)):
-        a, axis = a.ravel(), 0
+        a = a.ravel()
+        axis = 0
     return stock(name, reduction, a, axis, *args, **kwargs)
 
 

@@ -44,7 +44,9 @@ class Whole:
         then: Literal["restore", "drop"] | None = None,
         **dims: Callable[[Call], Iterable[int]],
     ) -> None:
-        self._always, self._then, self._dims = always, then, dims
+        self._always = always
+        self._then = then
+        self._dims = dims
 
     def __call__(self, stock: Fn, /, *args: Tree, **kwargs: Param) -> Tree:
         if not any(map(avals.type_of, jax.tree.leaves((args, kwargs)))):

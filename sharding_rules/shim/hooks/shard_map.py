@@ -51,11 +51,10 @@ def _argument_spec(
     aval: core.ShapedArray, wanted: jax.P, manual: Set[str], mesh: AbstractMesh
 ) -> jax.P:
     """`wanted`, with the axes that stay Explicit kept on their dims as far as they divide them."""
-    grid, own = avals.grid_of(mesh.abstract_mesh), aval.sharding.spec
-    named, kept = (
-        to_spec(wanted.partitions, aval.ndim),
-        without(avals.spec_of(aval), {*manual, *avals.hidden_axes()}),
-    )
+    grid = avals.grid_of(mesh.abstract_mesh)
+    own = aval.sharding.spec
+    named = to_spec(wanted.partitions, aval.ndim)
+    kept = without(avals.spec_of(aval), {*manual, *avals.hidden_axes()})
     if jax.config.jax_remove_size_one_mesh_axis_from_type:
         named = tuple(map(grid.splitting, named))
     spec = []
@@ -63,7 +62,8 @@ def _argument_spec(
         while size % grid.count(first + rest):
             rest = rest[:-1]
         spec.append(first + rest)
-    reduced, unreduced = own.reduced - manual, own.unreduced - manual
+    reduced = own.reduced - manual
+    unreduced = own.unreduced - manual
     return avals.tagged(tuple(spec), reduced | wanted.reduced, unreduced | wanted.unreduced)
 
 

@@ -76,7 +76,8 @@ def batched(
         if hidden:
             if not registry.facts_of(primitive).only_moves:
                 args = [reshards.drop_axes(x, hidden, Why.VMAP) for x in args]
-            types, params = [core.typeof(x) for x in args], avals.not_requesting(params, hidden)
+            types = [core.typeof(x) for x in args]
+            params = avals.not_requesting(params, hidden)
         if (expected := _expected(primitive, types, params)) is None:
             return stock(primitive, trace, args, types, params)
         if expected.chosen:
@@ -114,7 +115,8 @@ def _stock_batches(
 ) -> bool:
     """Whether stock JAX accepts the mapped op, in which case its type stands."""
     values, dims = zip(*map(trace.to_batch_info, args), strict=True)
-    rule, data = batching.fancy_primitive_batchers[primitive], trace.axis_data
+    rule = batching.fancy_primitive_batchers[primitive]
+    data = trace.axis_data
     with settings.mode("off"), core.set_current_trace(trace.parent_trace):
         with core.remove_explicit_mesh_axis_names(data.explicit_mesh_axis):
             try:
