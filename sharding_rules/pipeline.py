@@ -20,10 +20,10 @@ from sharding_rules.cost.table import Totals
 from sharding_rules.frontend import normal_form, op_options, reader
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading
-from sharding_rules.inference import libraries
-from sharding_rules.planning import Planner
+from sharding_rules.inference import foreign_primitives
+from sharding_rules.optimiser import Optimiser
 from sharding_rules.private import Aval, ClosedJaxpr, core
-from sharding_rules.rewrites.driver import Choice
+from sharding_rules.rewrites.driver import Candidate
 from sharding_rules.rewrites.sweep import Note
 
 _NO_MESH = AbstractMesh((), ())
@@ -166,22 +166,26 @@ class _Scheduler:
         out_shardings: Sequence[object] = (),
         donated: Sequence[bool] = (),
     ) -> Program:
-        (form, plan), may_move = _planned(jaxpr, self._model, is_free, out_shardings, donated)
+        (form, solution), may_move = _planned(jaxpr, self._model, is_free, out_shardings, donated)
         inner = {}
         scratch = {}
-        for number, eqn in plan.reading.equations():
-            options = plan.reading.graph.ops[number].options
+        for number, eqn in solution.reading.equations():
+            options = solution.reading.graph.ops[number].options
             facts = registry.facts_of(eqn.primitive)
             if options.is_free and facts.is_described:
                 # Its body is traced for its types, and the scratch of that goes by the blocks.
                 held = max(self._body(eqn.params["jaxpr"], False).scratch.values(), default=0)
-                scratch[number] = held * options.typed.shards / plan.schedule.chosen[number].shards
+                scratch[number] = (
+                    held * options.typed.shards / solution.schedule.chosen[number].shards
+                )
             elif not options.variants and (bodies := _bodies(eqn, facts)):
                 is_own = facts.control not in ("opaque", None)
                 with private.checking_vma(eqn.params.get("check_vma")):
                     inner[number] = [self._body(body, is_free and is_own) for body in bodies]
                 scratch[number] = max(body.own_scratch for body in inner[number])
-        return Program(jaxpr, plan.reading, plan.schedule, form.notes, may_move, inner, scratch)
+        return Program(
+            jaxpr, solution.reading, solution.schedule, form.notes, may_move, inner, scratch
+        )
 
     def _body(self, jaxpr: ClosedJaxpr, is_free: bool) -> Program:
         key = id(jaxpr), is_free
@@ -195,7 +199,7 @@ def _bodies(eqn: core.JaxprEqn, facts: registry.Facts) -> list[ClosedJaxpr]:
     if facts.control or registry.lookup(eqn.primitive):
         return private.bodies(eqn) if facts.control else []
     with contextlib.suppress(*private.REFUSALS):
-        body = libraries.body(eqn, platforms=())
+        body = foreign_primitives.body(eqn, platforms=())
         return [private.expanded(body)] if body else []
     return []
 
@@ -206,7 +210,7 @@ def _planned(
     is_free: bool,
     out_shardings: Sequence[object],
     donated: Sequence[bool],
-) -> tuple[Choice, bool]:
+) -> tuple[Candidate, bool]:
     """The form and the schedule of one jaxpr, and whether the solver could move any axis in it."""
     mesh = mesh_of(jaxpr, out_shardings) or _NO_MESH
     # Beside an Auto axis, only XLA knows how the arrays are really sharded.
@@ -217,8 +221,8 @@ def _planned(
     def read(form: ClosedJaxpr) -> Reading:
         return reader.read(form, options, results, donated, out_shardings)
 
-    planner = Planner(normal_form.normalised(jaxpr, options), read, options, model)
-    return (planner.best() if is_free else planner.typed), options.may_move
+    optimiser = Optimiser(normal_form.normalised(jaxpr, options), read, options, model)
+    return (optimiser.best() if is_free else optimiser.typed), options.may_move
 
 
 def _result_types(

@@ -12,7 +12,7 @@ from jax import lax
 from sharding_rules import avals, private, registry
 from sharding_rules.frontend import normal_form, op_options, sharing
 from sharding_rules.frontend.options_cache import OptionsCache
-from sharding_rules.frontend.structure import Plan
+from sharding_rules.frontend.structure import Solution
 from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.tracing import pins
 
@@ -49,7 +49,7 @@ class View:
     Attributes:
         jaxpr: The body, with or without its constants.
         options: Those of the program, which has the mesh.
-        plans: The program's schedules so far, if it has any.
+        solutions: The program's forms and schedules so far, if it has any.
         outer: The view of the body round it; None for the program's own.
         region: The loop, cond or call there that runs it.
         is_test: Whether it is the predicate of a `while_loop`.
@@ -57,7 +57,7 @@ class View:
 
     jaxpr: ClosedJaxpr
     options: OptionsCache
-    plans: tuple[Plan, ...] = ()
+    solutions: tuple[Solution, ...] = ()
     outer: "View | None" = None
     region: core.JaxprEqn | None = None
     is_test: bool = False
@@ -72,7 +72,7 @@ class View:
         key = id(region), id(jaxpr)
         if key not in self._inner:
             is_test = jaxpr is region.params.get("cond_jaxpr")
-            self._inner[key] = View(jaxpr, self.options, self.plans, self, region, is_test)
+            self._inner[key] = View(jaxpr, self.options, self.solutions, self, region, is_test)
         return self._inner[key]
 
     def of(self, jaxpr: ClosedJaxpr) -> "View":

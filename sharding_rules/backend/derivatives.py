@@ -15,8 +15,8 @@ from sharding_rules import private
 from sharding_rules.ir.rule import Dim, Factor, Kind, Rule, factors_of
 from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Aval, ClosedJaxpr, Fn, Value, core
-from sharding_rules.tracing import described as calls
-from sharding_rules.tracing.described import Description, described_p
+from sharding_rules.tracing import shardable_call as calls
+from sharding_rules.tracing.shardable_call import Description, described_p
 
 
 @functools.cache

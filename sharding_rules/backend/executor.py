@@ -20,7 +20,7 @@ from sharding_rules.kernels.shards import Bind, Shards
 from sharding_rules.private import Params
 
 
-class Op(NamedTuple):
+class BoundOp(NamedTuple):
     """What a strategy computes.
 
     Attributes:
@@ -40,7 +40,7 @@ class Op(NamedTuple):
     is_users: bool = True
 
 
-def execute(strategy: Strategy, op: Op, operands: Sequence[Array]) -> list[Array]:
+def execute(strategy: Strategy, op: BoundOp, operands: Sequence[Array]) -> list[Array]:
     """Returns the results of `op`, from operands that are sharded as `strategy` takes them.
 
     A typed strategy's partial sums are `unreduced` arrays. Any other's are stacked on a last dim.
@@ -90,7 +90,7 @@ def shards_of(strategy: Strategy, bind: Bind, params: Mapping[str, object]) -> S
     return Shards(grid, strategy.assignment, shapes, bind, params, offsets, strategy.tilings)
 
 
-def _compute(strategy: Strategy, op: Op, given: Sequence[Array]) -> list[Array]:
+def _compute(strategy: Strategy, op: BoundOp, given: Sequence[Array]) -> list[Array]:
     """One device's part of the op, from the blocks that it is given to those that it gives."""
     variant = strategy.op
     grid = strategy.op.grid

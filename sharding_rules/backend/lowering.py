@@ -75,7 +75,7 @@ def lower(
     is_kernel = registry.facts_of(primitive).is_kernel
     is_users = registry.overrides_stock(primitive)
     dtypes = [x.dtype for x in after]
-    op = executor.Op(primitive.name, bind, local_params, dtypes, is_kernel, is_users)
+    op = executor.BoundOp(primitive.name, bind, local_params, dtypes, is_kernel, is_users)
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
         stack.enter_context(private.default_modes())
@@ -96,7 +96,7 @@ def lower(
 
 def _program(
     strategy: Strategy,
-    op: executor.Op,
+    op: executor.BoundOp,
     primitive: core.Primitive,
     params: Params,
     ctx: mlir.LoweringRuleContext,

@@ -24,9 +24,9 @@ from sharding_rules.kernels.shards import Bind, Shards
 from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
 from sharding_rules.rules import arithmetic
-from sharding_rules.tracing import described, replicas, reshards
-from sharding_rules.tracing.described import Description
+from sharding_rules.tracing import replicas, reshards, shardable_call
 from sharding_rules.tracing.reshards import Why
+from sharding_rules.tracing.shardable_call import Description
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
@@ -91,7 +91,7 @@ def _run(
     types = list(map(core.typeof, operands))
     mesh = op_types.mesh_of(types, {})
     assert mesh is not None
-    traced, shapes = described.on_whole_arrays(functools.partial(call, **params), types)
+    traced, shapes = shardable_call.on_whole_arrays(functools.partial(call, **params), types)
     if inspection.names_axes(traced):  # it is no op of one replica, so its own ops are typed
         return call(*operands, **params)
     results = [core.ShapedArray(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(shapes)]
@@ -113,7 +113,9 @@ def _run(
             is_light=inspection.is_light(traced) and all(map(_is_plain, given)),
             accepts=functools.partial(_accepts, name),
             recorded=(
-                described.record(rules, types, results) if has_programs else [traced] * len(rules)
+                shardable_call.record(rules, types, results)
+                if has_programs
+                else [traced] * len(rules)
             ),
         )
         derivatives.define()
@@ -137,7 +139,7 @@ def _bound(
     closes_over_tracers = any(isinstance(x, core.Tracer) for x in traced.consts)
     if not (closes_over_tracers and jax.sharding.get_abstract_mesh().manual_axes):
         return replicas.on_each_replica(
-            lambda *xs: described.call(typed, description, xs), operands
+            lambda *xs: shardable_call.call(typed, description, xs), operands
         )
     # What it closes over may vary among the replicas too, or need its gradient summed over them.
     jaxpr = staging.jaxpr_of(typed, *operands)
@@ -182,7 +184,9 @@ def _accepts(
     mesh = avals.explicit_mesh([*operands, *results])
     grid = strategy.op.grid
     assert mesh
-    op = executor.Op(name, described.described_p.bind, lambda _: {}, [x.dtype for x in results])
+    op = executor.BoundOp(
+        name, shardable_call.described_p.bind, lambda _: {}, [x.dtype for x in results]
+    )
     stored = (s.stored(grid, x.shape) for x, s in zip(operands, strategy.operands, strict=True))
     types = [
         x.update(shape=shape, sharding=jax.NamedSharding(mesh, to_partition_spec(spec)))
@@ -214,7 +218,9 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
 
     def on_device(*blocks: Value) -> list[Value]:
         assert rule.local
-        values = rule.local(executor.shards_of(strategy, described.described_p.bind, {}), *blocks)
+        values = rule.local(
+            executor.shards_of(strategy, shardable_call.described_p.bind, {}), *blocks
+        )
         return [x[None] if summed else x for x in values]
 
     if manual:

@@ -76,9 +76,9 @@ class EquationReader(Builder):
             return self._step(pinned, operands, results, eqn, scope)
         if facts.is_identity:
             return operands
-        if facts.is_described and not self.any_unplaced(operands):
-            if described := self.options.of_described(eqn):
-                return self._step(described, operands, results, eqn, scope)
+        as_one_op = self.options.of_described(eqn)
+        if as_one_op and not self.any_unplaced(operands):
+            return self._step(as_one_op, operands, results, eqn, scope)
         if facts.passes_each and operands and self._may_place(eqn, operands):
             return RegionReader(self, self.body, eqn, scope).marker(operands)
         if normal_form.is_region(eqn, self.mesh):

@@ -71,7 +71,8 @@ def freed(
             graph.ops[number], options=choices, operands=[*uses]
         )
     for index in results:
-        if (use := sink.operands[index]) and may_be_freed(reading, use.value):
+        use = sink.operands[index]
+        if use and may_be_freed(reading, use.value):
             sink.operands[index] = None
             boundary = graph.add(free(reading.types[use.value], True), [use.value], graph.top)
             graph.values[boundary.results[0]].holds_memory = False

@@ -12,7 +12,7 @@ from sharding_rules import private, registry
 from sharding_rules.frontend import mapped_loops, op_options, sharing
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Constant
-from sharding_rules.inference import libraries
+from sharding_rules.inference import foreign_primitives
 from sharding_rules.private import Aval, ClosedJaxpr, Param, core, source_info_util
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
@@ -154,7 +154,7 @@ class _Normaliser:
         if (entry and not facts.control) or not _may_open(eqn, self._options.mesh):
             return None
         if entry is None:
-            body = libraries.body(eqn, _platforms(self._options.mesh))
+            body = foreign_primitives.body(eqn, _platforms(self._options.mesh))
             return self.inline(body, eqn.invars, eqn, eqns) if body and not body.effects else None
         match facts.control:
             case "solve":

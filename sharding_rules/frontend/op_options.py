@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -198,18 +198,18 @@ def with_rule(
     if not all(_is_static_array(x) and hasattr(x.dtype, "itemsize") for x in operands + results):
         return Options(*sides, Role.HEAVY, typed)
     work = op_types.work_of(primitive, operands, results, params)
-    distinct: dict[str, Rule] = {}  # variants that print alike relate the same dims the same way
-    for rule in registry.variants(entry.rule, entry.name, operands, results, params):
-        distinct.setdefault(str(rule), rule)
-    rules = list(distinct.values())
+    rules = _distinct(registry.variants(entry.rule, entry.name, operands, results, params))
     role = Role.BOUNDARY if entry.facts.only_moves else _role(rules[0], work)
+    # Where only XLA can combine an op's parts it runs as typed, but random bits need no combining.
     is_drawn = entry.facts.by_position and private.config.threefry_partitionable.value
-    is_known = rules[0].combine != "compiler" or is_drawn
+    is_understood = rules[0].combine != "compiler" or is_drawn
     # A library's call takes empty arrays for the operands that it is not given.
     given = (x for x in operands + results if x.size or not entry.facts.is_kernel)
-    is_free = is_free and all(is_placeable(aval, mesh) for aval in given)
-    if not is_free or not is_known or params.get("reduction_order") is not None:
+    are_placeable = all(is_placeable(aval, mesh) for aval in given)
+    states_order = params.get("reduction_order") is not None
+    if not (is_free and are_placeable and is_understood) or states_order:
         return Options(*sides, role, typed, work=work)
+
     linear = _deferrable(rules[0], operands, results, known)
     keeps_sums_whole = False
     if is_final and _would_round_parts(rules, typed, results):
@@ -235,9 +235,17 @@ def with_rule(
     return Options(*sides, role, typed, rules, limits, work)
 
 
+def _distinct(rules: Iterable[Rule]) -> list[Rule]:
+    """Variants that print alike relate the same dims in the same way, and count as one."""
+    found: dict[str, Rule] = {}
+    for rule in rules:
+        found.setdefault(str(rule), rule)
+    return list(found.values())
+
+
 def of_described(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options | None:
     """Returns the options of a call that has rules; None if it must be read as its body."""
-    (operands, results) = avals.of_equation(eqn)
+    operands, results = avals.of_equation(eqn)
     given = eqn.params["described"]
     rate = arithmetic.rate(operands, None, is_product=True)
     work = Work(given.flops, rate=rate, is_product=True)

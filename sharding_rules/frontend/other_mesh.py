@@ -33,71 +33,76 @@ class Route(NamedTuple):
     types: tuple[Aval, Aval]
 
 
+Parts = dict[SubAxis, tuple[int, int]]
+"""The axes of the mesh that refines two others, each with its span as `_spans` gives them."""
+
+
 def route(mesh: AbstractMesh, aval: Aval, target: object) -> Route | None:
     """Returns the way to a sharding; None unless it is on another mesh whose axes nest in ours."""
     if not isinstance(target, NamedSharding) or not op_options.is_placeable(aval, mesh):
         return None
     other = target.mesh.abstract_mesh
-    spec = target.spec
-    is_other = other.shape_tuple != mesh.shape_tuple and other.size == mesh.size > 1
-    is_plain = jax.P.UNCONSTRAINED not in spec.partitions and not avals.is_tagged(target)
-    if not (is_other and is_plain) or mesh.explicit_axes != mesh.axis_names or other.manual_axes:
+    parts = _common_parts(mesh, other) if _is_within_reach(mesh, target) else None
+    if parts is None:
         return None
-    cuts = sorted({n for m in (mesh, other) for span in _spans(m).values() for n in span})
-    if any(high % low for low, high in itertools.pairwise(cuts)) or getattr(
-        target, "_logical_device_ids", None
-    ):
+    source_spec = _refined(parts, mesh, avals.spec_of(aval))
+    target_spec = _refined(parts, other, avals.to_spec(target.spec.partitions, aval.ndim))
+    grid = Grid({part: part.size for part in parts})
+    dims = zip(aval.shape, target_spec, strict=False)
+    if len(target_spec) != aval.ndim or any(size % grid.count(axes) for size, axes in dims):
+        return None  # JAX reports it
+
+    tensor = op_options.tensor_on(mesh, aval)
+    ends = Sharding(source_spec), Sharding(target_spec)
+    typed = strategies.reshard(grid, aval.shape, *ends, tensor.itemsize)
+    typed = dataclasses.replace(typed, choice=None)
+    # In the graph, an array on another mesh counts as replicated, so it takes a shard's bytes.
+    itemsize = tensor.itemsize / grid.shards(target_spec)
+    result = Tensor(tensor.shape, itemsize, Sharding(((),) * aval.ndim))
+    options = Options(avals.grid_of(mesh), [tensor], [result], Role.BOUNDARY, typed)
+
+    # A real mesh has no sub-axes, so the reshard runs on one that names each part.
+    names: dict[object, str] = {part: f"part{index}" for index, part in enumerate(parts)}
+    sizes = tuple(part.size for part in parts)
+    finer = AbstractMesh(sizes, tuple(names.values()), (AxisType.Explicit,) * len(parts))
+    before, after = (tuple(tuple(names[a] for a in axes) for axes in end.spec) for end in ends)
+    steps = strategies.reshard(avals.grid_of(finer), aval.shape, Sharding(before), Sharding(after))
+    types = avals.with_spec(aval, finer, before), avals.with_spec(aval, finer, after)
+    return Route(options, steps, types)
+
+
+def _is_within_reach(mesh: AbstractMesh, target: NamedSharding) -> bool:
+    """Whether a sharding is a plain one, on another mesh with the same devices in one order."""
+    other = target.mesh.abstract_mesh
+    if other.shape_tuple == mesh.shape_tuple or other.size != mesh.size or mesh.size == 1:
+        return False
+    if mesh.explicit_axes != mesh.axis_names or other.manual_axes:
+        return False
+    is_reordered = getattr(target, "_logical_device_ids", None)
+    is_open = jax.P.UNCONSTRAINED in target.spec.partitions
+    return not (is_reordered or is_open or avals.is_tagged(target))
+
+
+def _common_parts(mesh: AbstractMesh, other: AbstractMesh) -> Parts | None:
+    """Cuts the axes of `mesh` wherever one of `other` ends; None if that is not at a divisor."""
+    cuts = sorted({end for each in (mesh, other) for span in _spans(each).values() for end in span})
+    if any(high % low for low, high in itertools.pairwise(cuts)):
         return None
-    parts = {
+    return {
         SubAxis(axis, low // start, high // low, end // high): (low, high)
         for axis, (start, end) in _spans(mesh).items()
         for low, high in itertools.pairwise(cuts)
         if start <= low < end
     }
 
-    def refined(own: AbstractMesh, spec: Spec) -> Spec:
-        spans = _spans(own)
-        within = {
-            a: [p for p, (low, _) in parts.items() if spans[a][0] <= low < spans[a][1]]
-            for a in spans
-        }
-        return tuple(tuple(part for axis in axes for part in within[axis]) for axes in spec)
 
-    ends = (
-        refined(mesh, avals.spec_of(aval)),
-        refined(other, avals.to_spec(spec.partitions, aval.ndim)),
-    )
-    grid = Grid({part: part.size for part in parts})
-    tensor = op_options.tensor_on(mesh, aval)
-    if len(ends[1]) != aval.ndim or any(
-        n % grid.count(a) for n, a in zip(aval.shape, ends[1], strict=True)
-    ):
-        return None  # JAX reports it
-    typed = strategies.reshard(grid, aval.shape, *map(Sharding, ends), tensor.itemsize)
-    # In the graph, an array on another mesh counts as replicated, so it takes a shard's bytes.
-    result = Tensor(
-        tensor.shape, tensor.itemsize / grid.shards(ends[1]), Sharding(((),) * aval.ndim)
-    )
-    options = Options(
-        avals.grid_of(mesh),
-        [tensor],
-        [result],
-        Role.BOUNDARY,
-        dataclasses.replace(typed, choice=None),
-    )
-
-    names = {part: f"part{index}" for index, part in enumerate(parts)}
-    sizes = tuple(part.size for part in parts)
-    finer = AbstractMesh(sizes, tuple(names.values()), (AxisType.Explicit,) * len(parts))
-    before, after = (tuple(tuple(names[a] for a in axes) for axes in end) for end in ends)  # type: ignore[index]
-    strategy = strategies.reshard(
-        avals.grid_of(finer), aval.shape, Sharding(before), Sharding(after)
-    )
-    return Route(
-        options,
-        strategy,
-        (avals.with_spec(aval, finer, before), avals.with_spec(aval, finer, after)),
-    )
+def _refined(parts: Parts, mesh: AbstractMesh, spec: Spec) -> Spec:
+    """A spec on one of the two meshes, with each axis as its parts."""
+    within = {
+        axis: [part for part, (low, _) in parts.items() if start <= low < end]
+        for axis, (start, end) in _spans(mesh).items()
+    }
+    return tuple(tuple(part for axis in axes for part in within[axis]) for axes in spec)
 
 
 def _spans(mesh: AbstractMesh) -> dict[str, tuple[int, int]]:

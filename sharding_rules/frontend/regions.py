@@ -40,13 +40,13 @@ class RegionReader:
         self._scope = scope
         self._graph = builder.graph
         self._start = builder.graph.now
-        self._entries = list[Slot]()
+        self._entries: list[Slot] = []
         self._results = [var.aval for var in eqn.outvars]
 
     def scan(self, operands: list[Ref]) -> list[int]:
         params = self._eqn.params
         inner = self._scope.inside(self._eqn, params["jaxpr"], params["length"])
-        (consts, carries) = private.scan_counts(params)
+        consts, carries = private.scan_counts(params)
         types = _input_types(inner)
         entries = [
             self._carry(ref, aval, self._results[index - consts], [inner], params["length"])
@@ -166,7 +166,8 @@ class RegionReader:
         self, ref: Ref, inner: list[tuple[Aval, Scope]], is_constant: bool, is_shared: bool = False
     ) -> int:
         """Adds an argument that the bodies read whole, or else a slice of on each trip."""
-        self._entries.append((number := self._graph.now, 0))
+        number = self._graph.now
+        self._entries.append((number, 0))
         types = [self._eqn.invars[len(self._entries) - 1].aval], [aval for aval, _ in inner]
         op = self._builder.boundary([ref], types, self._eqn, self._scope, defers=not is_shared)
         for value, (_, scope) in zip(op.results, inner, strict=True):
@@ -178,7 +179,8 @@ class RegionReader:
 
     def _carry(self, ref: Ref, inner: Aval, result: Aval, scopes: list[Scope], trips: float) -> int:
         """Adds a carry: it takes the first and next values, and gives the body's and the last."""
-        self._entries.append((number := self._graph.now, 0))
+        number = self._graph.now
+        self._entries.append((number, 0))
         types = [inner, inner], [*[inner] * len(scopes), result]
         op = self._builder.boundary([ref], types, self._eqn, self._scope)
         op.trips = trips
@@ -218,7 +220,9 @@ class RegionReader:
         """Keeps what the bodies read in memory until they are done with it."""
         reuses = not private.is_barrier(self._eqn)
         for op in (self._graph.ops[entry] for entry in entries):
-            if len(op.operands) == 1 and (use := op.operands[0]):
+            use = op.operands[0]
+            is_carry = len(op.operands) > 1
+            if use and not is_carry:
                 op.operands[0] = use._replace(last=self._graph.now, is_shared=reuses)
 
 

@@ -102,7 +102,7 @@ class Reading:
                 yield number, origin.eqn
 
 
-class Plan(NamedTuple):
+class Solution(NamedTuple):
     """One form of a program, and a schedule for it."""
 
     reading: Reading

@@ -30,10 +30,10 @@ def plan(variant: Variant) -> Strategy:
 
     Unless the variant's results are `fixed`, this chooses their shardings too.
     """
-    return _Search(variant).run()
+    return _Planner(variant).run()
 
 
-class _Search:
+class _Planner:
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self.strategies = TypedStrategies(variant)

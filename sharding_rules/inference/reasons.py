@@ -52,7 +52,7 @@ def cause(strategy: Strategy, index: int, name: str) -> str:
         return f"the op needs {needed}"
     variant = strategy.op
     grid = strategy.op.grid
-    (dim, axes) = lost
+    dim, axes = lost
     factors = variant.operands[index].dims[dim]
     where = f"dim {dim} of {name}"
     if hidden := tuple(axis for axis in axes if axis not in variant.axes):

@@ -47,7 +47,7 @@ class Attention(NamedTuple):
         return Span(size, count, -before, rows, before + rows)
 
 
-class _Call:
+class _Attention:
     """One device's operands, and the calls of cuDNN on parts of them.
 
     cuDNN is never given padded queries, nor keys that are all padding. We mask those ourselves.
@@ -183,7 +183,7 @@ class _Chunks:
     half of its shard with its mirror image, and holds an early and a late chunk.
     """
 
-    def __init__(self, call: _Call) -> None:
+    def __init__(self, call: _Attention) -> None:
         self._call = call
         self._is_causal = call.op.is_causal
         self._is_in_order = 2 * call.index < call.count
@@ -259,7 +259,7 @@ def ring(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> lis
     """Passes the keys round the shards, and their gradients after them."""
     if not shards.axes(factor):
         return shards.bind(*operands)
-    call = _Call(op, factor, shards, operands)
+    call = _Attention(op, factor, shards, operands)
     chunks = _Chunks(call)
     rows = operands[1].shape[op.dim]
     queries = chunks.split(call.queries)
@@ -286,7 +286,7 @@ def on_all_keys(op: Attention, factor: Factor, shards: Shards, *operands: Array)
     """Attends to keys that the device holds whole. Their gradients are this shard's part."""
     if not shards.axes(factor):
         return shards.bind(*operands)
-    call = _Call(op, factor, shards, operands)
+    call = _Attention(op, factor, shards, operands)
     length = operands[1].shape[op.dim]
     if op.has_bias or not op.is_causal:
         bias = _with_mask(call, operands[3]) if op.has_bias else None
@@ -319,7 +319,7 @@ def on_all_keys(op: Attention, factor: Factor, shards: Shards, *operands: Array)
     return call.results(chunks.joined(sums), canvas)
 
 
-def _with_mask(call: _Call, bias: Array) -> Array:
+def _with_mask(call: _Attention, bias: Array) -> Array:
     """A shard of a bias that also holds the causal mask and the window.
 
     cuDNN errs on very low numbers, so the mask is just below what JAX puts for a user's. It is
@@ -342,7 +342,7 @@ def with_halo(op: Attention, factor: Factor, shards: Shards, *operands: Array) -
     """
     if not shards.axes(factor):
         return shards.bind(*operands)
-    call = _Call(op, factor, shards, operands)
+    call = _Attention(op, factor, shards, operands)
     span = op.halo(call.count * call.rows, call.count)
     halo = -span.start
     first = call.index * call.rows

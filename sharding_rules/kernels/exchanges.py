@@ -74,7 +74,7 @@ def paint(axes: Axes, canvas: Array, block: Array, dim: int, span: Span) -> Arra
     farthest = (tiling.farthest(span.shards) for tiling in (span.tiling, span.source))
     dtype = blocks.index_type(span.size, *farthest, *block.shape)
     me = positions.index(axes).astype(dtype)
-    (start, step, _) = span.source
+    start, step, _ = span.source
     canvas = blocks.overlay(canvas, block, {dim: me * (step - span.step) + (start - span.start)})
     for width, sends in spans.rounds(span):
         cut, landing = (np.full(span.shards, n, dtype) for n in (0, span.length))

@@ -58,7 +58,7 @@ def slabs(factor: Factor, dim: int, shards: Shards, block: Array) -> Array:
     if not (axes := shards.axes(factor)):
         return transform(shards, block)
     kind = shards.params["fft_type"]
-    (length, *others) = shards.params["fft_lengths"]
+    length, *others = shards.params["fft_lengths"]
     is_inverse = kind in (lax.FftType.IFFT, lax.FftType.IRFFT)
 
     def across(x: Array) -> Array:

@@ -109,7 +109,7 @@ def cholesky(factor: Factor, shards: Shards, block: Array) -> Array:
     places = shards.arange(size)
 
     def step(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (block, has_failed) = carry
+        block, has_failed = carry
         start = number * width
         panel = lax.dynamic_slice_in_dim(block, start, width, -1)
         panel = collectives.all_gather(panel, axes, block.ndim - 2)

@@ -76,7 +76,7 @@ def tiled(
 
     Group i has the rows from `bounds[i]` to `bounds[i + 1]`. It writes over `onto`, or zeros.
     """
-    (left, right, out) = places
+    left, right, out = places
     numbers = shards.params["ragged_dot_dimension_numbers"]
     assert left is not None
     length = lhs.shape[left]

@@ -55,7 +55,7 @@ def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     size = min(each.bytes for each in stated)
     found = []
     for index, other in others:
-        (name, type_, ops) = statements[index]
+        name, type_, ops = statements[index]
         totals = Forecast(other, program.inside).totals
         specs = (other.chosen[op].results[0] for op in ops if other.chosen[op] != held.chosen[op])
         commonest = collections.Counter(sharding.spec for sharding in specs).most_common(1)

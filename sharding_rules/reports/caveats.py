@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from sharding_rules import registry
 from sharding_rules.diagnostics import source
 from sharding_rules.pipeline import Program
-from sharding_rules.reports.sites import Site
+from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.rules import arithmetic
 
 
-def of(program: Program, sites: Sequence[Site], names: Sequence[str]) -> list[str]:
+def of(program: Program, ops: Sequence[CostedOp], names: Sequence[str]) -> list[str]:
     """Returns a sentence for each. `names` has the name of each argument."""
     machine = program.schedule.model.machine
     callers = source.call_stack()
     found = [
-        f"The number of trips of the while loop at {site.line(callers)} is unknown. It counts once."
+        f"The number of trips of the while loop at {costed.line(callers)} is unknown. It counts once."
         if name == "while"
-        else f"What {name} at {site.line(callers)} computes, holds and sends is unknown."
-        for site in sites
-        for name in _unknowns(site)
+        else f"What {name} at {costed.line(callers)} computes, holds and sends is unknown."
+        for costed in ops
+        for name in _unknowns(costed)
     ]
     if machine.stands_in_for:
         stand_in = f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in"
@@ -37,10 +37,10 @@ def unpaired(names: Sequence[str]) -> str | None:
     return f"No result pairs with the donated {names[0]}{more}. {lost}"
 
 
-def _unknowns(site: Site) -> Iterator[str]:
-    if (eqn := site.origin.eqn) is None:
+def _unknowns(costed: CostedOp) -> Iterator[str]:
+    if (eqn := costed.origin.eqn) is None:
         return
-    if site.origin.is_boundary or site.number in site.program.inner:  # its ops have sites too
+    if costed.origin.is_boundary or costed.number in costed.program.inner:  # its ops are listed too
         yield from ["while"] * (registry.facts_of(eqn.primitive).control == "while")
     else:
         yield from arithmetic.unknowns(eqn)

@@ -66,7 +66,7 @@ def _plain(result: str) -> str:
     return re.sub(r"\{[^}]*\}|/\*.*?\*/", "", result)
 
 
-def _source(module: hlo.Module, op: hlo.Op) -> SourceLine:
+def _source(module: hlo.Module, op: hlo.HloOp) -> SourceLine:
     """An op that the compiler made up takes the line of the nearest op that it serves."""
     ring = [op]
     seen = {op.name}

@@ -14,7 +14,7 @@ from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import caveats, largest, rewritten, sites
+from sharding_rules.reports import caveats, costed_ops, largest, rewritten
 from sharding_rules.reports.rewritten import Rewritten
 
 _SPANS = 240
@@ -120,21 +120,21 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
     callers = source.call_stack()
     times = collections.defaultdict[SourceLine, np.ndarray](lambda: np.zeros(2))
     flops = repeated = useful = hidden = 0.0
-    found = list(sites.of(program))
-    for site in found:
-        if not site.is_timed:
+    found = list(costed_ops.of(program))
+    for costed in found:
+        if not costed.is_timed:
             continue
-        time = site.time
-        covered = site.runs * site.hidden
+        time = costed.time
+        covered = costed.runs * costed.hidden
         if any(time):
-            times[site.line(callers)] += time.arithmetic, time.communication - covered
+            times[costed.line(callers)] += time.arithmetic, time.communication - covered
         hidden += covered
-        own_flops = site.flops * site.runs
+        own_flops = costed.flops * costed.runs
         flops += own_flops
-        repeated += own_flops * site.repeated_share
-        work = site.program.reading.graph.ops[site.number].options.work
-        if work.is_product and "rematted_computation" not in site.names:
-            useful += own_flops * (1 - site.repeated_share)
+        repeated += own_flops * costed.repeated_share
+        work = costed.program.reading.graph.ops[costed.number].options.work
+        if work.is_product and "rematted_computation" not in costed.names:
+            useful += own_flops * (1 - costed.repeated_share)
     timeline = program.memory.timeline
     spans = np.array_split(timeline, min(_SPANS, len(timeline)))
     dearest = sorted(times, key=lambda line: -times[line].sum())

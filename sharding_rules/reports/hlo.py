@@ -21,7 +21,7 @@ _AT_MOST = {"ragged-all-to-all": resharding.ALL_TO_ALL, "collective-broadcast": 
 
 
 @dataclasses.dataclass
-class Op:
+class HloOp:
     """One instruction.
 
     Attributes:
@@ -42,7 +42,7 @@ class Op:
     computation: str
     is_root: bool
     runs: int = 0
-    caller: "Op | None" = None
+    caller: "HloOp | None" = None
 
     @property
     def operands(self) -> list[str]:
@@ -65,7 +65,7 @@ class Module:
         self._devices = int(found[1]) if found else 1
         stacks = _stacks(text)
         computation = ""
-        self._computations: dict[str, list[Op]] = collections.defaultdict(list)
+        self._computations: dict[str, list[HloOp]] = collections.defaultdict(list)
         for line in text.splitlines():
             if header := _HEADER.match(line):
                 computation = header[1]
@@ -74,10 +74,10 @@ class Module:
                 name, result, opcode, rest = match.groups()
                 stack = stacks.get(int(frame[1]), []) if frame else []
                 is_root = "ROOT" in match[0][: match.start(1)]
-                op = Op(name, result, opcode, rest, stack, computation, is_root)
+                op = HloOp(name, result, opcode, rest, stack, computation, is_root)
                 self._computations[computation].append(op)
         self.ops = {op.name: op for ops in self._computations.values() for op in ops}
-        self._users: dict[str, list[Op]] = collections.defaultdict(list)
+        self._users: dict[str, list[HloOp]] = collections.defaultdict(list)
         for op in self.ops.values():
             for operand in op.operands:
                 self._users[operand].append(op)
@@ -88,14 +88,14 @@ class Module:
             if not op.opcode.endswith(("-update", "-done")):
                 self._call(op)
 
-    def _call(self, op: Op) -> None:
+    def _call(self, op: HloOp) -> None:
         trips = self._trips(op) if op.opcode == "while" else 1
         for callee in _NAME.findall(" ".join(_CALLEES.findall(op.rest))):
             for inner in self._computations[callee]:
                 inner.runs += op.runs * trips
                 inner.caller = op
 
-    def _trips(self, loop: Op) -> int:
+    def _trips(self, loop: HloOp) -> int:
         """As XLA states it, or else as a counter's start, step and limit say; 1 if unknown."""
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
             return int(known[1])
@@ -129,7 +129,7 @@ class Module:
                 return right[0] if left[0] is None else left[0], left[1] + right[1]
         return None
 
-    def collectives(self) -> Iterator[tuple[Op, str, float]]:
+    def collectives(self) -> Iterator[tuple[HloOp, str, float]]:
         """Each collective, its kind, and the bytes that a device receives over all its runs."""
         for op in self.ops.values():
             kind = op.opcode.removesuffix("-start")
@@ -155,17 +155,17 @@ class Module:
                 size * resharding.step(Grid({"group": count}), kind, ("group",), (), ()).share,
             )
 
-    def users(self, op: Op) -> list[Op]:
+    def users(self, op: HloOp) -> list[HloOp]:
         return self._users[op.name]
 
-    def is_fused(self, op: Op) -> bool:
+    def is_fused(self, op: HloOp) -> bool:
         """Whether its result is used up inside a fusion, and so never written to memory."""
         if op.caller is None or op.caller.opcode != "fusion":
             return False
         is_result = op.is_root or any(u.is_root and u.opcode == "tuple" for u in self.users(op))
         return not is_result or self.is_fused(op.caller)
 
-    def _group_size(self, op: Op) -> int:
+    def _group_size(self, op: HloOp) -> int:
         groups = op.rest.partition("replica_groups=")[2]
         if listed := re.match(r"\{\{([^}]+)\}", groups):
             return len(listed[1].split(","))

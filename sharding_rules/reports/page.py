@@ -97,7 +97,7 @@ def _times(estimate: Estimate) -> str:
 
 def _memory(estimate: Estimate) -> str:
     """Memory in program order, with the machine's as a line if the peak is near or above it."""
-    (width, height) = _CHART
+    width, height = _CHART
     peak = estimate.peak_bytes
     capacity = estimate.machine.memory
     top = max(peak, capacity if capacity < 2 * peak else 0, 1)

@@ -8,8 +8,8 @@ from sharding_rules.inference import reasons
 from sharding_rules.ir import resharding
 from sharding_rules.ir.options import Role
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import largest, sites
-from sharding_rules.reports.sites import Site
+from sharding_rules.reports import costed_ops, largest
+from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.tracing.reshards import Why
 
 LEAST_SHARE = 0.05
@@ -22,7 +22,7 @@ def program(scheduled: Program) -> None:
     limit = settings.current().warn_bytes
     waits = schedule.totals.time.communication > LEAST_SHARE * schedule.seconds
     if limit < math.inf and ((waits and schedule.totals.bytes > limit) or scheduled.inner):
-        moving = [site for site in sites.of(scheduled) if site.transfers]
+        moving = [costed for costed in costed_ops.of(scheduled) if costed.transfers]
         if not _warn_of_gathers(scheduled, moving, limit):
             _warn_of_traffic(scheduled, moving, limit)
     if scheduled.memory.peak > schedule.model.machine.memory:
@@ -30,23 +30,23 @@ def program(scheduled: Program) -> None:
         policy.warn_of_memory(scheduled.memory.peak, schedule.model.machine, values)
 
 
-def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bool:
+def _warn_of_gathers(scheduled: Program, moving: list[CostedOp], limit: float) -> bool:
     """Warns of each line whose gathers add up to much, in bytes and in time. Says if any did."""
     callers = source.call_stack()
     has_warned = False
-    unasked = (site.only(resharding.ALL_GATHER) for site in moving if not _is_meant(site))
-    gathers = [site for site in unasked if site.transfers]
-    for same in folding.grouped(gathers, lambda site: site.line(callers)):
-        seconds = sum(site.time.communication for site in same)
-        size = sum(site.bytes for site in same)
+    unasked = (costed.only(resharding.ALL_GATHER) for costed in moving if not _is_meant(costed))
+    gathers = [costed for costed in unasked if costed.transfers]
+    for same in folding.grouped(gathers, lambda costed: costed.line(callers)):
+        seconds = sum(costed.time.communication for costed in same)
+        size = sum(costed.bytes for costed in same)
         if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
-            site = max(same, key=lambda site: site.bytes)
-            eqn = site.equations[0]
-            strategy = site.strategy
+            costed = max(same, key=lambda costed: costed.bytes)
+            eqn = costed.equations[0]
+            strategy = costed.strategy
             types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
             reason = (
-                site.why.value
-                if site.why
+                costed.why.value
+                if costed.why
                 else reasons.reason(strategy)
                 if strategy.transfers and not strategy.choice
                 else ""
@@ -58,12 +58,12 @@ def _warn_of_gathers(scheduled: Program, moving: list[Site], limit: float) -> bo
                 )
             subject = f"{eqn.primitive.name} of {types}"
             times = sum(s.runs for s in same)
-            policy.warn_of_gather(subject, size, times, reason.strip(), site.line(callers))
+            policy.warn_of_gather(subject, size, times, reason.strip(), costed.line(callers))
             has_warned = True
     return has_warned
 
 
-def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> None:
+def _warn_of_traffic(scheduled: Program, moving: list[CostedOp], limit: float) -> None:
     """Warns if moving intermediate values takes most of the time, whatever each move's size.
 
     Values that have an argument's shape are left out: those are FSDP's weights and gradients.
@@ -73,38 +73,38 @@ def _warn_of_traffic(scheduled: Program, moving: list[Site], limit: float) -> No
     arguments = [graph.values[value] for value in scheduled.reading.top.inputs]
     shapes = {tuple(sorted(x.shape[start:])) for x in arguments for start in (0, 1)}
 
-    def is_state(site: Site) -> bool:
-        moves = site.operand_reshards + site.result_reshards
-        moved = [site.program.reading.graph.values[move.value].shape for move in moves]
-        if (strategy := site.strategy).variant and not moves:
+    def is_state(costed: CostedOp) -> bool:
+        moves = costed.operand_reshards + costed.result_reshards
+        moved = [costed.program.reading.graph.values[move.value].shape for move in moves]
+        if (strategy := costed.strategy).variant and not moves:
             moved = [strategy.op.operands[i].shape for i in strategy.moved_operands]
             moved = moved or [tensor.shape for tensor in strategy.op.results]
         return all(tuple(sorted(shape)) in shapes for shape in moved)
 
-    others = [site for site in moving if not is_state(site)]
-    size = sum(site.bytes for site in others)
-    seconds = sum(site.time.communication for site in others)
+    others = [costed for costed in moving if not is_state(costed)]
+    size = sum(costed.bytes for costed in others)
+    seconds = sum(costed.time.communication for costed in others)
     is_large = size > max(limit, sum(math.prod(x.shape) * x.itemsize for x in arguments))
     if is_large and seconds > schedule.seconds / 2:
-        line = max(others, key=lambda site: site.bytes).line(source.call_stack())
+        line = max(others, key=lambda costed: costed.bytes).line(source.call_stack())
         policy.warn_of_traffic(size, seconds / max(schedule.seconds, seconds), line)
 
 
-def _is_meant(site: Site) -> bool:
-    """Whether the user asked for a site's gathers, or the solver chose them, as FSDP's weights."""
-    eqn = site.origin.eqn
-    strategy = site.strategy
+def _is_meant(costed: CostedOp) -> bool:
+    """Whether the user asked for an op's gathers, or the solver chose them, as FSDP's weights."""
+    eqn = costed.origin.eqn
+    strategy = costed.strategy
     if (
         eqn is None
-        or site.origin.is_boundary
-        or site.why in (Why.PIN, Why.CONSTRAINT, Why.COTANGENT)
+        or costed.origin.is_boundary
+        or costed.why in (Why.PIN, Why.CONSTRAINT, Why.COTANGENT)
     ):
         return True
     if strategy.variant is None:
         return (
-            site.program.reading.graph.ops[site.number].options.role is Role.BOUNDARY
-            or not site.operand_reshards
+            costed.program.reading.graph.ops[costed.number].options.role is Role.BOUNDARY
+            or not costed.operand_reshards
         )
-    if site.program.may_move and strategy.op.work.is_contraction:
+    if costed.program.may_move and strategy.op.work.is_contraction:
         return True
-    return not site.why and bool(avals.requested(eqn.params))
+    return not costed.why and bool(avals.requested(eqn.params))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports.sites import Site
+from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.rewrites.sweep import Note
 
 LEAST_SHARE = 0.1
@@ -33,8 +33,8 @@ class Rewritten(NamedTuple):
         return f"{subject} was not taken, because {self.obstacle}." if self.obstacle else subject
 
 
-def of(program: Program, sites: Sequence[Site]) -> list[Rewritten]:
-    """Returns those that were taken, and then the others. `sites` are the program's."""
+def of(program: Program, ops: Sequence[CostedOp]) -> list[Rewritten]:
+    """Returns those that were taken, and then the others. `ops` are the program's."""
     callers = source.call_stack()
     counts: collections.Counter[tuple[str, SourceLine, str | None]] = collections.Counter()
     for note in _notes(program):
@@ -45,7 +45,7 @@ def of(program: Program, sites: Sequence[Site]) -> list[Rewritten]:
     taken = [each for each in found if not each.obstacle]
     if len(taken) == len(found):
         return taken
-    lost = _lost_by_line(sites, callers)
+    lost = _lost_by_line(ops, callers)
     least = LEAST_SHARE * program.forecast.totals.time.total
     return taken + [each for each in found if each.obstacle and lost[each.source] > least]
 
@@ -57,14 +57,16 @@ def _notes(program: Program) -> Iterator[Note]:
             yield from _notes(body)
 
 
-def _lost_by_line(sites: Sequence[Site], callers: Sequence[SourceLine]) -> dict[SourceLine, float]:
+def _lost_by_line(
+    ops: Sequence[CostedOp], callers: Sequence[SourceLine]
+) -> dict[SourceLine, float]:
     """The seconds in which a line, or a loop that starts there, waits or repeats work."""
     lost: dict[SourceLine, float] = collections.defaultdict(float)
-    for site in sites:
-        seconds = site.time.communication + site.time.arithmetic * site.repeated_share
-        if not seconds or not site.is_timed:
+    for costed in ops:
+        seconds = costed.time.communication + costed.time.arithmetic * costed.repeated_share
+        if not seconds or not costed.is_timed:
             continue
-        loops = (source.frames(eqn.source_info.traceback) for eqn in site.origin.outer)
-        for line in {site.line(callers), *(source.blame([*stack, *callers]) for stack in loops)}:
+        loops = (source.frames(eqn.source_info.traceback) for eqn in costed.origin.outer)
+        for line in {costed.line(callers), *(source.blame([*stack, *callers]) for stack in loops)}:
             lost[line] += seconds
     return lost

@@ -18,13 +18,13 @@ from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, MemoryWarning, format_bytes
 from sharding_rules.frontend import free_shardings, normal_form, reader
 from sharding_rules.frontend.options_cache import OptionsCache
-from sharding_rules.frontend.structure import Plan, Reading
+from sharding_rules.frontend.structure import Reading, Solution
 from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, ClosedJaxpr, Fn, Tree
 from sharding_rules.reports import calls, caveats, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
 from sharding_rules.rewrites import driver
-from sharding_rules.rewrites.driver import Choice, Form
+from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.solve import alternatives, search
 
 SAFE_MEMORY = 2 / 3
@@ -86,7 +86,7 @@ def suggest(
                 donated = call.donated(
                     _typed(call, [NamedSharding(meshes[0], jax.P())] * len(call.arrays))
                 )
-        searches = [_Search(each, call, donated, memory_limit) for each in meshes]
+        searches = [_MeshTrials(each, call, donated, memory_limit) for each in meshes]
         # A trial is seldom better than the solver hopes, so most meshes need none.
         while not (first := min(searches, key=lambda each: each.rank)).trials:
             first.fit()
@@ -160,7 +160,7 @@ def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
     )
 
 
-class _Search:
+class _MeshTrials:
     """Tries the solver's shardings of a call's arrays on one mesh, at several prices on memory.
 
     Each is judged by the schedule that the program will get when it is lowered with them.
@@ -237,14 +237,14 @@ class _Search:
         options = OptionsCache(self.mesh.abstract_mesh, is_final=False)
         trade_offs: dict[Schedule, Callable[[float], Schedule]] = {}
 
-        def solve(form: ClosedJaxpr, _: Plan | None = None) -> Plan:
+        def solve(form: ClosedJaxpr, _: Solution | None = None) -> Solution:
             reading, at_price = self._trade_off(form, options)
             trade_offs[at_price(1)] = at_price
-            return Plan(reading, at_price(1))
+            return Solution(reading, at_price(1))
 
         form = driver.simplified(Form(normal_form.normalised(jaxpr, options)), options)
-        best = driver.improved(Choice(form, solve(form.jaxpr)), options, solve, None)
-        self._schedule_at = trade_offs[best.plan.schedule]
+        best = driver.improved(Candidate(form, solve(form.jaxpr)), options, solve, None)
+        self._schedule_at = trade_offs[best.solution.schedule]
 
     def _trade_off(
         self, jaxpr: ClosedJaxpr, options: OptionsCache

@@ -1,4 +1,4 @@
-"""From the sites of a scheduled program to the rows of its report."""
+"""From the ops of a scheduled program to the rows of its report."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,72 +11,78 @@ from sharding_rules.ir.resharding import Steps
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, core
-from sharding_rules.reports import sites
+from sharding_rules.reports import costed_ops
+from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.reports.rows import Move, Row, signature
-from sharding_rules.reports.sites import Site
 from sharding_rules.tracing.reshards import Why
 
 
 def rows(program: Program) -> Iterator[Row]:
     """A row for each op that communicates, or that stock JAX would refuse."""
     callers = source.call_stack()
-    for site in sites.of(program):
-        refused = _is_refused(site)
-        if site.transfers or refused:
-            yield _row(site, refused, callers)
+    for costed in costed_ops.of(program):
+        refused = _is_refused(costed)
+        if costed.transfers or refused:
+            yield _row(costed, refused, callers)
 
 
-def _is_refused(site: Site) -> bool:
-    if (eqn := site.origin.eqn) is None or site.origin.is_boundary or not site.strategy.variant:
+def _is_refused(costed: CostedOp) -> bool:
+    if (
+        (eqn := costed.origin.eqn) is None
+        or costed.origin.is_boundary
+        or not costed.strategy.variant
+    ):
         return False
-    if site.number in site.program.reading.routes:
+    if costed.number in costed.program.reading.routes:
         return False
-    if site.why:
-        return site.why is not Why.PIN
+    if costed.why:
+        return costed.why is not Why.PIN
     with staging.context_of(eqn):
         return op_types.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
 
 
-def _row(site: Site, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
-    eqn = site.origin.eqn
-    types = site.program.reading.types
-    if site.number in site.program.reading.routes:
+def _row(costed: CostedOp, refused: bool, callers: Sequence[source.SourceLine]) -> Row:
+    eqn = costed.origin.eqn
+    types = costed.program.reading.types
+    if costed.number in costed.program.reading.routes:
         operands = results = [
-            types[use.value] for use in site.program.reading.graph.ops[site.number].operands if use
+            types[use.value]
+            for use in costed.program.reading.graph.ops[costed.number].operands
+            if use
         ]
-    elif eqn is None or site.origin.is_boundary:
+    elif eqn is None or costed.origin.is_boundary:
         operands = results = [
-            types[move.value] for move in site.operand_reshards + site.result_reshards
+            types[move.value] for move in costed.operand_reshards + costed.result_reshards
         ]
     else:
         operands, results = avals.of_equation(eqn)
     return Row(
         op=eqn.primitive.name if eqn else "result",
-        source=site.line(callers),
-        backward="transpose(" in site.names,
-        count=site.runs,
+        source=costed.line(callers),
+        backward="transpose(" in costed.names,
+        count=costed.runs,
         operands=list(map(short, operands)),
         results=list(map(short, results)),
-        method=_method(site),
-        reason=_reason(site, operands, results),
+        method=_method(costed),
+        reason=_reason(costed, operands, results),
         refused_by_stock=refused,
         stock_fix=_stock_fix(eqn) if eqn and refused else None,
         transfers=[
-            t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in site.transfers
+            t._replace(axes=tuple(dict.fromkeys(map(mesh_axis, t.axes)))) for t in costed.transfers
         ],
-        moves=list(_moves(site)),
-        recomputed="rematted_computation" in site.names,
-        in_total=site.is_counted,
+        moves=list(_moves(costed)),
+        recomputed="rematted_computation" in costed.names,
+        in_total=costed.is_counted,
     )
 
 
-def _method(site: Site) -> str:
+def _method(costed: CostedOp) -> str:
     """The kernels and collectives, such as "halo + all-reduce"."""
-    strategy = site.strategy
+    strategy = costed.strategy
     own = (
         reasons.method(strategy)
         if strategy.variant
-        else " + ".join(t.collective for t in site.transfers)
+        else " + ".join(t.collective for t in costed.transfers)
     )
     before, after = (
         [
@@ -85,7 +91,7 @@ def _method(site: Site) -> str:
             for step in move.cost.steps
             if step.share
         ]
-        for side in (site.operand_reshards, site.result_reshards)
+        for side in (costed.operand_reshards, costed.result_reshards)
     )
     if not (before or after):
         return own
@@ -93,14 +99,14 @@ def _method(site: Site) -> str:
     return " + ".join(dict.fromkeys([*before, *([] if is_idle else [own]), *after]))
 
 
-def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> str:
-    eqn = site.origin.eqn
-    strategy = site.strategy
-    if site.number in site.program.reading.routes:
+def _reason(costed: CostedOp, operands: Sequence[Aval], results: Sequence[Aval]) -> str:
+    eqn = costed.origin.eqn
+    strategy = costed.strategy
+    if costed.number in costed.program.reading.routes:
         return "The value goes to another mesh over the same devices."
     if eqn is None:
         return "A result must have the sharding in its type, or in jit's out_shardings."
-    if site.origin.is_boundary:
+    if costed.origin.is_boundary:
         return f"The value passes through the {eqn.primitive.name} in another sharding."
     if not strategy.variant:
         is_written = registry.facts_of(eqn.primitive).collective
@@ -115,31 +121,31 @@ def _reason(site: Site, operands: Sequence[Aval], results: Sequence[Aval]) -> st
             list(map(policy.with_sharding, *side))
             for side in ((operands, strategy.operands), (results, strategy.results))
         )
-        options = site.program.reading.graph.ops[site.number].options
+        options = costed.program.reading.graph.ops[costed.number].options
         is_first = strategy.variant is options.variants[0]
         why = "For the sake of the ops around it" if is_first else "By a faster variant of its rule"
         return f"{why}, it runs as {signature(before, after)}."
-    if site.why:
-        return site.why.value
+    if costed.why:
+        return costed.why.value
     if only_moves:
         return "The program asks for it."
-    if site.operand_reshards and not strategy.transfers:
+    if costed.operand_reshards and not strategy.transfers:
         return "The op takes its operands as their types say."
-    fetched = len(site.program.schedule.own_transfers[site.number]) < len(strategy.transfers)
+    fetched = len(costed.program.schedule.own_transfers[costed.number]) < len(strategy.transfers)
     return reasons.reason(strategy) + " An earlier op has fetched some of it." * fetched
 
 
-def _moves(site: Site) -> Iterator[Move]:
+def _moves(costed: CostedOp) -> Iterator[Move]:
     """The arrays whose sharding changes round an op."""
-    graph = site.program.reading.graph
-    strategy = site.strategy
+    graph = costed.program.reading.graph
+    strategy = costed.strategy
     taken = [
         (f"operand {m.operand}", graph.values[m.value].shape, m.cost.steps)
-        for m in site.operand_reshards
+        for m in costed.operand_reshards
     ]
     if strategy.variant:
         taken += _own_steps(strategy)
-    for move in site.result_reshards:
+    for move in costed.result_reshards:
         value = graph.values[move.value]
         taken.append((f"result {value.index}", value.shape, move.cost.steps))
     sizes = (strategy.variant or graph).grid.sizes

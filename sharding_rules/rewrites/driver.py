@@ -8,7 +8,7 @@ from sharding_rules import keys, private
 from sharding_rules.analyses.view import View
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend.options_cache import OptionsCache
-from sharding_rules.frontend.structure import Plan
+from sharding_rules.frontend.structure import Solution
 from sharding_rules.private import ClosedJaxpr, core
 from sharding_rules.rewrites import sweep, table
 from sharding_rules.rewrites.rewrite import Obstacle, Rewrite
@@ -22,8 +22,8 @@ part of a program does not depend on the size of the rest."""
 MOST_GROUPS = 8
 """How many groups of sites one rewrite is tried at. The smallest are tried as one."""
 
-Solve = Callable[[ClosedJaxpr, Plan], Plan]
-"""From a new form of a program and the plan so far to a plan for that form."""
+Solve = Callable[[ClosedJaxpr, Solution], Solution]
+"""From a new form of a program and the solution so far to a solution for that form."""
 
 Group = list[Found]
 """Sites that are taken or left together, as those of repeated layers are."""
@@ -40,11 +40,11 @@ class Form(NamedTuple):
         return any(note.is_taken for note in self.notes)
 
 
-class Choice(NamedTuple):
-    """A form of a program, and a plan for it."""
+class Candidate(NamedTuple):
+    """A form of a program, and a solution for it."""
 
     form: Form
-    plan: Plan
+    solution: Solution
 
 
 def simplified(form: Form, options: OptionsCache) -> Form:
@@ -59,24 +59,26 @@ def simplified(form: Form, options: OptionsCache) -> Form:
     return Form(view.jaxpr, tuple(notes))
 
 
-def improved(start: Choice, options: OptionsCache, solve: Solve, typed: Plan | None) -> Choice:
+def improved(
+    start: Candidate, options: OptionsCache, solve: Solve, typed: Solution | None
+) -> Candidate:
     """Tries each of the other rewrites at each of its sites, and keeps those that lower the cost.
 
     Args:
-        start: The program and its plan so far.
+        start: The program and its solution so far.
         options: Those of its ops.
-        solve: Plans a new form of it.
-        typed: Its typed plan, if it has one. Rewrites may look there for what the solver avoided.
+        solve: Solves a new form of it.
+        typed: Its typed solution, if it has one. That shows what the solver has had to avoid.
     """
-    price = search.memory_price(start.plan.schedule)
+    price = search.memory_price(start.solution.schedule)
     best = start
-    view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.plan))))
+    view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
     for rewrite in table.REWRITES:
         if rewrite.is_always_taken:
             continue
         best = _Trials(rewrite, view, best, solve, price).chosen()
         if best.form.jaxpr is not view.jaxpr:
-            view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.plan))))
+            view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
     return best
 
 
@@ -91,7 +93,7 @@ class _Trials:
     """One rewrite on one program. Each trial applies it to that program, at some of its sites."""
 
     def __init__(
-        self, rewrite: Rewrite, view: View, start: Choice, solve: Solve, price: float
+        self, rewrite: Rewrite, view: View, start: Candidate, solve: Solve, price: float
     ) -> None:
         self._rewrite = rewrite
         self._view = view
@@ -100,7 +102,7 @@ class _Trials:
         self._price = price
         self._drawbacks: dict[core.Var, str] = {}
 
-    def chosen(self) -> Choice:
+    def chosen(self) -> Candidate:
         """Returns the best form that is found, with a note for every site that it leaves."""
         found = list(sweep.find(self._rewrite, self._view))
         sites = [each for each in found if not isinstance(each.match, Obstacle)]
@@ -122,11 +124,11 @@ class _Trials:
                 taken += groups
         names = {site.name for group in taken for site in group}
         notes = [self._passed_over(each) for each in found if each.name not in names]
-        return Choice(best.form._replace(notes=(*best.form.notes, *notes)), best.plan)
+        return Candidate(best.form._replace(notes=(*best.form.notes, *notes)), best.solution)
 
     def _best_part(
-        self, taken: list[Group], groups: list[Group], present: Choice
-    ) -> tuple[Choice | None, list[Group]]:
+        self, taken: list[Group], groups: list[Group], present: Candidate
+    ) -> tuple[Candidate | None, list[Group]]:
         """Takes all of `groups`, and then drops each that costs more than it saves."""
         best = self._trial([*taken, *groups], present)
         for group in list(groups):
@@ -139,7 +141,7 @@ class _Trials:
                 groups = rest
         return best, groups
 
-    def _trial(self, groups: Sequence[Group], present: Choice) -> Choice | None:
+    def _trial(self, groups: Sequence[Group], present: Candidate) -> Candidate | None:
         """The program with the rewrite at these sites, solved; None if JAX cannot trace that."""
         names = {site.name for group in groups for site in group}
         try:
@@ -151,10 +153,10 @@ class _Trials:
         for note in notes:
             self._drawbacks[note.equations[0].outvars[0]] = note.reason or ""
         form = simplified(Form(jaxpr, (*self._start.form.notes, *notes)), self._view.options)
-        return Choice(form, self._solve(form.jaxpr, present.plan))
+        return Candidate(form, self._solve(form.jaxpr, present.solution))
 
-    def _is_cheaper(self, new: Choice, old: Choice) -> bool:
-        return is_cheaper(new.plan.schedule, old.plan.schedule, self._price)
+    def _is_cheaper(self, new: Candidate, old: Candidate) -> bool:
+        return is_cheaper(new.solution.schedule, old.solution.schedule, self._price)
 
     def _passed_over(self, found: Found) -> Note:
         if isinstance(found.match, Obstacle):

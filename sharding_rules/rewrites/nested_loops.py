@@ -15,7 +15,7 @@ from sharding_rules.analyses import folds
 from sharding_rules.analyses.folds import Fold
 from sharding_rules.analyses.view import View
 from sharding_rules.frontend import regions
-from sharding_rules.frontend.structure import Plan
+from sharding_rules.frontend.structure import Solution
 from sharding_rules.private import Aval, Fn, Tree, Value, core, util
 from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
 from sharding_rules.solve import partial_sums
@@ -26,8 +26,8 @@ Carry = list[Value]
 
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
-    """It matches the loops whose sums some plan so far reduces on every trip."""
-    blocks = [_blocks(view, plan).get(eqn.outvars[0]) for plan in view.plans]
+    """It matches the loops whose sums some solution so far reduces on every trip."""
+    blocks = [_blocks(view, solution).get(eqn.outvars[0]) for solution in view.solutions]
     return in_blocks(view, eqn, min(filter(None, blocks))) if any(blocks) else None
 
 
@@ -39,18 +39,18 @@ def in_blocks(view: View, eqn: core.JaxprEqn, block: int) -> Match:
     return Site(lambda edit: edit.replace(eqn, loop))
 
 
-def _blocks(view: View, plan: Plan) -> dict[core.Var, int]:
+def _blocks(view: View, solution: Solution) -> dict[core.Var, int]:
     """By its first result, the most trips in a block of each loop that sums too often."""
     if view.outer:
-        return _blocks(view.outer, plan)
-    if plan.schedule not in view.memo:
+        return _blocks(view.outer, solution)
+    if solution.schedule not in view.memo:
         found: dict[core.Var, int] = {}
-        for number, block in partial_sums.blocks_worth_trying(plan.schedule).items():
-            loop = plan.reading.origins[number].eqn
+        for number, block in partial_sums.blocks_worth_trying(solution.schedule).items():
+            loop = solution.reading.origins[number].eqn
             assert loop
             found[loop.outvars[0]] = min(block, found.get(loop.outvars[0], block))
-        view.memo[plan.schedule] = found
-    return view.memo[plan.schedule]
+        view.memo[solution.schedule] = found
+    return view.memo[solution.schedule]
 
 
 def _nested_scan(view: View, eqn: core.JaxprEqn, most: int) -> Fn | None:

@@ -70,7 +70,7 @@ def unknowns(eqn: core.JaxprEqn) -> list[str]:
 
 
 def _of_equation(eqn: core.JaxprEqn, of_branches: Reduce) -> float:
-    (operands, results) = avals.of_equation(eqn)
+    operands, results = avals.of_equation(eqn)
     facts = registry.facts_of(eqn.primitive)
     if facts.flops:
         return facts.flops(*operands, results=results, **eqn.params)

@@ -21,7 +21,7 @@ LEAST_KEYS = 2
 
 def _flops(passes: float, *operands: ShapedArray, results: Results, **params: Param) -> float:
     """Two products, over the pairs of a query and a key that the mask lets through."""
-    (query, key, value) = operands[:3]
+    query, key, value = operands[:3]
     dim = _length_dim(params)
     queries = query.shape[dim]
     keys = key.shape[dim]
@@ -74,7 +74,7 @@ class _Dims:
 
 def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch and heads are parallel. The length takes a ring, gathered keys, or a window's halo."""
-    (query, key, _, bias) = operands[:4]
+    query, key, _, bias = operands[:4]
     mask = params["mask_type"].name
     is_backward = "is_training" not in params
     dim = _length_dim(params)

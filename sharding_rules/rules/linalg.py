@@ -31,7 +31,7 @@ def batched(rank: int, *operands: ShapedArray, results: Results, **_: object) ->
 def tall(operand: ShapedArray, *, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch dims are parallel. The shards of a tall matrix can pool their triangles."""
     yield batched(2, operand, results=results)
-    (*_, height, width) = operand.shape
+    *_, height, width = operand.shape
     has_left = params.get("compute_uv", True)
     is_partial = params.get("pivoting") or params.get("subset_by_index")
     if height <= width or is_partial or (has_left and params["full_matrices"]):

@@ -38,7 +38,7 @@ def pallas_call(*operands: ShapedArray, results: Results, **params: Param) -> Ru
     `(i _) _ -> (i _) _`. A shard takes whole blocks, and runs every step of k.
     """
     mappings = params["grid_mapping"].block_mappings
-    splits = list(_Grid(params).splits())
+    splits = list(_KernelGrid(params).splits())
     # Arrays that are cut alike share their whole factors, so a result takes an operand's axes.
     shared: dict[object, list[Dim]] = {}
     arrays = []
@@ -61,7 +61,7 @@ def _dim(size: int, factor: Factor | None) -> Dim:
     return factor if factor.size == size else (factor, whole(size // factor.size))
 
 
-class _Grid:
+class _KernelGrid:
     """What one call's index maps and kernel do with each axis of its grid."""
 
     def __init__(self, params: Params) -> None:

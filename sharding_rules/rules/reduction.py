@@ -52,7 +52,7 @@ register(built_in("reduce_or"), partial(bitwise, "max"))
 def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:
     """Along the searched dim, the shards pool their best value and its index."""
     (axis,) = axes
-    (dims, kept) = _reduced(operand, axes)
+    dims, kept = _reduced(operand, axes)
     width = 1 + 4 / operand.dtype.itemsize
     kernel = Kernel("merge", lambda n: [(n - 1) * width], resharding.ALL_GATHER, takes_tail=True)
     dims[axis] = Factor(Kind.KERNEL, kernel=kernel)

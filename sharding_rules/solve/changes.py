@@ -120,8 +120,10 @@ class Changes:
             return found
         choices = [base.with_dim(index, axes)]
         filling = [n for n in range(1, len(axes)) if options.grid.count(axes[:n]) == size]
+        # The axes that fill the factor stay on it, and the rest spill over to the next.
         minor = options.minor_of(index)
-        if (minor := target.follower if minor is None else minor) is not None:
+        minor = target.follower if minor is None else minor
+        if minor is not None:
             choices += [base.with_dim(index, axes[:n]).with_dim(minor, axes[n:]) for n in filling]
         # Under a kernel, an operand may not divide though the result does.
         if (size > 1 and size % count and not filling) or options.factors[index].kernel:
@@ -144,9 +146,10 @@ class Changes:
                     step = tiling.step * options.grid.count(held) // options.grid.count(rest)
                     tiling = Tiling(tiling.start, step, tiling.length - tiling.step + step)
                 choice = choice.with_dim(index, rest, tiling if rest else None)
-                minor = index
-                while (minor := options.minor_of(minor)) is not None and choice.spec[minor]:  # type: ignore[assignment]
+                minor = options.minor_of(index)
+                while minor is not None and choice.spec[minor]:
                     choice = choice.with_dim(minor, ())
+                    minor = options.minor_of(minor)
         if choice.partial:
             return choice._replace(partial=tuple(a for a in choice.partial if a not in axes))
         return choice

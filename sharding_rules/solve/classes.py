@@ -43,12 +43,14 @@ def groups(problem: Problem) -> list[list[Member]]:
     The ops that have none of those classes but a sibling of one join with that.
     """
     classes, siblings = _classes(problem)
+    # A greedy colouring: each colour has the ops of its classes, and their numbers.
     colours: list[tuple[set[int], list[int]]] = []
     for number in sorted(classes, key=lambda number: -len(classes[number])):
         variables = classes[number].keys()
         colour = next((colour for colour in colours if colour[0].isdisjoint(variables)), None)
         if colour is None:
-            colours.append(colour := (set(), []))
+            colour = set(), []
+            colours.append(colour)
         colour[0].update(variables)
         colour[1].append(number)
     followers = _followers(problem, classes)
@@ -105,7 +107,8 @@ def _classes(problem: Problem) -> tuple[dict[int, Class], dict[int, set[int]]]:
 
     def root(node: int) -> int:
         while parents[node] != node:
-            parents[node] = node = parents[parents[node]]
+            parents[node] = parents[parents[node]]
+            node = parents[node]
         return node
 
     refused = set()
@@ -154,7 +157,8 @@ def _followers(problem: Problem, classes: dict[int, Class]) -> dict[int, Class]:
 
 def _read_sizes(options: Options, factor: int) -> Iterator[int]:
     """The sizes of the operands' dims that the windows of a factor lie on."""
-    if (kernel := options.factors[factor].kernel) and kernel.reach:
+    kernel = options.factors[factor].kernel
+    if kernel and kernel.reach:
         for tensor, places in zip(options.operands, options.places, strict=False):
             yield from (n for n, place in zip(tensor.shape, places, strict=True) if place == factor)
 

@@ -41,20 +41,20 @@ def least(objective: Objective, state: State, axes: Axes) -> State:
     if sum(sizes) - len(sizes) > MOST_STRATEGIES:
         return state
     scopes = [tuple(sorted({e.producer, *(user for user, _ in e.users)})) for e in problem.edges]
-    if (order := _order(sizes, scopes)) is None:
+    order = _order(sizes, scopes)
+    if order is None:
         return state
-    domains = [
-        np.array(
-            [*dict.fromkeys([own, *(objective.number(o, s) for s in even_strategies(o, axes))])]
-        )
-        for o, own in zip(problem.options, state.tolist(), strict=True)
-    ]
+    domains = []
+    for options, own in zip(problem.options, state.tolist(), strict=True):
+        even = [objective.number(options, each) for each in even_strategies(options, axes)]
+        domains.append(np.array(list(dict.fromkeys([own, *even]))))
     tables: list[tuple[Scope, np.ndarray]] = [
         ((variable,), costs) for variable, costs in enumerate(objective.own_costs(domains))
     ]
     for edge, scope in enumerate(scopes):
         numbers = {v: _spread(domains[v], (v,), scope) for v in scope}
         tables.append((scope, objective.edge_costs(edge, numbers)))
+    # Each step joins the tables that have a variable, and keeps its best strategy for each entry.
     choices = []
     for variable, scope in order:
         total = sum(_spread(table, own, scope) for own, table in tables if variable in own)
@@ -62,6 +62,7 @@ def least(objective: Objective, state: State, axes: Axes) -> State:
         dim = scope.index(variable)
         tables = [(rest, np.min(total, dim)), *(each for each in tables if variable not in each[0])]
         choices.append((variable, rest, np.argmin(total, dim)))
+    # The last variable depends on no other, and each before it only on later ones.
     picked: dict[int, int] = {}
     for variable, rest, best in reversed(choices):
         picked[variable] = best[tuple(picked[v] for v in rest)]
@@ -79,7 +80,8 @@ def _order(sizes: Sequence[int], scopes: Sequence[Scope]) -> list[tuple[int, Sco
         size, variable = min((math.prod(sizes[n] for n in near[v]), v) for v in near)
         if size > LARGEST_TABLE or len(near[variable]) > 32:  # NumPy's limit on dims
             return None
-        order.append((variable, scope := tuple(sorted(near.pop(variable)))))
+        scope = tuple(sorted(near.pop(variable)))
+        order.append((variable, scope))
         for other in set(scope) - {variable}:
             near[other] = near[other].union(scope) - {variable}
     return order

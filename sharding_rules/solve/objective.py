@@ -47,8 +47,18 @@ class _Column:
 
 def by_pairs(fn: Callable[[int, int], object], first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Returns `fn` of each pair of numbers, and calls it once for each distinct pair."""
-    keys, inverse = np.unique(first << 32 | second, return_inverse=True)
-    return np.array(list(map(fn, (keys >> 32).tolist(), (keys & 0xFFFFFFFF).tolist())))[inverse]
+    keys, inverse = np.unique(_paired(first, second), return_inverse=True)
+    firsts, seconds = _unpaired(keys)
+    return np.array(list(map(fn, firsts.tolist(), seconds.tolist())))[inverse]
+
+
+def _paired(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One integer for each pair of numbers, which sorts as the pair does."""
+    return first << 32 | second
+
+
+def _unpaired(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return keys >> 32, keys & 0xFFFFFFFF
 
 
 class _Copies(NamedTuple):
@@ -95,52 +105,62 @@ class Objective:
         self._bytes = _Column(float)
         self._offsets = _Column(np.int64)
         self._slots = _Column(np.int64)
-        graph = problem.graph
-        variables = problem.variables
-        edges = problem.edges
-        counts = np.array([len(options.operands) for options in problem.options])
+        self._operand_counts = np.array([len(options.operands) for options in problem.options])
+        self._index_work(lifetimes)
+        self._index_results(lifetimes)
+        self._index_edges()
+        self.set_prices(np.zeros(len(problem.graph.ops) + 1))
 
-        # How often each variable pays each term of its strategy's cost, and for partial sums.
+    def _index_work(self, lifetimes: Lifetimes) -> None:
+        """Finds how often each variable pays each term of its cost, and for a partial sum."""
+        graph = self.problem.graph
         runs = np.array([op.region.runs for op in graph.ops])
         paid = runs[:, None] * np.array(lifetimes.shares) * self._term_weights
         columns = [*paid.T, FORBIDDEN * partial_sums.barred(graph)]
-        self._weights = np.transpose([np.bincount(variables, column) for column in columns])
+        self._weights = np.transpose([np.bincount(self.problem.variables, c) for c in columns])
 
-        held = [(graph.values[number], lifetimes.ends[number]) for number in lifetimes.held]
-        owners, indices, *self._lives = _columns(
-            [(v.producer, v.index, v.born, end) for v, end in held], 4
-        )
-        keys, self._result_of = np.unique(variables[owners] << 32 | indices, return_inverse=True)
-        self._owners = keys >> 32
-        self._owner_slots = counts[self._owners] + (keys & 0xFFFFFFFF)
+    def _index_results(self, lifetimes: Lifetimes) -> None:
+        """Lists the results that take memory. The values of tied ops are one result."""
+        rows = []
+        for number in lifetimes.held:
+            value = self.problem.graph.values[number]
+            rows.append((value.producer, value.index, value.born, lifetimes.ends[number]))
+        producers, indices, self._born, self._ends = _columns(rows, 4)
+        results = _paired(self.problem.variables[producers], indices)
+        distinct, self._result_of = np.unique(results, return_inverse=True)
+        self._owners, indices = _unpaired(distinct)
+        self._owner_slots = self._operand_counts[self._owners] + indices
 
-        self._producers, results = _columns([edge[:2] for edge in edges], 2)
-        self._result_slots = counts[self._producers] + results
+    def _index_edges(self) -> None:
+        """Lists the edges and their uses, with the span of time of each use by each tied op."""
+        graph = self.problem.graph
+        edges = self.problem.edges
+        self._producers, results = _columns([(edge.producer, edge.result) for edge in edges], 2)
+        self._result_slots = self._operand_counts[self._producers] + results
         values = [[graph.values[uses[0].value] for uses in edge.values] for edge in edges]
         self._edge_runs = np.array([sum(v.region.runs for v in each) for each in values], float)
         self._is_zero = np.array([each[0].is_zero for each in values], bool)
-        uses = list[tuple[int, int, int]]()
-        spans = list[tuple[int, int, int]]()
+        uses: list[tuple[int, int, int]] = []
+        spans: list[tuple[int, int, int]] = []
         for number, edge in enumerate(edges):
-            spans += [
-                (len(uses) + i, *use[1:3]) for row in edge.values for i, use in enumerate(row)
-            ]
+            for row in edge.values:
+                spans += [(len(uses) + i, use.first, use.last) for i, use in enumerate(row)]
             uses += [(number, *user) for user in edge.users]
         self._used, self._users, self._use_slots = _columns(uses, 3)
         self._spans = _columns(spans, 3)
-        self.set_prices(np.zeros(len(graph.ops) + 1))
 
     def set_prices(self, prices: np.ndarray) -> None:
         """Sets the seconds that a byte in use costs, at the time of each op."""
+        # A byte from one time to another costs the difference of two of these.
         paid = np.concatenate([[0], np.cumsum(prices)])
-        (born, ends) = self._lives
-        self._result_prices = np.bincount(self._result_of, paid[ends + 1] - paid[born])
+        self._result_prices = np.bincount(self._result_of, paid[self._ends + 1] - paid[self._born])
         uses, firsts, lasts = self._spans
         self._paid = np.bincount(uses, paid[firsts]), np.bincount(uses, paid[lasts + 1])
 
     def number(self, options: Options, strategy: Strategy) -> int:
         """Returns the number of one of an op's strategies."""
-        if (known := self._numbers.get(strategy)) is not None:
+        known = self._numbers.get(strategy)
+        if known is not None:
             return known
         self._numbers[strategy] = len(self.strategies)
         self.strategies.append((options, strategy))
@@ -154,7 +174,9 @@ class Objective:
 
     def _array(self, tensor: Tensor, sharding: Sharding) -> int:
         key = tensor.shape, tensor.itemsize, sharding
-        if (number := self._array_numbers.setdefault(key, len(self._arrays))) == len(self._arrays):
+        number = self._array_numbers.get(key)
+        if number is None:
+            number = self._array_numbers[key] = len(self._arrays)
             self._arrays.append(key)
             self._bytes.append(block_bytes(self.problem.graph.grid, *key))
         return number
@@ -248,10 +270,10 @@ class Objective:
         gains[0] += np.bincount(
             bits[makers[changed[makers]]], saved[changed[makers]], len(variables)
         )
-        made = np.append(firm.edges << 32 | firm.targets, np.iinfo(np.int64).max)  # in order
+        made = np.append(_paired(firm.edges, firm.targets), np.iinfo(np.int64).max)  # in order
 
         for switched, needed in ((False, before), (True, after)):
-            keys = self._used[uses] << 32 | needed
+            keys = _paired(self._used[uses], needed)
             is_open = ~is_firm & (made[np.searchsorted(made, keys)] != keys)
             copies = self._copies(uses[is_open], needed[is_open])
             makers = self._producers[copies.edges]
@@ -283,10 +305,11 @@ class Objective:
         return self._slots[self._offsets[state[self._users[uses]]] + self._use_slots[uses]]
 
     def _all_copies(self, state: State) -> _Copies:
-        return self._copies(uses := np.arange(len(self._used)), self._needed(state, uses))
+        uses = np.arange(len(self._used))
+        return self._copies(uses, self._needed(state, uses))
 
     def _copies(self, uses: np.ndarray, targets: np.ndarray) -> _Copies:
-        keys, some, groups = np.unique(self._used[uses] << 32 | targets, True, True)
+        keys, some, groups = np.unique(_paired(self._used[uses], targets), True, True)
         first, last = (paid[uses[some]] for paid in self._paid)
         np.minimum.at(first, groups, self._paid[0][uses])
         np.maximum.at(last, groups, self._paid[1][uses])
@@ -300,7 +323,8 @@ class Objective:
     def _from(self, sources: np.ndarray, copies: _Copies) -> np.ndarray:
         edges = copies.edges
         costs = np.zeros(len(sources))
-        if (moved := np.flatnonzero(sources != copies.targets)).size:
+        moved = np.flatnonzero(sources != copies.targets)
+        if moved.size:
             seconds, held, joins = by_pairs(self._reshard, sources[moved], copies.targets[moved]).T
             costs[moved] = seconds * self._edge_runs[edges[moved]] + held * copies.prices[moved]
             costs[moved] += FORBIDDEN * joins * ~self._is_zero[edges[moved]]
@@ -311,7 +335,7 @@ class Objective:
 
         A value that joined one device's term would no longer cancel against the others' terms.
         """
-        (shape, itemsize, before) = self._arrays[source]
+        shape, itemsize, before = self._arrays[source]
         after = self._arrays[target][2]
         cost = self.model.reshard(self.problem.graph.grid, shape, itemsize, before, after)
         seconds = sum(map(operator.mul, cost.seconds, self._term_weights)) + _TIE

@@ -51,9 +51,9 @@ def blocks_worth_trying(schedule: Schedule) -> dict[int, int]:
         start = carry.operands[0]
         is_zero = graph.values[start.value].is_zero if start else 0 not in carry.nonzero_literals
         could_wait = is_short and is_zero
-        if not (waits or could_wait) and any(body.start <= time < body.end for time in times):
-            if block := int(MOST_IN_LOOP // added):
-                found[number] = block
+        reduces_each_trip = any(body.start <= time < body.end for time in times)
+        if reduces_each_trip and not (waits or could_wait) and added <= MOST_IN_LOOP:
+            found[number] = int(MOST_IN_LOOP // added)
     return found
 
 
@@ -110,7 +110,8 @@ class _Counts:
             mask[number] |= is_bf16
             terms[op.results[0]] = 0
             return
-        count = _terms(op, [terms[use.value] for i in linear if (use := op.operands[i])])
+        uses = [op.operands[index] for index in linear]
+        count = _terms(op, [terms[use.value] for use in uses if use])
         mask[number] |= is_bf16 and op.options.limits.adds and count > MOST_IN_BF16
         for value in op.results:
             terms[value] = 1 if mask[number] else count
@@ -124,9 +125,10 @@ def _is_accumulated(graph: Graph, uses: Uses, mask: np.ndarray, boundary: int) -
     """Whether a loop's body does nothing with a carry but add to it, and hand it on."""
     pending = {graph.ops[boundary].results[0]}
     while pending:
-        if len(found := uses[value := pending.pop()]) > 1:
+        value = pending.pop()
+        if len(uses[value]) > 1:
             return False
-        for number, index in found:
+        for number, index in uses[value]:
             op = graph.ops[number]
             runs = graph.values[value].region.runs
             if number == boundary:

@@ -40,6 +40,7 @@ class Problem:
         self.graph = graph
         _, self.leaders, self.variables = np.unique(_tied(graph), True, True)
         self.options = [graph.ops[number].options for number in self.leaders]
+        # For each copy that could be made of a value, the operands that it would serve.
         copies: dict[object, dict[tuple[int, int], Use]] = collections.defaultdict(dict)
         for number, (op, user) in enumerate(zip(graph.ops, self.variables.tolist(), strict=True)):
             for index, use in enumerate(op.operands):
@@ -47,6 +48,7 @@ class Problem:
                     uses = copies[use.value if use.is_shared else (number, index)]
                     earlier = uses.get((user, index))
                     uses[user, index] = earlier._replace(last=use.last) if earlier else use
+        # The copies between tied ops are one edge.
         edges: dict[tuple[object, ...], Edge] = {}
         for uses in copies.values():
             users = tuple(sorted(uses))
@@ -84,22 +86,27 @@ def _tied(graph: Graph) -> list[int]:
     for number, found in enumerate(producers):
         for producer in found:
             consumers[producer].append(number)
-    tied = guesses
-    for neighbours, order in ((producers, range(len(ops))), (consumers, range(len(ops))[::-1])):
-        # A neighbour in another lap counts by its guess. The first layer has other producers than
-        # the second, and by its split label that would set the second apart, and so on to the last.
-        before = tied
-        tied = list(tied)
-        firsts = dict[tuple[object, ...], int]()
+
+    def split(labels: list[int], neighbours: list[list[int]], order: range) -> list[int]:
+        """Ops keep one label only if their neighbours, which come before them in `order`, do."""
+        finer = list(labels)
+        firsts: dict[tuple[int, frozenset[int]], int] = {}
         for number in order:
             if own[number] in bounds:
-                tied[number] = own[number]
+                finer[number] = own[number]
                 continue
-            near = (
-                guesses[n] if laps[n][0] == laps[number][0] and laps[n] != laps[number] else tied[n]
+            # A neighbour in another lap counts by its guess. The first layer has other producers
+            # than the second, and its finer label would set the second apart, and so on.
+            run, lap = laps[number]
+            near = frozenset(
+                guesses[n] if laps[n][0] == run and laps[n][1] != lap else finer[n]
                 for n in neighbours[number]
             )
-            tied[number] = firsts.setdefault((before[number], frozenset(near)), number)
+            finer[number] = firsts.setdefault((labels[number], near), number)
+        return finer
+
+    forwards = range(len(ops))
+    tied = split(split(guesses, producers, forwards), consumers, forwards[::-1])
     leaders: dict[int, int] = {}
     return [leaders.setdefault(label, number) for number, label in enumerate(tied)]
 
@@ -117,6 +124,7 @@ def _repeats(sequence: np.ndarray) -> tuple[list[int], list[tuple[int, int]]]:
         context = sequence[place : place + _CONTEXT].tobytes()
         gaps[place - last.get(context, place)] += 1
         last[context] = place
+    # A gap at which a whole lap's worth of contexts recur may be the length of a layer.
     runs = []
     for period in (gap for gap, count in gaps.items() if 0 < gap <= count):
         is_same = np.concatenate([[False], sequence[period:] == sequence[:-period], [False]])

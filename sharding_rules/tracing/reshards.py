@@ -86,7 +86,7 @@ def match(x: Value, like: Aval, why: Why) -> Value:
 
 def match_tree(tree: Tree, like: Iterable[Aval], why: Why) -> Tree:
     """`match` for each leaf. A tree of another size is left for stock JAX to report."""
-    (leaves, structure) = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(tree)
     like = list(like)
     if len(leaves) != len(like):
         return tree

@@ -55,7 +55,7 @@ def is_unsettled(primitive: core.Primitive, params: Params) -> bool:
     match registry.facts_of(primitive).control:
         case "scan":
             body = params["jaxpr"]
-            (consts, carries) = private.scan_counts(params)
+            consts, carries = private.scan_counts(params)
             sides = [body.in_avals[consts : consts + carries], body.out_avals[:carries]]
         case "while":
             body = params["body_jaxpr"]

@@ -32,7 +32,7 @@ def is_involved(types: Sequence[Aval], params: Params) -> bool:
 def bind(primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]) -> Tree:
     """Binds a refused op in steps that stock JAX accepts, and gives it the types that we chose."""
     types = list(map(core.typeof, args))
-    (results, _, strategy) = op_types.typed(primitive, types, params)
+    results, _, strategy = op_types.typed(primitive, types, params)
     mesh = op_types.mesh_of(types, params)
     assert strategy and mesh
     strict.check(primitive, types, params)

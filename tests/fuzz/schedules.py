@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from sharding_rules import planning
+from sharding_rules import optimiser
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import sharing
@@ -56,7 +56,7 @@ def made_by(solver):
     with (
         mock.patch.object(search, "best", lambda *args: solver(*args[:3])),
         mock.patch.object(search, "is_clearly_better", return_value=True),
-        mock.patch.object(planning, "_is_alone", return_value=False),
+        mock.patch.object(optimiser, "_is_alone", return_value=False),
     ):
         yield
 

@@ -146,7 +146,7 @@ class CoverageTest(absltest.TestCase):
             *("errors", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
             *("cost.measuring", "cost.machine", "settings", "staging", "agreement", "cost"),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
-            *("frontend", "analyses", "rewrites", "backend", "planning", "pipeline"),
+            *("frontend", "analyses", "rewrites", "backend", "optimiser", "pipeline"),
             *("reports", "shim", "reports.explain"),
             *("reports.suggestion", "reports.suggest"),
         ]

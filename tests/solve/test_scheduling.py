@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from jax import P, lax
 
 import sharding_rules
-from sharding_rules import Link, Machine, explain, mode, pipeline, planning
+from sharding_rules import Link, Machine, explain, mode, optimiser, pipeline
 from sharding_rules.frontend import reader
 from sharding_rules.reports import hlo
 from sharding_rules.solve import search
@@ -229,7 +229,7 @@ class ControlTest(MeshTest):
     @parameterized.named_parameters(
         ("failure", lambda: mock.patch.object(search, "best", side_effect=KeyError(7)), "KeyError"),
         ("reader", lambda: mock.patch.object(reader, "read", side_effect=KeyError(7)), "reading"),
-        ("size", lambda: mock.patch.object(planning, "MOST_OPS", 3), "the most is 3"),
+        ("size", lambda: mock.patch.object(optimiser, "MOST_OPS", 3), "the most is 3"),
     )
     def test_the_typed_plans_run_with_one_warning_after_a(self, trouble, message):
         x = floats(64, 64)

@@ -150,7 +150,7 @@ def custom_jvp(
         if not _is_pair(pair) or not any(_types(pair)):
             return pair
         primals = _as_primal_function_typed(pair[0], primal_type)
-        (tangents, structure) = jax.tree.flatten(pair[1])
+        tangents, structure = jax.tree.flatten(pair[1])
         likes = _types(primals)
         if len(tangents) != len(likes):
             return pair

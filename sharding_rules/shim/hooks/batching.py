@@ -99,8 +99,8 @@ def conv(
     """Hooks a conv's batching rule, where stock merges the mapped dim into the batch by a reshape
     that moves the data. We merge them in an order that leaves every shard where it is.
     """
-    (lhs, rhs) = operands
-    (mapped, rhs_mapped) = dims
+    lhs, rhs = operands
+    mapped, rhs_mapped = dims
     numbers = params["dimension_numbers"]
     aval = avals.type_of(lhs)
     if aval is None or mapped is None or rhs_mapped is not None or params["batch_group_count"] > 1:

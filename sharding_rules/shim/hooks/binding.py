@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from sharding_rules import avals, private, registry, settings
 from sharding_rules.diagnostics import policy
-from sharding_rules.inference import libraries, op_types
+from sharding_rules.inference import foreign_primitives, op_types
 from sharding_rules.private import (
     Aval,
     Fn,
@@ -25,7 +25,7 @@ from sharding_rules.private import (
 from sharding_rules.shim.hooks import control_flow, transforms
 from sharding_rules.shim.hooks.batching import REDUCERS, reduce_mapped_dims
 from sharding_rules.shim.hooks.transforms import Bind
-from sharding_rules.tracing import described, pins, reshards, roll, strict, unreduced
+from sharding_rules.tracing import pins, reshards, roll, shardable_call, strict, unreduced
 from sharding_rules.tracing.reshards import Why
 
 _ever_refused: set[str] = set()
@@ -64,7 +64,7 @@ def _evaluate(primitive: core.Primitive, stock: Fn, /, *operands: Value, **param
                 return results, effects
             listed = results if primitive.multiple_results else [results]
             if not entry:
-                listed = libraries.retyped(primitive, operands, listed, params)
+                listed = foreign_primitives.retyped(primitive, operands, listed, params)
             elif op_types.mesh_of(operands, params):
                 listed = op_types.typed(primitive, operands, params).results
             return (listed if primitive.multiple_results else listed[0]), effects
@@ -90,7 +90,7 @@ def _unless_kept(
     primitive: core.Primitive, args: Sequence[Value], params: dict[str, Param]
 ) -> Tree:
     """Binds the body of a described call, unless the present trace can keep it as one op."""
-    if primitive is not described.described_p:
+    if primitive is not shardable_call.described_p:
         return None
     trace = core.trace_ctx.trace
     is_kept = type(trace) in (core.EvalTrace, pe.DynamicJaxprTrace, batching.BatchTrace)
@@ -103,7 +103,7 @@ def _unless_kept(
         is_kept = not any(unknown) or all(
             pe.partial_eval_jaxpr_nounits(params["jaxpr"], unknown, False)[2]
         )
-    return None if is_kept else described.described_p.definition(*args, **params)
+    return None if is_kept else shardable_call.described_p.definition(*args, **params)
 
 
 _TRACES = (
@@ -115,7 +115,7 @@ _REBINDERS: dict[str, Fn] = {
     **dict.fromkeys(["scan", "while", "cond"], control_flow.settle),
     **dict.fromkeys(REDUCERS, reduce_mapped_dims),
     **dict.fromkeys([roll.roll_p.name, pins.uneven_pin_p.name], _as_jaxs_ops),
-    described.described_p.name: _unless_kept,
+    shardable_call.described_p.name: _unless_kept,
 }
 """By a primitive's name, what may bind other ops in its place. Each gives None if it does not."""
 

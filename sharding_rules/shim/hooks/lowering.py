@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from sharding_rules import agreement, avals, pipeline, planning, private, registry
+from sharding_rules import agreement, avals, optimiser, pipeline, private, registry
 from sharding_rules.backend import auto_arguments, lowering
 from sharding_rules.cost.devices import machine_of
 from sharding_rules.errors import ScheduleError
@@ -35,7 +35,7 @@ def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) 
     except (Warning, RuleError, ScheduleError):
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own strategy
-        planning.report_failure("reading or writing it", error)
+        optimiser.report_failure("reading or writing it", error)
         return stock(name, jaxpr, **options)
     pipeline.announce(name, program)
     program_warnings.program(program)

@@ -11,19 +11,19 @@ from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.errors import ScheduleError, ScheduleWarning
 from sharding_rules.frontend.options_cache import OptionsCache
-from sharding_rules.frontend.structure import Plan, Reading
+from sharding_rules.frontend.structure import Reading, Solution
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import ClosedJaxpr
 from sharding_rules.rewrites import driver
-from sharding_rules.rewrites.driver import Choice, Form
+from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.solve import search
 
 MOST_OPS = 500_000
 """A larger graph is not scheduled."""
 
 
-class Planner:
-    """Plans one program.
+class Optimiser:
+    """Rewrites and schedules one program.
 
     Args:
         jaxpr: The program, in normal form.
@@ -48,9 +48,9 @@ class Planner:
         self._is_frugal = not options.may_move
         self.typed = self._as_typed(Form(jaxpr))
 
-    def best(self) -> Choice:
+    def best(self) -> Candidate:
         """Returns the best form and schedule that are found; the typed ones if anything fails."""
-        count = len(self.typed.plan.reading.graph.ops)
+        count = len(self.typed.solution.reading.graph.ops)
         if count > MOST_OPS:
             _warn_unscheduled(f"it has {count} ops, and the most is {MOST_OPS}")
             return self.typed
@@ -62,65 +62,67 @@ class Planner:
             report_failure("the solver", error)
             return self.typed
 
-    def _searched(self) -> Choice:
+    def _searched(self) -> Candidate:
         simple = self._simplified()
         baseline = self.typed
-        if _sends_less(simple.plan.schedule, baseline.plan.schedule):
+        if _sends_less(simple.solution.schedule, baseline.solution.schedule):
             baseline = simple
-        solved = Choice(simple.form, self._first_plan(simple.plan, baseline.plan))
+        solved = Candidate(simple.form, self._first_solution(simple.solution, baseline.solution))
         best = solved
         if self._options.may_move:
-            best = driver.improved(solved, self._options, self._solved_again, self.typed.plan)
-        if best.plan is not solved.plan:
+            best = driver.improved(solved, self._options, self._solved_again, self.typed.solution)
+        if best.solution is not solved.solution:
             return best
         # The estimates are rough, and the types are what the user can read.
-        if search.is_clearly_better(best.plan.schedule, baseline.plan.schedule, self._is_frugal):
+        if search.is_clearly_better(
+            best.solution.schedule, baseline.solution.schedule, self._is_frugal
+        ):
             return best
         passed_over = [note for note in best.form.notes if not note.is_taken]
         form = baseline.form._replace(notes=(*baseline.form.notes, *passed_over))
-        return Choice(form, baseline.plan)
+        return Candidate(form, baseline.solution)
 
-    def _as_typed(self, form: Form) -> Choice:
+    def _as_typed(self, form: Form) -> Candidate:
         reading = self._read(form.jaxpr)
-        return Choice(form, Plan(reading, search.typed(reading.graph, self._model)))
+        return Candidate(form, Solution(reading, search.typed(reading.graph, self._model)))
 
-    def _simplified(self) -> Choice:
+    def _simplified(self) -> Candidate:
         """The program with the rewrites that are always taken, as it is then typed."""
         if not self._options.may_move:
             return self.typed
         form = driver.simplified(self.typed.form, self._options)
         return self._as_typed(form) if form.is_rewritten else self.typed
 
-    def _first_plan(self, simple: Plan, baseline: Plan) -> Plan:
-        """The solver's plan for `simple`, or `baseline` if there is nothing to solve."""
-        ops = self.typed.plan.reading.graph.ops
-        own = (ops[number].options for number, _ in self.typed.plan.reading.equations())
+    def _first_solution(self, simple: Solution, baseline: Solution) -> Solution:
+        """The solver's schedule for `simple`, or `baseline` if there is nothing to solve."""
+        ops = self.typed.solution.reading.graph.ops
+        own = (ops[number].options for number, _ in self.typed.solution.reading.equations())
         free = [options for options in own if options.is_free]
         if not free:
             return baseline
         # A lone op has the strategy that typing chose for it. Only another variant can improve it.
-        is_alone = _is_alone(len(free), self.typed.plan.schedule)
+        is_alone = _is_alone(len(free), self.typed.solution.schedule)
         if is_alone and not (len(free[0].variants) > 1 and free[0].typed.transfers):
             return baseline
         found = search.best(simple.reading.graph, baseline.schedule, self._is_frugal)
         if found is baseline.schedule or (is_alone and _has_first_variants(found)):
             return baseline
-        return _plan(simple.reading, found)
+        return _solution(simple.reading, found)
 
-    def _solved_again(self, jaxpr: ClosedJaxpr, present: Plan) -> Plan:
-        """Plans a new form, from the strategies that its unchanged ops have so far."""
+    def _solved_again(self, jaxpr: ClosedJaxpr, present: Solution) -> Solution:
+        """Solves a new form, from the strategies that its unchanged ops have so far."""
         reading = self._read(jaxpr)
         known = dict(zip(_op_names(present.reading), present.schedule.chosen, strict=True))
         start: list[Strategy | None] = list(map(known.get, _op_names(reading)))
         found = search.best(reading.graph, present.schedule, self._is_frugal, start)
         if found is present.schedule:  # the solver has nothing to choose in the new form
             found = search.typed(reading.graph, self._model)
-        return _plan(reading, found)
+        return _solution(reading, found)
 
 
-def _plan(reading: Reading, schedule: Schedule) -> Plan:
+def _solution(reading: Reading, schedule: Schedule) -> Solution:
     """The schedule's graph may have some axes as sub-axes."""
-    return Plan(dataclasses.replace(reading, graph=schedule.graph), schedule)
+    return Solution(dataclasses.replace(reading, graph=schedule.graph), schedule)
 
 
 def _op_names(reading: Reading) -> Iterator[Hashable]:

@@ -18,7 +18,7 @@ from sharding_rules.tracing import pins
 from sharding_rules.tracing.reshards import Why
 
 
-class Site(NamedTuple):
+class CostedOp(NamedTuple):
     """One op of a program, with all that is resharded for its sake.
 
     Attributes:
@@ -89,7 +89,7 @@ class Site(NamedTuple):
         """The time of all its runs, with its hidden communication."""
         return Time(*(self.runs * seconds for seconds in self.seconds.time))
 
-    def only(self, collective: str) -> "Site":
+    def only(self, collective: str) -> "CostedOp":
         """Returns it with just one kind of collective, and no other cost."""
         transfers = [each for each in self.transfers if each.collective == collective]
         waiting = self.program.schedule.model.communication(transfers)
@@ -101,7 +101,7 @@ class Site(NamedTuple):
         return source.blame([*stack, *callers])
 
 
-def of(program: Program) -> Iterator[Site]:
+def of(program: Program) -> Iterator[CostedOp]:
     """Gives every op of a program and of the bodies that it leaves closed, in order."""
     graph = program.reading.graph
     before, after = _reshards_by_op(program)
@@ -112,7 +112,7 @@ def of(program: Program) -> Iterator[Site]:
             by_region.setdefault(program.schedule.table.rows[index].region, []).append(index)
         for region, first in by_region.items():
             own = [number, *after.get(number, ())] if region is op.region else []
-            yield _site(program, number, region, first, own)
+            yield _summed(program, number, region, first, own)
         for body in program.inner.get(number, ()):
             yield from _within(program, number, body)
 
@@ -134,12 +134,14 @@ def _reshards_by_op(program: Program) -> tuple[dict[int, list[int]], dict[int, l
     return before, after
 
 
-def _site(program: Program, number: int, region: Region, first: list[int], own: list[int]) -> Site:
+def _summed(
+    program: Program, number: int, region: Region, first: list[int], own: list[int]
+) -> CostedOp:
     """Adds up some rows of the table: those of an op's operands, and then its `own`."""
     table = program.schedule.table.rows
     forecast = program.forecast
     rows = [table[index] for index in first + own]
-    return Site(
+    return CostedOp(
         program,
         number,
         program.reading.origins[number],
@@ -155,16 +157,16 @@ def _site(program: Program, number: int, region: Region, first: list[int], own: 
     )
 
 
-def _within(program: Program, number: int, body: Program) -> Iterator[Site]:
-    """The sites of one body of the closed op `number`, as seen from outside it."""
+def _within(program: Program, number: int, body: Program) -> Iterator[CostedOp]:
+    """The costed ops of one body of the closed op `number`, as seen from outside it."""
     origin = program.reading.origins[number]
     region = program.reading.graph.ops[number].region
     assert origin.eqn
     is_taken = any(body is taken for taken in program.taken(number))
-    for site in of(body):
-        yield site._replace(
-            origin=site.origin._replace(outer=(*origin.outer, origin.eqn, *site.origin.outer)),
-            runs=site.runs * region.count * program.trips(number),
-            is_timed=site.is_timed and is_taken and region in program.forecast.timed,
-            is_counted=site.is_counted and is_taken and region in program.forecast.counted,
+    for costed in of(body):
+        yield costed._replace(
+            origin=costed.origin._replace(outer=(*origin.outer, origin.eqn, *costed.origin.outer)),
+            runs=costed.runs * region.count * program.trips(number),
+            is_timed=costed.is_timed and is_taken and region in program.forecast.timed,
+            is_counted=costed.is_counted and is_taken and region in program.forecast.counted,
         )
