@@ -13,13 +13,7 @@ def of(program: Program, ops: Sequence[CostedOp], names: Sequence[str]) -> list[
     """Returns a sentence for each. `names` has the name of each argument."""
     machine = program.schedule.model.machine
     callers = source.call_stack()
-    found = [
-        f"The number of trips of the while loop at {costed.line(callers)} is unknown. It counts once."
-        if name == "while"
-        else f"What {name} at {costed.line(callers)} computes, holds and sends is unknown."
-        for costed in ops
-        for name in _unknowns(costed)
-    ]
+    found = [_sentence(name, costed.line(callers)) for costed in ops for name in _unknowns(costed)]
     if machine.stands_in_for:
         stand_in = f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in"
         found.insert(0, f"{stand_in} for it. Machine.measure times the real one.")
@@ -35,6 +29,12 @@ def unpaired(names: Sequence[str]) -> str | None:
     more = f", nor with {len(names) - 1} more" * (len(names) > 1)
     lost = "An update that is not returned does not count."
     return f"No result pairs with the donated {names[0]}{more}. {lost}"
+
+
+def _sentence(name: str, line: source.SourceLine) -> str:
+    if name == "while":
+        return f"The number of trips of the while loop at {line} is unknown. It counts once."
+    return f"What {name} at {line} computes, holds and sends is unknown."
 
 
 def _unknowns(costed: CostedOp) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from sharding_rules import private, staging
+from sharding_rules import avals, private, staging
 from sharding_rules.analyses.view import Atom, View
 from sharding_rules.frontend import normal_form
 from sharding_rules.private import Aval, ClosedJaxpr, Fn, Params, Value, core
@@ -51,6 +51,12 @@ class Edit:
 
     def define(self, var: core.Var, atom: Atom, at: core.JaxprEqn) -> None:
         """Before the op `at`, makes `atom` the value of `var`, whose own op is dropped."""
+        wanted: Aval = var.aval
+        if (atom.aval.shape, atom.aval.dtype) != (wanted.shape, wanted.dtype):
+            raise TypeError(
+                f"A rewrite of {at.primitive.name} gives {avals.short(atom.aval)} in place of "
+                f"{avals.short(wanted)}. It must keep each result's shape and dtype."
+            )
         self._add(at, [normal_form.alias(atom, var, at)])
 
     def drop(self, eqn: core.JaxprEqn) -> None:

@@ -17,6 +17,7 @@ from sharding_rules.rewrites import (
     uneven_split,
     unflatten,
 )
+from sharding_rules.rewrites.rewrite import Rewrite, Site
 from tests.helpers import XY
 from tests.rewrites.harness import like, obstacles, rewritten
 
@@ -68,6 +69,16 @@ class AlwaysTakenTest(parameterized.TestCase):
     )
     def test_a_reduction_that_needs_no_flat_array(self, fn, is_taken):
         self.assertEqual(bool(rewritten(unflatten.REWRITE, fn, PAGES)), is_taken)
+
+
+class EditTest(parameterized.TestCase):
+    @parameterized.parameters(lambda x: x[1:], lambda x: x.astype(int))
+    def test_a_result_of_another_type_is_an_error(self, wrong):
+        def match(view, eqn):
+            return Site(lambda edit: edit.replace(eqn, wrong))
+
+        with self.assertRaisesRegex(TypeError, "rewrite of sin gives .* shape and dtype"):
+            rewritten(Rewrite("wrong", [lax.sin_p], match), jnp.sin, ROWS)
 
 
 class TriedTest(parameterized.TestCase):
