@@ -130,7 +130,9 @@ def _write(view: View, eqn: core.JaxprEqn) -> Write | None:
     maker = view.maker(window)
     if block.index_dim is None and maker and maker.primitive is lax.broadcast_in_dim_p:
         row: Atom = maker.invars[0]
-        window = row if row.aval.size == window.aval.size else window  # it only adds unit dims
+        dims = list(maker.params["broadcast_dimensions"])
+        only_adds_unit_dims = row.aval.size == window.aval.size and dims == sorted(dims)
+        window = row if only_adds_unit_dims else window
     return Write(eqn, block, window, adds)
 
 

@@ -112,11 +112,13 @@ class View:
 
     def readers(self, var: Atom) -> Iterator[Reader]:
         """Gives what reads a variable, or any copy of it."""
-        for reader in self._readers.get(var, ()):
-            if reader.eqn and is_copy(reader.eqn):
-                yield from self.readers(reader.eqn.outvars[0])
-            else:
-                yield reader
+        copies = [var]
+        for copy in copies:
+            for reader in self._readers.get(copy, ()):
+                if reader.eqn and is_copy(reader.eqn):
+                    copies += reader.eqn.outvars
+                else:
+                    yield reader
 
     def constant(self, atom: Atom) -> Value:
         """Returns the value of a literal or of a constant; None for anything else."""
@@ -137,7 +139,7 @@ class View:
         """Whether the schedule is free with an op, and no rule of a user's would be bypassed."""
         if registry.overrides_stock(eqn.primitive):
             return False
-        is_placeable = op_options.may_place(eqn, self.options.mesh)
+        is_placeable = self.options.may_place(eqn)
         return is_placeable and not any(map(self._is_unplaced, eqn.invars))
 
     def _is_unplaced(self, atom: Atom) -> bool:

@@ -165,7 +165,7 @@ class EquationReader(Builder):
         self.unplaced.update(v for v in values if op_options.has_no_mesh(self.out.types[v]))
 
     def _may_place(self, eqn: core.JaxprEqn, operands: list[Ref]) -> bool:
-        return op_options.may_place(eqn, self.mesh) and not self.any_unplaced(operands)
+        return self.options.may_place(eqn) and not self.any_unplaced(operands)
 
     def _known(self, ref: Ref, facts: Facts) -> Known:
         if not isinstance(ref, int):

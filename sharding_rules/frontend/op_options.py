@@ -48,12 +48,6 @@ def is_unconstrained(context: core.JaxprEqnContext, mesh: AbstractMesh) -> bool:
         return on_mesh and not private.forbidden_axes() and private.annotations()[1] is None
 
 
-def may_place(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:
-    """Whether an op's values may be sharded otherwise than their types say."""
-    are_placeable = all(is_placeable(atom.aval, mesh) for atom in (*eqn.invars, *eqn.outvars))
-    return are_placeable and is_unconstrained(eqn.ctx, mesh)
-
-
 def has_no_mesh(aval: Aval) -> bool:
     """Whether the type of an array does not say how it is sharded."""
     return type(aval) is core.ShapedArray and bool(aval.ndim) and aval.sharding.mesh.empty

@@ -30,8 +30,15 @@ class OptionsCache:
         self.is_final = is_final
         self.fixed = functools.cache(functools.partial(op_options.fixed, mesh))
         self.of_boundary = functools.cache(functools.partial(op_options.of_boundary, mesh))
+        self._is_placeable = functools.cache(lambda aval: op_options.is_placeable(aval, mesh))
+        self._is_unconstrained = functools.cache(lambda ctx: op_options.is_unconstrained(ctx, mesh))
         self._of_ops: dict[Hashable, Options] = {}
         self._of_calls: dict[Hashable, Options | None] = {}
+
+    def may_place(self, eqn: core.JaxprEqn) -> bool:
+        """Whether an op's values may be sharded otherwise than their types say."""
+        are_placeable = all(self._is_placeable(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+        return are_placeable and self._is_unconstrained(eqn.ctx)
 
     def of_op(self, eqn: core.JaxprEqn, known: tuple[Known, ...], is_free: bool) -> Options:
         """Returns the options of an op that has a rule. It runs as typed unless it `is_free`."""
@@ -40,7 +47,7 @@ class OptionsCache:
         key = *op, is_free, eqn.ctx
         options = self._of_ops.get(key)
         if options is None:
-            is_free = is_free and op_options.is_unconstrained(eqn.ctx, self.mesh)
+            is_free = is_free and self._is_unconstrained(eqn.ctx)
             with staging.context_of(eqn):
                 options = op_options.with_rule(self.mesh, *op, is_free, self.is_final, eqn.ctx)
             self._of_ops[key] = options
@@ -50,7 +57,7 @@ class OptionsCache:
         """Returns the options of a `shardable` call; None unless it can be taken as one op."""
         if not registry.facts_of(eqn.primitive).is_described or not self.may_move:
             return None
-        if not op_options.may_place(eqn, self.mesh):
+        if not self.may_place(eqn):
             return None
         key = eqn.params["described"].key(eqn.params["jaxpr"]), eqn.ctx
         if key not in self._of_calls:

@@ -101,20 +101,25 @@ class CostedOp(NamedTuple):
         return source.blame([*stack, *callers])
 
 
-def of(program: Program) -> Iterator[CostedOp]:
-    """Gives every op of a program and of the bodies that it leaves closed, in order."""
+def of(program: Program, only_moving: bool = False) -> Iterator[CostedOp]:
+    """Gives the ops of a program and of the bodies that it leaves closed, in order.
+
+    With `only_moving`, it leaves out those that have no collective.
+    """
     graph = program.reading.graph
+    rows = program.schedule.table.rows
     before, after = _reshards_by_op(program)
     for number, op in enumerate(graph.ops):
         # A boundary's reshards are on both sides of it, and so differ in their counts.
         by_region: dict[Region, list[int]] = {op.region: []}
         for index in before.get(number, ()):
-            by_region.setdefault(program.schedule.table.rows[index].region, []).append(index)
+            by_region.setdefault(rows[index].region, []).append(index)
         for region, first in by_region.items():
             own = [number, *after.get(number, ())] if region is op.region else []
-            yield _summed(program, number, region, first, own)
+            if not only_moving or any(rows[index].transfers for index in first + own):
+                yield _summed(program, number, region, first, own)
         for body in program.inner.get(number, ()):
-            yield from _within(program, number, body)
+            yield from _within(program, number, body, only_moving)
 
 
 def _reshards_by_op(program: Program) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
@@ -157,13 +162,13 @@ def _summed(
     )
 
 
-def _within(program: Program, number: int, body: Program) -> Iterator[CostedOp]:
+def _within(program: Program, number: int, body: Program, only_moving: bool) -> Iterator[CostedOp]:
     """The costed ops of one body of the closed op `number`, as seen from outside it."""
     origin = program.reading.origins[number]
     region = program.reading.graph.ops[number].region
     assert origin.eqn
     is_taken = any(body is taken for taken in program.taken(number))
-    for costed in of(body):
+    for costed in of(body, only_moving):
         yield costed._replace(
             origin=costed.origin._replace(outer=(*origin.outer, origin.eqn, *costed.origin.outer)),
             runs=costed.runs * region.count * program.trips(number),

@@ -22,7 +22,7 @@ def program(scheduled: Program) -> None:
     limit = settings.current().warn_bytes
     waits = schedule.totals.time.communication > LEAST_SHARE * schedule.seconds
     if limit < math.inf and ((waits and schedule.totals.bytes > limit) or scheduled.inner):
-        moving = [costed for costed in costed_ops.of(scheduled) if costed.transfers]
+        moving = list(costed_ops.of(scheduled, only_moving=True))
         if not _warn_of_gathers(scheduled, moving, limit):
             _warn_of_traffic(scheduled, moving, limit)
     if scheduled.memory.peak > schedule.model.machine.memory:

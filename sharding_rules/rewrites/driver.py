@@ -1,12 +1,14 @@
 """Chooses the rewrites of a program, site by site. Lowering, `explain` and `suggest` all use it."""
 
 import collections
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from sharding_rules import keys, private
 from sharding_rules.analyses.view import View
 from sharding_rules.cost.schedule import Schedule
+from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Solution
 from sharding_rules.private import ClosedJaxpr, core
@@ -146,8 +148,12 @@ class _Trials:
         names = {site.name for group in groups for site in group}
         try:
             jaxpr, notes = sweep.apply(self._rewrite, self._view, names)
-        except NotImplementedError as error:  # as where an op has no rule for `vmap`
-            reason = f"JAX cannot trace that form: {str(error).splitlines()[0].rstrip('.')}"
+        except private.REFUSALS as error:
+            # It is no fault that an op has no rule for `vmap`, but any other error is ours.
+            if not isinstance(error, NotImplementedError):
+                message = f"sharding_rules left out the rewrite {self._rewrite.name!r}"
+                warnings.warn(f"{message}, which failed with {error!r}.", ScheduleWarning, 2)
+            reason = f"JAX raised {type(error).__name__} for the new form"
             self._drawbacks = dict.fromkeys(names, reason) | self._drawbacks
             return None
         for note in notes:

@@ -81,7 +81,7 @@ def _on_shards(
     init = scan.init(operands)
     xs = [x.reshape(count, rows, *x.shape[1:]) for x in scan.xs(operands)]
 
-    @jax.vmap
+    @functools.partial(jax.vmap, axis_size=count)
     def scan_each(carry: Carry, xs: Sequence[Array]) -> tuple[Carry, list[Array]]:
         step = functools.partial(scan.step, operands)
         return lax.scan(step, carry, xs, rows, reverse, eqn.params["unroll"])

@@ -7,10 +7,11 @@ from jax import Array, lax
 
 from sharding_rules import avals
 from sharding_rules.analyses.view import Atom, Reader, View
+from sharding_rules.kernels import blocks
 from sharding_rules.private import Aval, Fn, core
 from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
-from sharding_rules.tracing import order_statistic
+from sharding_rules.tracing import order_statistic, replicas
 
 MOST_RANKS = 16
 """How many ranks one op may read. Counting compares each with every value."""
@@ -97,7 +98,7 @@ def _by_counting(reader: Reader, dim: int, is_reversed: bool) -> Fn | None:
     def gather(x: Array, indices: Array) -> Array:
         if not is_reversed:
             return order_statistic.gather(x, indices, **params)
-        flipped = last - jnp.clip(indices.astype(int), 0, last)
+        flipped = last - blocks.clamp(indices, last, jnp.int32)
         return order_statistic.gather(x, flipped, **{**params, "indices_are_sorted": False})
 
     def static_slice(x: Array) -> Array:
@@ -109,9 +110,10 @@ def _by_counting(reader: Reader, dim: int, is_reversed: bool) -> Fn | None:
 
     def dynamic_slice(x: Array, *starts: Array) -> Array:
         sizes = params["slice_sizes"]
-        first = jnp.clip(starts[dim].astype(int), 0, last + 1 - sizes[dim])
+        first = blocks.clamp(starts[dim], last + 1 - sizes[dim], jnp.int32)
         window = at(x, first + jnp.arange(sizes[dim]))
-        return lax.dynamic_slice_p.bind(window, *starts, slice_sizes=sizes)  # it clamps `dim` to 0
+        # This clamps the start of `dim` to 0.
+        return lax.dynamic_slice_p.bind(*replicas.alike(window, *starts), slice_sizes=sizes)
 
     if last >= 2**31 and (is_reversed or eqn.primitive is not lax.gather_p):
         return None  # these count ranks in int32

@@ -8,6 +8,7 @@ from jax.interpreters import mlir
 from sharding_rules import staging
 from sharding_rules.private import Aval, Param
 from sharding_rules.registry import OwnPrimitive
+from sharding_rules.tracing import replicas
 
 order_statistic_p = OwnPrimitive("order_statistic")
 
@@ -15,7 +16,7 @@ order_statistic_p = OwnPrimitive("order_statistic")
 def gather(x: Array, indices: Array, **params: Param) -> Array:
     """As `gather_p` with these parameters, on `x` sorted along the one dim that it indexes."""
     _define()
-    return order_statistic_p.bind(x, indices, **params)
+    return order_statistic_p.bind(*replicas.alike(x, indices), **params)
 
 
 def at_ranks(x: Array, ranks: Array, dim: int) -> Array:

@@ -46,6 +46,12 @@ def marked(x: Value, axes: frozenset[str]) -> Value:
     return x if _varying(x) == axes else mark_varying_p.bind(x, axes=axes)
 
 
+def alike(*values: Value) -> list[Value]:
+    """Returns the values with types that vary along the same axes, as a primitive needs them."""
+    axes = frozenset[str]().union(*map(_varying, values))
+    return [marked(x, axes) for x in values]
+
+
 def _varying(x: Value) -> frozenset[str]:
     aval = core.typeof(x)
     return aval.mat.varying if type(aval) is core.ShapedArray else frozenset()

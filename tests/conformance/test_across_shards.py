@@ -263,6 +263,19 @@ class MatrixTest(AcrossTest):
         self.assertConforms(solve, args, [P(XY)] * 2)
 
 
+@jax.tree_util.register_pytree_node_class
+class Box:
+    def __init__(self, value):
+        self.value = jnp.asarray(value)
+
+    def tree_flatten(self):
+        return (self.value,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
 def affine(first, second):
     return first[0] * second[0], second[0] * first[1] + second[1]
 
@@ -358,6 +371,12 @@ class ScanTest(AcrossTest):
     def test_rows_that_no_batch_divides_are_mapped_last(self):
         fn = partial(lax.map, lambda x: jnp.sin(x) * x.sum(), batch_size=32)
         self.assertConforms(fn, [floats(8 * 13, 3)], [P(XY)], P(XY, None))
+
+    def test_batches_of_a_pytree_that_takes_only_arrays(self):
+        def fn(x):
+            return lax.map(lambda box: Box(box.value + 1), Box(x), batch_size=8).value
+
+        self.assertConforms(fn, [floats(16, 3)], [P(XY)], transforms=())
 
     def test_a_map_by_index_has_the_type_of_one_by_rows(self):
         def fn(xs):

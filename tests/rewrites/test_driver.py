@@ -81,6 +81,13 @@ class DriverTest(parameterized.TestCase):
         self.assertNotEmpty(explain(fn, x, like((8, 8), XY)).rewrites)
         self.assertEmpty(explain(fn, x, like((2**15, 2**15), XY)).rewrites)
 
+    def test_a_loop_that_vmap_cannot_take_is_left(self):
+        def fn(xs):
+            product = lambda c, x: (lax.reduce(x, c, lambda a, b: a * b + 0, (0,)), None)  # noqa: E731
+            return lax.scan(product, jnp.float32(1), xs)[0]
+
+        self.assertEmpty(taken(explain(fn, like((16, 3), XY))))
+
     def test_suggest_sees_a_rewrite(self):
         free = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ROWS]
         found = sharding_rules.suggest(mapped, *free, mesh=MESH)

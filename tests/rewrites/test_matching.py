@@ -120,6 +120,18 @@ class TriedTest(parameterized.TestCase):
 
         self.assertEqual(rewritten(loop_on_shards.REWRITE, fn, ROWS)["scan"], loops)
 
+    def test_a_long_chain_of_loops_is_followed_once(self):
+        def cell(c, row):
+            return c + row[0], (c * row[1], -c)
+
+        def fn(x):
+            rows = x, -x
+            for _ in range(400):
+                rows = lax.scan(cell, x[0], rows)[1]
+            return rows
+
+        self.assertIsNone(rewritten(loop_on_shards.REWRITE, fn, like((4, 8), None, XY)))
+
     @parameterized.named_parameters(
         ("own_row", lambda x, i, out: out.at[i].set(x[i]), True),
         ("in_place", lambda x, i, out: out.at[i].set(2 * out[i]), True),

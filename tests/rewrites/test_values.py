@@ -69,6 +69,35 @@ class ValuesTest(RewriteTest):
         report = self.assertSameWhenTaken(ranks.REWRITE, fn, [x], [P(None, XY)])
         self.assertLess(report.total_bytes, x.nbytes / 2)
 
+    @parameterized.parameters(np.uint32(2**32 - 1), np.int32(-(2**31)), np.int8(100))
+    def test_a_rank_is_clamped_in_its_own_dtype(self, rank):
+        numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+
+        def fn(x, rank):
+            flipped = lax.gather(jnp.sort(x)[::-1], rank[None], numbers, (1,), mode="clip")
+            return flipped, lax.dynamic_slice(jnp.sort(-x), (rank,), (1,))
+
+        self.assertSameWhenTaken(ranks.REWRITE, fn, [floats(2048), rank], [P(XY), P()])
+
+    def test_a_constant_rank_in_a_shard_map(self):
+        def fn(x):
+            rank = lambda rows: jnp.sort(rows)[:, 7]  # noqa: E731
+            if jax.sharding.get_abstract_mesh().empty:
+                return rank(x)
+            return jax.shard_map(rank, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})(x)
+
+        self.assertSameWhenTaken(ranks.REWRITE, fn, [floats(2, 2048)], [P(*XY)])
+
+    def test_a_block_that_a_broadcast_transposes(self):
+        def fn(x):
+            def step(i, y):
+                block = lax.broadcast_in_dim(x[i], (1, 3, 3), (2, 1))
+                return lax.dynamic_update_slice(y, block, (i, 0, 0))
+
+            return lax.fori_loop(0, 64, step, x)
+
+        self.assertSameWhenTaken(loop_on_shards.REWRITE, fn, [floats(64, 3, 3)], [P(XY)])
+
     @parameterized.product(join=[jnp.add, jnp.maximum, jnp.minimum], reverse=[False, True])
     def test_a_fold(self, join, reverse):
         def fn(xs):

@@ -106,11 +106,19 @@ def map_(stock: Fn, f: Fn, xs: Tree, *, batch_size: int | None = None) -> Tree:
 
 def _in_batches(stock: Fn, f: Fn, count: int, batch_size: int, xs: Tree) -> Tree:
     """Maps `f` over `count` shards, in batches of at most `batch_size` rows."""
-    leaves = jax.tree.leaves(xs)
+    leaves, tree = jax.tree.flatten(xs)
     length = len(leaves[0])
+    result_trees = []
+
+    def flat(*row: Value) -> list[Value]:
+        """A user's pytree may take only arrays, so none is rebuilt round mere types."""
+        results, result_tree = jax.tree.flatten(f(jax.tree.unflatten(tree, row)))
+        result_trees.append(result_tree)
+        return results
+
     # `f` may be impure, so it is not traced again for each way to run it.
-    row = jax.tree.map(lambda x: core.mapped_leading_aval(length, core.typeof(x)), xs)
-    jaxpr, like = staging.trace(f, row)
+    types = (core.mapped_leading_aval(length, core.typeof(x)) for x in leaves)
+    jaxpr = staging.jaxpr_of(flat, *types)
 
     def on_row(row: list[Value]) -> list[Value]:
         return core.jaxpr_as_fun(jaxpr)(*row)
@@ -122,7 +130,7 @@ def _in_batches(stock: Fn, f: Fn, count: int, batch_size: int, xs: Tree) -> Tree
         ys = stock(on_row, leaves, batch_size=_largest_divisor(rows, batch_size))
     else:
         ys = _dealt(stock, jax.vmap(on_row), leaves, count, batch_size // count)
-    return jax.tree.unflatten(jax.tree.structure(like), ys)
+    return jax.tree.unflatten(result_trees[0], ys)
 
 
 def _dealt(stock: Fn, on_batch: Fn, leaves: list[Value], count: int, most: int) -> list[Value]:
