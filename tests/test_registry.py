@@ -44,8 +44,8 @@ class LookupTest(absltest.TestCase):
     def test_every_rule_has_an_example(self):
         shown, entries = examples(), registry.entries()
         lacking = [e.name for e in entries if e.rule and registry.definition(e.rule) not in shown]
-        # These need a newer JAX, a GPU, or a rule of their caller's.
-        pattern = "dot_general_ext|dot_product_attention_.*|custom_partitioning"
+        # These need a newer JAX, a GPU, a shard_map, or a rule of their caller's.
+        pattern = "dot_general_ext|dot_product_attention_.*|custom_partitioning|mark_varying|pvary"
         self.assertEmpty([name for name in lacking if not re.fullmatch(pattern, name)])
 
 

@@ -45,7 +45,14 @@ def pad(
         extended = halo.extend(shards, dims, found, block, value)
         return shards.bind(extended, value, padding_config=tuple(config))
 
-    return Rule([dims, []], [dims], local, native=True, linear=[(0, 1)])
+    # XLA miscounts a shard's rows under interior padding, as in the gradient of a strided slice,
+    # and where negative padding drops the whole operand.
+    miscounted = [
+        factor
+        for factor, size, (low, high, gap) in zip(dims, operand.shape, padding_config, strict=True)
+        if gap or -min(low, high) >= size > 0
+    ]
+    return Rule([dims, []], [dims], local, native=True, linear=[(0, 1)], no_auto=miscounted)
 
 
 @register(built_in("concatenate", copies=True))

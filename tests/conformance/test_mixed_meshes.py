@@ -42,6 +42,8 @@ class AutoAxisTest(MeshTest):
 
     @parameterized.named_parameters(
         ("pooling_gradient", gradient(pooled), X),
+        ("strided_gradient", gradient(lambda x: x[:, 1::3]), X),
+        ("cropped_and_spaced", lambda x: lax.pad(x[:, :1], 7.0, [(0, 0, 0), (-1, 1, 1), (0, 0, 0)]), X),
         ("clamped_write", written, X),
         ("clamped_read", lambda x: lax.dynamic_index_in_dim(x, past_the_end(x), 1), X),
         ("max", lambda x: x.max(1), WITH_NANS),

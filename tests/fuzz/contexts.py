@@ -35,14 +35,16 @@ def replicas(d, fn, args, mesh, names):
         [index == 0 or d.one(False, True) for index in range(len(args))],
     )
 
-    differentiates = "grad" in names
+    # JAX would sum a shared argument's gradient: for a `grad` inside over the replicas, and for
+    # one outside in a branch that only some of them take.
+    casts_first = "grad" in names or "sometimes" in names
 
     def one(index, xs):
         results = fn(*(x[index] if own else x for x, own in zip(xs, is_own, strict=True)))
         return jax.tree.map(lambda y: y[None], results)
 
     def on_replica(*xs):
-        if check_vma and differentiates:  # JAX would sum a shared argument's gradient
+        if check_vma and casts_first:
             xs = [
                 x if own else lax.pcast(x, axis, to="varying")
                 for x, own in zip(xs, is_own, strict=True)

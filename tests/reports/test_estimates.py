@@ -91,9 +91,9 @@ class EstimateTest(parameterized.TestCase):
 
     def test_the_cause_is_an_argument(self):
         def attend(cache, query):
-            return jnp.sort(cache, 1)[:, -8:] * query
+            return jnp.sort(cache, 1)[:, -32:] * query
 
-        report = explain(attend, f32((4096, 2**16), None, XY), f32((4096, 8), XY))
+        report = explain(attend, f32((4096, 2**16), None, XY), f32((4096, 32), XY))
         (cause,) = report.causes
         self.assertEqual((cause.name, cause.spec), ("the argument cache", P(XY, None)))
         self.assertEqual(cause.bytes, 15 / 16 * 64 * MIB)  # an all-to-all of the cache

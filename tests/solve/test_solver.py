@@ -119,11 +119,12 @@ class SolverTest(parameterized.TestCase):
         self.assertLess(gaps(40, ops=4).max(), 1.002)
 
     @pytest.mark.slow
-    @parameterized.parameters((300, 4), (60, 12))
-    def test_the_local_search_alone_is_near_the_optimum(self, seeds, ops):
+    @parameterized.parameters((300, 4, 1.01, 1.45), (60, 12, 1.04, 1.26))
+    def test_the_local_search_alone_is_near_the_optimum(self, seeds, ops, mean, worst):
         with never_exactly():
             found = gaps(seeds, ops)
-        print(ops, found.mean(), (found > 1.05).mean(), found.max())
+        self.assertLess(found.mean(), mean)
+        self.assertLess(found.max(), worst)
 
     def test_the_local_search_moves_two_axes_at_once(self):
         with never_exactly():
