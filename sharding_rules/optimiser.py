@@ -16,6 +16,7 @@ from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import ClosedJaxpr
 from sharding_rules.rewrites import driver
 from sharding_rules.rewrites.driver import Candidate, Form
+from sharding_rules.rewrites.rewrite import When
 from sharding_rules.solve import search
 
 MOST_OPS = 500_000
@@ -32,7 +33,7 @@ class Optimiser:
         model: The cost model.
 
     Attributes:
-        typed: The program as it is, with each op between the shardings in its types.
+        typed: The program with each op between the shardings in its types.
     """
 
     def __init__(
@@ -46,7 +47,11 @@ class Optimiser:
         self._options = options
         self._model = model
         self._is_frugal = not options.may_move
-        self.typed = self._as_typed(Form(jaxpr))
+        form = Form(jaxpr)
+        if options.may_move:
+            form = driver.simplified(form, options, [When.ALWAYS])
+        reading = read(form.jaxpr)
+        self.typed = Candidate(form, Solution(reading, search.typed(reading.graph, model)))
 
     def best(self) -> Candidate:
         """Returns the best form and schedule that are found; the typed ones if anything fails."""
@@ -63,38 +68,27 @@ class Optimiser:
             return self.typed
 
     def _searched(self) -> Candidate:
-        simple = self._simplified()
-        baseline = self.typed
-        if _sends_less(simple.solution.schedule, baseline.solution.schedule):
-            baseline = simple
-        solved = Candidate(simple.form, self._first_solution(simple.solution, baseline.solution))
-        best = solved
+        typed = self.typed
+        form = typed.form
         if self._options.may_move:
-            best = driver.improved(solved, self._options, self._solved_again, self.typed.solution)
-        if best.solution is not solved.solution:
+            form = driver.simplified(form, self._options, [When.SOLVING])
+        is_same = form.jaxpr is typed.form.jaxpr
+        first = self._first_solution(typed.solution.reading if is_same else self._read(form.jaxpr))
+        best = Candidate(form, first)
+        if self._options.may_move:
+            best = driver.improved(best, self._options, self._solved_again, typed.solution)
+        if best.solution is not first:
             return best
         # The estimates are rough, and the types are what the user can read.
-        if search.is_clearly_better(
-            best.solution.schedule, baseline.solution.schedule, self._is_frugal
-        ):
+        if search.is_clearly_better(first.schedule, typed.solution.schedule, self._is_frugal):
             return best
         passed_over = [note for note in best.form.notes if not note.is_taken]
-        form = baseline.form._replace(notes=(*baseline.form.notes, *passed_over))
-        return Candidate(form, baseline.solution)
+        form = typed.form._replace(notes=(*typed.form.notes, *passed_over))
+        return Candidate(form, typed.solution)
 
-    def _as_typed(self, form: Form) -> Candidate:
-        reading = self._read(form.jaxpr)
-        return Candidate(form, Solution(reading, search.typed(reading.graph, self._model)))
-
-    def _simplified(self) -> Candidate:
-        """The program with the rewrites that are always taken, as it is then typed."""
-        if not self._options.may_move:
-            return self.typed
-        form = driver.simplified(self.typed.form, self._options)
-        return self._as_typed(form) if form.is_rewritten else self.typed
-
-    def _first_solution(self, simple: Solution, baseline: Solution) -> Solution:
-        """The solver's schedule for `simple`, or `baseline` if there is nothing to solve."""
+    def _first_solution(self, reading: Reading) -> Solution:
+        """The solver's schedule for `reading`, or the typed one if there is nothing to solve."""
+        baseline = self.typed.solution
         ops = self.typed.solution.reading.graph.ops
         own = (ops[number].options for number, _ in self.typed.solution.reading.equations())
         free = [options for options in own if options.is_free]
@@ -104,10 +98,10 @@ class Optimiser:
         is_alone = _is_alone(len(free), self.typed.solution.schedule)
         if is_alone and not (len(free[0].variants) > 1 and free[0].typed.transfers):
             return baseline
-        found = search.best(simple.reading.graph, baseline.schedule, self._is_frugal)
+        found = search.best(reading.graph, baseline.schedule, self._is_frugal)
         if found is baseline.schedule or (is_alone and _has_first_variants(found)):
             return baseline
-        return _solution(simple.reading, found)
+        return _solution(reading, found)
 
     def _solved_again(self, jaxpr: ClosedJaxpr, present: Solution) -> Solution:
         """Solves a new form, from the strategies that its unchanged ops have so far."""
@@ -132,11 +126,6 @@ def _op_names(reading: Reading) -> Iterator[Hashable]:
         first_result = origin.eqn.outvars[0] if origin.eqn and origin.eqn.outvars else None
         counts[first_result] += 1  # a loop has several boundary ops
         yield first_result, counts[first_result]
-
-
-def _sends_less(new: Schedule, old: Schedule) -> bool:
-    waits_less = new is not old and new.totals.time.communication < old.totals.time.communication
-    return waits_less and new.seconds <= old.seconds
 
 
 def _is_alone(free_ops: int, typed: Schedule) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -80,6 +80,17 @@ class View:
         view = dataclasses.replace(self, jaxpr=jaxpr)
         view.is_shared = self.is_shared
         return view
+
+    def ops(self, primitives: Iterable[core.Primitive]) -> list[core.JaxprEqn]:
+        """Returns this body's ops that have one of some primitives, in order."""
+        places = [index for each in primitives for index in self._places.get(each, ())]
+        return [self.body.eqns[index] for index in sorted(places)]
+
+    @functools.cached_property
+    def inner_regions(self) -> list[core.JaxprEqn]:
+        """This body's loops, conds and calls whose bodies are in normal form."""
+        runners = (each for each in self._places if registry.facts_of(each).control)
+        return [eqn for eqn in self.ops(runners) if normal_form.is_region(eqn, self.options.mesh)]
 
     def bodies(self, eqn: core.JaxprEqn) -> list[ClosedJaxpr]:
         """Returns the bodies of one of this body's ops, if they are in normal form."""
@@ -168,9 +179,14 @@ class View:
 
     @functools.cached_property
     def _bodies(self) -> dict[int, list[ClosedJaxpr]]:
-        mesh = self.options.mesh
-        regions = (eqn for eqn in self.body.eqns if eqn.params and normal_form.is_region(eqn, mesh))
-        return {id(eqn): private.bodies(eqn) for eqn in regions}
+        return {id(eqn): private.bodies(eqn) for eqn in self.inner_regions}
+
+    @functools.cached_property
+    def _places(self) -> dict[core.Primitive, list[int]]:
+        found = collections.defaultdict(list)
+        for index, eqn in enumerate(self.body.eqns):
+            found[eqn.primitive].append(index)
+        return found
 
     @functools.cached_property
     def _constants(self) -> dict[core.Var, Value]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from sharding_rules import pipeline, private, settings
+from sharding_rules import garbage, pipeline, private, settings
 from sharding_rules.pipeline import Program
 from sharding_rules.private import ClosedJaxpr, Fn, Tree, core
 from sharding_rules.reports import calls, causes, estimate, largest, tabulate
@@ -85,6 +85,7 @@ def _mesh_context(arguments: Tree) -> contextlib.AbstractContextManager[Any]:
     return calls.entering(mesh)
 
 
+@garbage.collection_paused()
 def scheduled(traced: jax.stages.Traced) -> Program:
     """What `jax.jit(fn).trace(...)` returns, with the schedule that lowering would give it."""
     live = private.discharged(traced.lojax.jaxpr)
@@ -112,6 +113,7 @@ def of_program(
     return Report(rows, None, estimate.estimate(program, names), causes.causes(program, names))
 
 
+@garbage.collection_paused()
 def report_on(traced: jax.stages.Traced, program: Program, names: list[str] | None) -> Report:
     """The report on a traced function, given its `scheduled` program."""
     # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.

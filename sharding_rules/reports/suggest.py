@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from sharding_rules import private
+from sharding_rules import garbage, private
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
 from sharding_rules.cost.forecast import Forecast
@@ -223,6 +223,7 @@ class _MeshTrials:
                 self._at(factor)
         return self.best
 
+    @garbage.collection_paused()
     def _solve(self, jaxpr: ClosedJaxpr) -> None:
         """Solves the program with its arrays free, but for those that are on a mesh."""
         body = private.opened(jaxpr)
@@ -266,6 +267,7 @@ class _MeshTrials:
         free = [graph.values[self._free[index]].producer for index in order]
         return reading, alternatives.trade_off(graph, self._model, free)
 
+    @garbage.collection_paused()
     def _at(self, factor: float) -> tuple[_Trial, float]:
         """The trial at a factor on the price of memory, and the seconds that the solver expects."""
         schedule = self._schedule_at(factor)

@@ -16,7 +16,7 @@ from sharding_rules.analyses.view import View
 from sharding_rules.kernels.blocks import index_type
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.private import Aval, core
-from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
+from sharding_rules.rewrites.rewrite import Match, Rewrite, Site, When
 
 Join = Callable[[Array, Array], Array]
 
@@ -111,5 +111,5 @@ REWRITE = Rewrite(
     "block at a constant place",
     [lax.gather_p, lax.dynamic_update_slice_p, *SCATTERS],
     match,
-    is_always_taken=True,
+    When.SOLVING,
 )

@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
 from sharding_rules import keys, private
@@ -13,7 +13,7 @@ from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Solution
 from sharding_rules.private import ClosedJaxpr, core
 from sharding_rules.rewrites import sweep, table
-from sharding_rules.rewrites.rewrite import Obstacle, Rewrite
+from sharding_rules.rewrites.rewrite import Obstacle, Rewrite, When
 from sharding_rules.rewrites.sweep import Found, Note
 from sharding_rules.solve import search
 
@@ -49,12 +49,14 @@ class Candidate(NamedTuple):
     solution: Solution
 
 
-def simplified(form: Form, options: OptionsCache) -> Form:
-    """Returns a program with the rewrites that are always taken."""
+def simplified(
+    form: Form, options: OptionsCache, kinds: Container[When] = (When.ALWAYS, When.SOLVING)
+) -> Form:
+    """Returns a program with some of the rewrites that need no trial, at all their sites."""
     view = View(form.jaxpr, options)
     notes = list(form.notes)
     for rewrite in table.REWRITES:
-        if rewrite.is_always_taken:
+        if rewrite.when in kinds:
             jaxpr, taken = sweep.apply(rewrite, view)
             notes += taken
             view = view.of(jaxpr) if taken else view
@@ -76,7 +78,7 @@ def improved(
     best = start
     view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
     for rewrite in table.REWRITES:
-        if rewrite.is_always_taken:
+        if rewrite.when is not When.CHEAPER:
             continue
         best = _Trials(rewrite, view, best, solve, price).chosen()
         if best.form.jaxpr is not view.jaxpr:

@@ -49,6 +49,13 @@ class Edit:
         self._add(eqn, [copy])
         return results
 
+    def rebind(
+        self, eqn: core.JaxprEqn, operands: Sequence[Atom], params: Params | None = None
+    ) -> None:
+        """Gives an op other operands, and perhaps other parameters, with no tracing."""
+        self._add(eqn, [eqn.replace(list(operands), params=dict(params or eqn.params))])
+        self.drop(eqn)
+
     def define(self, var: core.Var, atom: Atom, at: core.JaxprEqn) -> None:
         """Before the op `at`, makes `atom` the value of `var`, whose own op is dropped."""
         wanted: Aval = var.aval

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from sharding_rules.analyses.view import View
 from sharding_rules.private import core
-from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
+from sharding_rules.rewrites.rewrite import Match, Rewrite, Site, When
 
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
@@ -36,4 +36,4 @@ def match(view: View, eqn: core.JaxprEqn) -> Match:
     return Site(lambda edit: edit.replace(eqn, inverse if is_inverse else forward))
 
 
-REWRITE = Rewrite("fft by dims", [lax.fft_p], match, is_always_taken=True)
+REWRITE = Rewrite("fft by dims", [lax.fft_p], match, When.SOLVING)

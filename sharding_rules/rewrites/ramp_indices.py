@@ -15,7 +15,7 @@ from sharding_rules.kernels import blocks
 from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.private import core
 from sharding_rules.rewrites.constant_blocks import SCATTERS
-from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
+from sharding_rules.rewrites.rewrite import Match, Rewrite, Site, When
 
 
 class _Batched(NamedTuple):
@@ -102,4 +102,4 @@ def _batched(numbers: Numbers, rank: int, pairs: dict[int, int]) -> _Batched:
     return _Batched(changed, columns, units)
 
 
-REWRITE = Rewrite("arange as a batch dim", [lax.gather_p, *SCATTERS], match, is_always_taken=True)
+REWRITE = Rewrite("arange as a batch dim", [lax.gather_p, *SCATTERS], match, When.SOLVING)

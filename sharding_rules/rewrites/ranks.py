@@ -49,9 +49,7 @@ def match(view: View, sort: core.JaxprEqn) -> Match:
             if fn:
                 edit.replace(eqn, fn, [keys, *eqn.invars[1:]])
             else:
-                (result,) = edit.repeat(eqn, [keys] * len(eqn.invars))
-                edit.define(eqn.outvars[0], result, eqn)
-                edit.drop(eqn)
+                edit.rebind(eqn, [keys] * len(eqn.invars))
 
     return Site(build)
 

@@ -1,6 +1,7 @@
 """What a rewrite is: a name, what it matches, and what it builds."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -32,6 +33,14 @@ class Obstacle(NamedTuple):
 Match = Site | Obstacle | None
 
 
+class When(enum.Enum):
+    """When the driver takes a rewrite at a site."""
+
+    ALWAYS = "The new form costs no more, even if each op runs as it is typed."
+    SOLVING = "The solver can always run it as cheaply, so it is taken with the solver's schedule."
+    CHEAPER = "The program is solved with it and without, and the cheaper form stays."
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rewrite:
     """Another form of some ops.
@@ -41,11 +50,10 @@ class Rewrite:
         primitives: Those of the ops that `match` is asked about.
         match: From a body and one of its ops to a `Site`, an `Obstacle`, or None if the rewrite has
             nothing to do there. It is asked only about ops that the schedule is free with.
-        is_always_taken: Whether the new form can always run as cheaply as the old. If not, the
-            driver solves the program with it and without.
+        when: When it is taken.
     """
 
     name: str
     primitives: Collection[core.Primitive]
     match: Callable[[View, core.JaxprEqn], Match]
-    is_always_taken: bool = False
+    when: When = When.CHEAPER

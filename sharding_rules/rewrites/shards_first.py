@@ -39,10 +39,10 @@ def match(view: View, eqn: core.JaxprEqn) -> Match:
 def _merges(view: View) -> dict[object, list[core.JaxprEqn]]:
     if Order not in view.memo:
         found: dict[object, list[core.JaxprEqn]] = {}
-        for eqn in view.body.eqns:
-            if eqn.primitive is lax.reshape_p and view.may_rewrite(eqn):
-                if order := orders.of_merge(eqn):
-                    found.setdefault((order.sizes, order.shards), []).append(eqn)
+        for eqn in view.ops([lax.reshape_p]):
+            order = orders.of_merge(eqn) if view.may_rewrite(eqn) else None
+            if order:
+                found.setdefault((order.sizes, order.shards), []).append(eqn)
         view.memo[Order] = found
     return view.memo[Order]
 

@@ -42,11 +42,12 @@ def find(rewrite: Rewrite, program: View) -> Iterator[Found]:
     seen: set[int] = set()  # a shared body is searched once
 
     def within(view: View) -> Iterator[Found]:
-        for eqn in view.body.eqns:
+        for eqn in view.inner_regions:
             for body in view.bodies(eqn):
                 if id(body) not in seen:
                     seen.add(id(body))
                     yield from within(view.inner(eqn, body))
+        for eqn in view.ops(rewrite.primitives):
             if match := _match(rewrite, view, eqn):
                 yield Found(view, eqn, match)
 
@@ -89,14 +90,15 @@ class _Sweep:
         return edited.jaxpr
 
     def _with_inner_bodies_rewritten(self, view: View) -> View:
-        eqns = list(view.body.eqns)
-        is_changed = False
-        for index, eqn in enumerate(eqns):
+        changed = {}
+        for eqn in view.inner_regions:
             new = {id(body): self.rewritten(view.inner(eqn, body)) for body in view.bodies(eqn)}
             if any(id(body) != key for key, body in new.items()):
-                eqns[index] = eqn.replace(params=private.with_bodies(eqn.params, new))
-                is_changed = True
-        return view.of(private.rebuilt(view.jaxpr, eqns)) if is_changed else view
+                changed[id(eqn)] = eqn.replace(params=private.with_bodies(eqn.params, new))
+        if not changed:
+            return view
+        eqns = [changed.get(id(eqn), eqn) for eqn in view.body.eqns]
+        return view.of(private.rebuilt(view.jaxpr, eqns))
 
     def _with_own_sites(
         self, view: View, names: Container[core.Var] | None
@@ -105,7 +107,7 @@ class _Sweep:
         edit = Edit(view)
         before = len(self.notes)
         overlapping = set()
-        for eqn in view.body.eqns:
+        for eqn in view.ops(self._rewrite.primitives):
             is_wanted = eqn.outvars and (names is None or eqn.outvars[0] in names)
             site = _match(self._rewrite, view, eqn) if is_wanted else None
             if not isinstance(site, Site):
@@ -121,6 +123,6 @@ class _Sweep:
 
 
 def _match(rewrite: Rewrite, view: View, eqn: core.JaxprEqn) -> Match:
-    if eqn.primitive not in rewrite.primitives or not eqn.outvars or not view.may_rewrite(eqn):
+    if not eqn.outvars or not view.may_rewrite(eqn):
         return None
     return rewrite.match(view, eqn)

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from sharding_rules.analyses.view import View
 from sharding_rules.private import core
-from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
+from sharding_rules.rewrites.rewrite import Match, Rewrite, Site, When
 
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
@@ -21,4 +21,4 @@ def match(view: View, eqn: core.JaxprEqn) -> Match:
     return Site(lambda edit: edit.replace(eqn, slices))
 
 
-REWRITE = Rewrite("split as slices", [lax.split_p], match, is_always_taken=True)
+REWRITE = Rewrite("split as slices", [lax.split_p], match, When.SOLVING)

@@ -13,7 +13,7 @@ from sharding_rules import avals, private
 from sharding_rules.analyses import order, parallel_dims
 from sharding_rules.analyses.view import Atom, View
 from sharding_rules.private import Params, core
-from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
+from sharding_rules.rewrites.rewrite import Match, Rewrite, Site, When
 
 MOST_OPS = 16
 """Through how many pointwise ops it looks for the reshape."""
@@ -49,10 +49,14 @@ class _Operand:
             found.append({d: tuple(shape[i] for i in old) for d, old in merged if d in reduced})
         return found
 
+    def shape(self, parts: Parts) -> tuple[int, ...]:
+        """Returns its shape with some dims in `parts`."""
+        sizes = enumerate(self._atom.aval.shape)
+        return tuple(part for dim, size in sizes for part in parts.get(dim, (size,)))
+
     def computed(self, values: dict[int, Array], parts: Parts) -> Array:
         """Returns it with its dims in `parts`. `values` has each input by the id of its atom."""
-        sizes = enumerate(self._atom.aval.shape)
-        shape = [part for dim, size in sizes for part in parts.get(dim, (size,))]
+        shape = self.shape(parts)
 
         def value(atom: Atom) -> Array:
             if not atom.aval.ndim:
@@ -107,6 +111,11 @@ def match(view: View, eqn: core.JaxprEqn) -> Match:
     if _is_read_elsewhere(view, eqn, operands) or _would_round_parts(eqn, operands, reduced):
         return None
     inputs = [atom for operand in operands for atom in operand.inputs]
+
+    # A model has such a `vdot` for each weight, so the plain case is spared a trace.
+    shapes = [operand.shape(own) for operand, own in zip(operands, parts, strict=True)]
+    if not any(operand.eqns for operand in operands) and [x.aval.shape for x in inputs] == shapes:
+        return Site(lambda edit: edit.rebind(eqn, inputs, _with_parts(eqn, parts)))
 
     def reduce(*args: Array) -> Array:
         values = dict(zip(map(id, inputs), args, strict=True))
@@ -172,5 +181,5 @@ REWRITE = Rewrite(
     "reduction without flattening",
     [lax.reduce_sum_p, lax.reduce_max_p, lax.reduce_min_p, lax.dot_general_p],
     match,
-    is_always_taken=True,
+    When.ALWAYS,
 )

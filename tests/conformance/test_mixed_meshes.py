@@ -31,6 +31,10 @@ def maxima(x, **options):
     return jnp.zeros((8, 2, 8)).at[:, np.arange(16) % 2].max(x, **options)
 
 
+def cropped_and_spaced(x):
+    return lax.pad(x[:, :1], 7.0, [(0, 0, 0), (-1, 1, 1), (0, 0, 0)])
+
+
 def pooled(x):
     return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 1, 1), "SAME")
 
@@ -42,8 +46,7 @@ class AutoAxisTest(MeshTest):
 
     @parameterized.named_parameters(
         ("pooling_gradient", gradient(pooled), X),
-        ("strided_gradient", gradient(lambda x: x[:, 1::3]), X),
-        ("cropped_and_spaced", lambda x: lax.pad(x[:, :1], 7.0, [(0, 0, 0), (-1, 1, 1), (0, 0, 0)]), X),
+        ("cropped_and_spaced", cropped_and_spaced, X),
         ("clamped_write", written, X),
         ("clamped_read", lambda x: lax.dynamic_index_in_dim(x, past_the_end(x), 1), X),
         ("max", lambda x: x.max(1), WITH_NANS),

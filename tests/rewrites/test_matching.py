@@ -26,7 +26,7 @@ VECTOR = like((4096,), XY)
 PAGES = like((6, 16, 4), None, XY)
 
 
-class AlwaysTakenTest(parameterized.TestCase):
+class UntriedTest(parameterized.TestCase):
     def test_an_fft_is_one_for_each_dim(self):
         found = rewritten(fft_by_dims.REWRITE, jnp.fft.rfftn, like((8, 8, 8), XY))
         self.assertEqual(found["fft"], 3)

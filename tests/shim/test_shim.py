@@ -143,7 +143,7 @@ class CoverageTest(absltest.TestCase):
 
     def test_imports_run_one_way(self):
         order = [
-            *("errors", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
+            *("errors", "garbage", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
             *("cost.measuring", "cost.machine", "settings", "staging", "agreement", "cost"),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
             *("frontend", "analyses", "rewrites", "backend", "optimiser", "pipeline"),

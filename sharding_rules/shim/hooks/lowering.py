@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from sharding_rules import agreement, avals, optimiser, pipeline, private, registry
+from sharding_rules import agreement, avals, garbage, optimiser, pipeline, private, registry
 from sharding_rules.backend import auto_arguments, lowering
 from sharding_rules.cost.devices import machine_of
 from sharding_rules.errors import ScheduleError
@@ -22,6 +22,13 @@ def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) 
     results = options.get("result_shardings") or ()
     if (mesh := pipeline.mesh_of(jaxpr, results)) is None:
         return stock(name, jaxpr, **options)
+    with garbage.collection_paused():
+        return stock(name, _scheduled(name, jaxpr, mesh, options), **options)
+
+
+def _scheduled(name: str, jaxpr: ClosedJaxpr, mesh: AbstractMesh, options: Params) -> ClosedJaxpr:
+    """The jaxpr to lower in a program's place."""
+    results = options.get("result_shardings") or ()
     given = options.get("arg_shardings") or ()
     constants = options["num_const_args"]
     meshes = [getattr(s, "mesh", None) for s in (*given, *results)]
@@ -36,10 +43,10 @@ def lower_module(stock: Fn, name: str, jaxpr: ClosedJaxpr, /, **options: Param) 
         raise
     except Exception as error:  # what stock runs must still run, and each op has its own strategy
         optimiser.report_failure("reading or writing it", error)
-        return stock(name, jaxpr, **options)
+        return jaxpr
     pipeline.announce(name, program)
     program_warnings.program(program)
-    return stock(name, emitted, **options)
+    return emitted
 
 
 def lower_op(
