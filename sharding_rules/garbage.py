@@ -1,8 +1,22 @@
 """Spares a large graph the walks of Python's collector of cycles."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def cached(method: Callable[..., T]) -> Callable[..., T]:
+    """As `functools.cache`, for a bound method whose object is to keep the result.
+
+    That makes no cycle, so the object and its graph are freed as soon as they are dropped.
+    """
+    bound: Any = method
+    return functools.cache(functools.partial(bound.__func__, weakref.proxy(bound.__self__)))
 
 
 @contextlib.contextmanager

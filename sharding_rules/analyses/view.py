@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -68,11 +69,12 @@ class View:
         self._inner: dict[tuple[int, int], View] = {}
 
     def inner(self, region: core.JaxprEqn, jaxpr: ClosedJaxpr) -> "View":
-        """Returns the view of a body that one of this body's ops runs."""
+        """Returns the view of a body that an op here runs. It works while this view lives."""
         key = id(region), id(jaxpr)
         if key not in self._inner:
             is_test = jaxpr is region.params.get("cond_jaxpr")
-            self._inner[key] = View(jaxpr, self.options, self.solutions, self, region, is_test)
+            outer = weakref.proxy(self)  # a cycle would keep the program's graphs alive
+            self._inner[key] = View(jaxpr, self.options, self.solutions, outer, region, is_test)
         return self._inner[key]
 
     def of(self, jaxpr: ClosedJaxpr) -> "View":

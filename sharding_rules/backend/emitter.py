@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import AbstractMesh
 
-from sharding_rules import avals, keys, private, registry
+from sharding_rules import avals, garbage, keys, private, registry
 from sharding_rules.backend import steps
 from sharding_rules.cost.model import block_bytes
 from sharding_rules.cost.overlap import Slack
@@ -55,8 +55,8 @@ class _Emitter:
         self._hoisted = private.hoisted(original)
         self._eqns: list[core.JaxprEqn] = []
         self._is_early = Slack(reading.graph).is_early
-        self._stored = functools.cache(self._stored_type)
-        self._body = functools.cache(self._new_body)  # the calls of a shared body get one jaxpr
+        self._stored = garbage.cached(self._stored_type)
+        self._body = garbage.cached(self._new_body)  # the calls of a shared body get one jaxpr
         with jax.sharding.use_abstract_mesh(self._mesh), private.annotated((None, None)):
             self._context = core.current_jaxpr_eqn_context()
 

@@ -1,6 +1,5 @@
 """What the solver minimises, as arrays, and the best mixture of two choices of strategies."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sharding_rules import garbage
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import CostModel, Seconds, block_bytes, weights
 from sharding_rules.ir.mesh import Shape
@@ -100,7 +100,7 @@ class Objective:
         self._numbers: dict[Strategy, int] = {}
         self._array_numbers: dict[tuple[Shape, float, Sharding], int] = {}
         self._arrays: list[tuple[Shape, float, Sharding]] = []
-        self._reshard = functools.cache(self._new_reshard)
+        self._reshard = garbage.cached(self._new_reshard)
         self._terms = _Column(float, len(Seconds._fields) + 1)
         self._bytes = _Column(float)
         self._offsets = _Column(np.int64)

@@ -5,11 +5,11 @@ axes on two dims if each axis alone makes things worse, and these can.
 """
 
 import collections
-import functools
 from collections.abc import Iterator
 
 import numpy as np
 
+from sharding_rules import garbage
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.solve.changes import Changes
 from sharding_rules.solve.objective import Objective, State
@@ -28,7 +28,7 @@ class Propagation:
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
-        self._matched = functools.cache(self._new_matched)
+        self._matched = garbage.cached(self._new_matched)
         problem = objective.problem
         operands: dict[int, dict[int, Link]] = {}
         results: dict[int, list[Link]] = {}

@@ -5,13 +5,13 @@ as by putting (x, y) on the batch, and a minimum cut finds the best subset of op
 repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from sharding_rules import garbage
 from sharding_rules.ir.mesh import Axes, is_prefix
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import classes, elimination
@@ -50,7 +50,7 @@ class Solver:
         self._only_refines = only_refines
         self._changes: list[Change] = []
         self._numbers: dict[Change, int] = {}
-        self._outcome = functools.cache(self._new_outcome)
+        self._outcome = garbage.cached(self._new_outcome)
         self._axes = tuple(a for a in objective.problem.graph.grid.sizes if (a,) in axis_sets)
         self.proposals = list(self._proposals(axis_sets))
 

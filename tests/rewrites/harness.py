@@ -34,7 +34,9 @@ def view_of(fn, *args, mesh=MESH):
 def body_of(view):
     """The view of the body of a program's last loop."""
     loop = next(eqn for eqn in reversed(view.body.eqns) if view.bodies(eqn))
-    return view.inner(loop, loop.params.get("jaxpr") or loop.params["body_jaxpr"])
+    body = view.inner(loop, loop.params.get("jaxpr") or loop.params["body_jaxpr"])
+    body.outer = view  # which keeps that alive
+    return body
 
 
 def primitives(jaxpr):
