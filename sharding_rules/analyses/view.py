@@ -156,7 +156,8 @@ class View:
         return is_placeable and not any(map(self._is_unplaced, eqn.invars))
 
     def _is_unplaced(self, atom: Atom) -> bool:
-        return isinstance(atom, core.Var) and atom in self._unplaced
+        is_loose = isinstance(atom, core.Var) and op_options.has_no_mesh(atom.aval)
+        return is_loose and atom in self._unplaced
 
     @functools.cached_property
     def _unplaced(self) -> set[core.Var]:

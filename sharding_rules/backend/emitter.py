@@ -1,7 +1,7 @@
 """Writes a schedule as a jaxpr with the program's own inputs and outputs.
 
 Every value in it is an evenly sharded array that stores the blocks of its sharding. An op that
-runs as it was typed keeps its equation.
+runs as it was typed keeps its equation, and so does a pointwise one that only has other types.
 """
 
 import functools
@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, garbage, keys, private, registry
+from sharding_rules.analyses import parallel_dims
 from sharding_rules.backend import steps
 from sharding_rules.cost.model import block_bytes
 from sharding_rules.cost.overlap import Slack
@@ -19,8 +20,10 @@ from sharding_rules.frontend import op_options
 from sharding_rules.frontend.other_mesh import Route
 from sharding_rules.frontend.structure import Body, Constant, Control, Reading, Slot
 from sharding_rules.ir import strategy as strategies
+from sharding_rules.ir.mesh import has_subaxes
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
+from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import Aval, ClosedJaxpr, Params, core, source_info_util
 
 LARGE_COPY = 2**20
@@ -35,6 +38,14 @@ def emit(
     """Returns the scheduled form of `original`. `params` has those of the calls left closed."""
     steps.define()
     return _Emitter(original, reading, schedule, params).program()
+
+
+def _is_plain(strategy: Strategy) -> bool:
+    """Whether an op moves nothing, and a type can state each of its shardings."""
+    if any((*strategy.operand_steps, *strategy.result_steps)) or not strategy.op.rule.native:
+        return False
+    ends = strategy.operands + strategy.results
+    return not any(end.partial or end.tilings or any(map(has_subaxes, end.spec)) for end in ends)
 
 
 class _Emitter:
@@ -121,6 +132,9 @@ class _Emitter:
         if strategy is typed or (is_as_typed and strategy.variant is op.options.variants[0]):
             params = dict(self._params.get(number, eqn.params))
             self._eqns.append(eqn.replace(operands, results, params=params))
+        elif _is_plain(strategy) and parallel_dims.is_pointwise(eqn):
+            # Its new types say all there is to say, and JAX lowers it faster than a `shard_map`.
+            self._eqns.append(eqn.replace(operands, results, params=avals.unrequested(eqn.params)))
         else:
             is_call = registry.facts_of(eqn.primitive).is_described  # its rule holds the function
             task = steps.Run(strategy, eqn.primitive, keys.Params({} if is_call else eqn.params))

@@ -33,7 +33,6 @@ class OptionsCache:
         self._is_placeable = functools.cache(lambda aval: op_options.is_placeable(aval, mesh))
         self._is_unconstrained = functools.cache(lambda ctx: op_options.is_unconstrained(ctx, mesh))
         self._of_ops: dict[Hashable, Options] = {}
-        self._of_equations: dict[Hashable, Options] = {}
         self._of_calls: dict[Hashable, Options | None] = {}
 
     def may_place(self, eqn: core.JaxprEqn) -> bool:
@@ -43,13 +42,6 @@ class OptionsCache:
 
     def of_op(self, eqn: core.JaxprEqn, known: tuple[Known, ...], is_free: bool) -> Options:
         """Returns the options of an op that has a rule. It runs as typed unless it `is_free`."""
-        # The forms of a program share most of their equations, and those are quick to look up.
-        own = self._of_equations.get((eqn, known, is_free))
-        if own is None:
-            own = self._of_equations[eqn, known, is_free] = self._of_alike(eqn, known, is_free)
-        return own
-
-    def _of_alike(self, eqn: core.JaxprEqn, known: tuple[Known, ...], is_free: bool) -> Options:
         operands, results = avals.of_equation(eqn)
         op = eqn.primitive, tuple(operands), tuple(results), keys.Params(eqn.params), known
         key = *op, is_free, eqn.ctx
