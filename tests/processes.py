@@ -137,7 +137,7 @@ def _attempt(folder, arguments, deadline):
             "-p",
             "no:cacheprovider",
         ]
-        command += [f"--process={process}", "-sq", "--tb=short", *arguments]
+        command += [f"--process={process}", "-sq", "--tb=short", "-m", "", *arguments]
         # NCCL refuses two ranks on one GPU of one host.
         environment = os.environ | ENVIRONMENT | {"NCCL_HOSTID": f"process{index}"}
         with (folder / f"{index}.log").open("w") as log:

@@ -7,6 +7,7 @@ import pathlib
 import re
 import tempfile
 
+import pytest
 from absl.testing import parameterized
 
 import sharding_rules
@@ -16,6 +17,7 @@ from tests.helpers import ROOT, needs_flax, python
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 class ExampleTest(parameterized.TestCase):
     def output(self, *args):
         run = python(*args)
@@ -70,6 +72,7 @@ class ExampleTest(parameterized.TestCase):
         self.assertGreater((out / "ops.png").stat().st_size, 0)
 
 
+@pytest.mark.slow
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters(
         (page.name, page) for page in PAGES if "```python" in page.read_text()

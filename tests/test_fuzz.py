@@ -1,8 +1,10 @@
+import pytest
 from absl.testing import absltest
 
 from tests.helpers import python
 
 
+@pytest.mark.slow
 class FuzzTest(absltest.TestCase):
     def test_seeded_chains_of_ops(self):
         run = python("-m", "tests.fuzz", "--programs", 60, "--seed", 1000)

@@ -74,36 +74,35 @@ def improved(
         solve: Solves a new form of it.
         typed: Its typed solution, if it has one. That shows what the solver has had to avoid.
     """
-    price = search.memory_price(start.solution.schedule)
     best = start
     view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
     for rewrite in table.REWRITES:
         if rewrite.when is not When.CHEAPER:
             continue
-        best = _Trials(rewrite, view, best, solve, price).chosen()
+        best = _Trials(rewrite, view, best, solve).chosen()
         if best.form.jaxpr is not view.jaxpr:
             view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
     return best
 
 
-def is_cheaper(new: Schedule, old: Schedule, price: float) -> bool:
-    """Whether a rewritten program's schedule is worth taking, at a price on memory."""
+def is_cheaper(new: Schedule, old: Schedule) -> bool:
+    """Whether a rewritten program's schedule is worth taking."""
     if new.fits != old.fits:
         return new.fits
-    return search.cost(new, price) < (1 - LEAST_GAIN) * search.cost(old, price)
+    # Two forms may be far apart, so a price in seconds that suits one would mislead for the other.
+    # This trades the same part of the time for the same part of the memory, at any size.
+    memory = max(new.memory.peak, 1) / max(old.memory.peak, 1)
+    return new.seconds * memory**search.MEMORY_PRICE < (1 - LEAST_GAIN) * old.seconds
 
 
 class _Trials:
     """One rewrite on one program. Each trial applies it to that program, at some of its sites."""
 
-    def __init__(
-        self, rewrite: Rewrite, view: View, start: Candidate, solve: Solve, price: float
-    ) -> None:
+    def __init__(self, rewrite: Rewrite, view: View, start: Candidate, solve: Solve) -> None:
         self._rewrite = rewrite
         self._view = view
         self._start = start
         self._solve = solve
-        self._price = price
         self._drawbacks: dict[core.Var, str] = {}
 
     def chosen(self) -> Candidate:
@@ -164,7 +163,7 @@ class _Trials:
         return Candidate(form, self._solve(form.jaxpr, present.solution))
 
     def _is_cheaper(self, new: Candidate, old: Candidate) -> bool:
-        return is_cheaper(new.solution.schedule, old.solution.schedule, self._price)
+        return is_cheaper(new.solution.schedule, old.solution.schedule)
 
     def _passed_over(self, found: Found) -> Note:
         if isinstance(found.match, Obstacle):

@@ -114,7 +114,7 @@ def best(
         dearer = PRICE_RISE**rises * memory_price(found[-1])
         found.append(search.solved(dearer, is_thorough=False))
     price = memory_price(settled)
-    return min(found, key=lambda schedule: (not schedule.fits, cost(schedule, price)))
+    return min(found, key=lambda schedule: (not schedule.fits, _cost(schedule, price)))
 
 
 def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:
@@ -124,13 +124,13 @@ def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:
     if ours.fits != baseline.fits:
         return ours.fits
     price = memory_price(ours)
-    if cost(ours, price) > cost(baseline, price):
+    if _cost(ours, price) > _cost(baseline, price):
         return False
     gains = zip(_figures(ours), _figures(baseline), strict=True)
     return any(new < (1 - MARGIN) * old for new, old in gains)
 
 
-def cost(schedule: Schedule, price: float) -> float:
+def _cost(schedule: Schedule, price: float) -> float:
     """Returns its seconds, with so many more for each byte of its peak memory."""
     return schedule.seconds + price * schedule.memory.peak
 

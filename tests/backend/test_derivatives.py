@@ -6,6 +6,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -69,6 +70,7 @@ class DerivativeTest(MeshTest):
             lambda f: lambda x, w: jax.vmap(jax.grad(f, 1), (0, None))(jnp.stack([x, 2 * x]), w),
         ]
     )
+    @pytest.mark.slow
     def test_sums_and_broadcasts_under_any_schedule(self, transform):
         fn = shardable("m n, n -> m")(lambda x, w: jnp.tanh(x * w).sum(1))
         program, args = transform(lambda x, w: jnp.cos(fn(x, w)).sum()), (floats(8, 16), floats(16))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -82,6 +83,7 @@ class UserKernelTest(ConformanceTest):
 
         self.assertConforms(fn, (X,), [P("y", "x")], P("y", "x"))
 
+    @pytest.mark.slow
     def test_a_halo_under_every_layout(self):
         self.assertEqual(check_rule(lambda x: stencil(x, axis=0, width=1, wrap=False), X), 11)
 

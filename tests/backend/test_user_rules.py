@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.experimental import pallas as pl
@@ -278,6 +279,7 @@ class ScheduledTest(ConformanceTest):
         self.assertConforms(fn, (X, w, floats(8, 4)), [BOTH, P("y"), P("x")], BOTH, transforms=())
 
     @parameterized.product(seed=[0, 1, 2, 3], mapped=[False, True])
+    @pytest.mark.slow
     def test_random_schedules(self, seed, mapped):
         product = shardable("m k, k n -> m n")(jnp.matmul)
         fn = lambda x, w: jnp.sin(product(jnp.cos(x), w) + 1)  # noqa: E731

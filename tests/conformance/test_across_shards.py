@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.experimental import jet
@@ -141,10 +142,12 @@ class OrderTest(AcrossTest):
         self.assertRuns("counting", fn, [x], [P(XY)])
 
     @parameterized.parameters(jnp.median, jnp.nanmedian, partial(jnp.percentile, q=30, axis=0))
+    @pytest.mark.slow
     def test_statistics_under_transforms(self, fn):
         self.assertConforms(fn, [floats(1024, 3)], [P(XY)])
 
     @parameterized.product(side=["left", "right"], method=["scan", "sort", "compare_all"])
+    @pytest.mark.slow
     def test_searchsorted(self, side, method):
         fn = partial(jnp.searchsorted, side=side, method=method)
         args = np.sort(awkward(1024)), awkward(16).reshape(4, 4)
@@ -227,6 +230,7 @@ class MatrixTest(AcrossTest):
         self.assertRuns("triangles", lambda a, b: jnp.linalg.lstsq(a, b)[0], [a, b], [P(XY)] * 2)
 
     @parameterized.parameters(jnp.linalg.qr, partial(jnp.linalg.svd, full_matrices=False))
+    @pytest.mark.slow
     def test_tall_under_transforms(self, fn):
         self.assertConforms(fn, [floats(256, 4) * np.float32([1, 2, 4, 8])], [P(XY)])
 
@@ -282,11 +286,13 @@ def affine(first, second):
 
 class ScanTest(AcrossTest):
     @parameterized.product(reverse=[False, True], length=[4, 8, 28])
+    @pytest.mark.slow
     def test_associative_scan(self, reverse, length):
         fn = lambda *xs: lax.associative_scan(affine, xs, reverse, axis=1)  # noqa: E731
         args = floats(2, length, 3), floats(2, length, 3, seed=1)
         self.assertConforms(fn, args, [P("x", "y")] * 2, P("x", "y"))
 
+    @pytest.mark.slow
     def test_associative_scan_of_matrices_and_of_operands_that_disagree(self):
         def fn(a, b):
             return lax.associative_scan(lambda s, t: (t[0] @ s[0], jnp.maximum(s[1], t[1])), (a, b))
@@ -310,10 +316,12 @@ class ScanTest(AcrossTest):
         ("minimum_in_odd_shards", partial(lax.associative_scan, jnp.minimum, reverse=True), 20),
         ("reduced", partial(lax.associative_scan, lambda *xs: jnp.stack(xs).max(0)), 24),
     )
+    @pytest.mark.slow
     def test_ties_share_a_gradient_as_on_one_device(self, op, length):
         self.assertConforms(op, [np.float32(ints(2, length, 3))], [P("y")], transforms=("grad",))
 
     @parameterized.parameters(False, True)
+    @pytest.mark.slow
     def test_shards_of_a_power_of_two_combine_in_one_devices_order(self, reverse):
         fn = partial(lax.associative_scan, lambda a, b: 3 * a - b, reverse=reverse)
         self.assertRuns(None, fn, [ints(9, 64)], [P(XY)])
@@ -330,11 +338,13 @@ class ScanTest(AcrossTest):
         self.assertRuns(None, fn, [floats(32)], [P(XY)])
 
     @parameterized.parameters(lax.cumprod, lax.cumlogsumexp, lax.cummax)
+    @pytest.mark.slow
     def test_the_derivative_of_a_cumulative_op_sends_only_totals(self, op):
         self.assertRuns(None, jax.grad(lambda x: op(x).sum()), [1 + floats(512) / 99], [P(XY)])
         self.assertLess(self.report.total_bytes, 256)
 
     @parameterized.product(reverse=[False, True], is_gradient=[False, True])
+    @pytest.mark.slow
     def test_a_carry_is_handed_from_shard_to_shard(self, reverse, is_gradient):
         def recur(w, xs):
             def step(carry, x):
@@ -359,6 +369,7 @@ class ScanTest(AcrossTest):
         self.assertLess(self.report.total_bytes, xs.nbytes / 16)
 
     @parameterized.product(batch_size=[None, 3, 4, 16, 48], is_gradient=[False, True])
+    @pytest.mark.slow
     def test_each_device_maps_its_own_rows(self, batch_size, is_gradient):
         def mapped(w, xs):
             return lax.map(lambda x: jnp.tanh(x @ w), xs, batch_size=batch_size)
@@ -480,6 +491,7 @@ class ExpertTest(AcrossTest):
     @parameterized.parameters(
         (P(XY), (32, 64, 256)), (P(("y", "x")), (32, 64, 256)), (P(XY), (16, 64, 96))
     )
+    @pytest.mark.slow
     def test_no_token_is_dropped_under_any_routing(self, spec, shape):
         count, _, hidden = shape
 

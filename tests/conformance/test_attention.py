@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -142,12 +143,14 @@ class FusedTest(ConformanceTest):
         ("heads_take_the_axes", causal, qkv(1, heads=8), [LONG] * 3, "all-to-all"),
         ("odd_shards", causal, qkv(1, 24, 1), [LONG] * 3, "all-"),
     )
+    @pytest.mark.slow
     def test_a_sharded_length(self, fn, args, specs, method):
         with sharding_rules.mode("resolve", schedule=False):
             self.assertIn(method, methods(fn, args, specs, self.mesh))
             self.assertConforms(fn, args, specs, LONG, transforms=["grad"])
 
     @parameterized.parameters((1, 2), (1, 3), (2, 3))
+    @pytest.mark.slow
     def test_a_ring_of_few_shards_with_heads_first(self, *shape):
         fn = partial(
             cudnn.dot_product_attention,
@@ -271,6 +274,7 @@ class WindowTest(ConformanceTest):
             ),
         ),
     )
+    @pytest.mark.slow
     def test_the_default_implementation(self, options):
         args = [x.astype(np.float32) for x in qkv(heads=4, key_heads=2)]
         self.assertConforms(

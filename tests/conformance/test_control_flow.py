@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.lax import scan as scan_imported_early
@@ -115,6 +116,7 @@ class RetypingTest(MeshTest):
         ("cond", lambda c: lax.cond(c[0, 0] > 0, jnp.sin, lambda _: zeros(), c)),
         ("barrier", lax.optimization_barrier),
     )
+    @pytest.mark.slow
     def test_a_body_takes_the_settled_type(self, step):
         self.assertConforms(stepping(step), (X,), [BOTH], [BOTH, P(None, "x", "y")])
 
@@ -198,6 +200,7 @@ class MappedTest(MeshTest):
         # On the NaNs in the padding of a shard, this one would never end.
         ("until", lambda r: lax.while_loop(lambda c: ~(c[0] > 3), lambda c: c + 1, r)),
     )
+    @pytest.mark.slow
     def test_a_mapped_loop_on_uneven_shards(self, fn):
         mapped = lambda x: jax.vmap(fn)(x[1:]).sum(0)  # noqa: E731
         self.assertConforms(mapped, (floats(64, 23),), [P(XY)], transforms=())

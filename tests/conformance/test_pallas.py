@@ -8,6 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.experimental import pallas as pl
@@ -199,6 +200,7 @@ class PallasTest(ConformanceTest):
                 jax.jit(SERIAL[0][1]).lower(abstract(self.mesh, X.shape, XY))
 
     @parameterized.parameters(range(12))
+    @pytest.mark.slow
     def test_random_grids(self, seed):
         rng = np.random.default_rng(seed)
         grid = tuple(int(n) for n in rng.choice([2, 4, 8], 2))
@@ -272,6 +274,7 @@ class PallasTest(ConformanceTest):
         np.testing.assert_allclose(got, X * np.repeat([1, 1, 1, 3], 16)[:, None])
 
     @parameterized.parameters(4, 2)
+    @pytest.mark.slow
     def test_splash_attention_keeps_its_heads(self, key_heads):
         masks = [splash.CausalMask((128, 256), offset) for offset in (0, 128, 64, 5)]
         kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask(masks), interpret=True)

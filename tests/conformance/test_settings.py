@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
@@ -50,6 +51,7 @@ class DtypeTest(ConformanceTest):
         dtype=[jnp.bfloat16, np.float32, np.int8, bool, np.complex64, jnp.float8_e4m3fn],
         auto=[(), ("x",)],
     )
+    @pytest.mark.slow
     def test_moving_keeps_every_bit(self, dtype, auto):
         x = np.where(floats(8, 16) > 0, 3 * floats(8, 16), -0.0).astype(dtype)
         mesh = make_mesh(auto=auto)
@@ -63,6 +65,7 @@ class DtypeTest(ConformanceTest):
         self.assertConforms(move_about, (keys, np.int32(7)), [BOTH, P()], transforms=("vmap",))
 
     @parameterized.product(dtype=[jnp.bfloat16, np.int32, np.complex64], auto=[(), ("x",)])
+    @pytest.mark.slow
     def test_arithmetic(self, dtype, auto):
         args = np.round(floats(4, 16, 2)).astype(dtype), np.round(floats(3, 2, 4)).astype(dtype)
         self.assertConforms(
@@ -78,6 +81,7 @@ class DtypeTest(ConformanceTest):
             product = jax.jit(fn)()
         np.testing.assert_array_equal(product, np.zeros((8, 8)))
 
+    @pytest.mark.slow
     def test_x64(self):
         with jax.enable_x64(True):
             self.assertConforms(
@@ -131,6 +135,7 @@ class MeshKindsTest(ConformanceTest):
         args, specs = (floats(8, 4), floats(4, 8)), [P("x"), P(None, "x")]
         self.assertConforms(fn, args, specs, P(None, "x"))
 
+    @pytest.mark.slow
     def test_a_mixed_mesh_whose_conv_xla_would_split_by_halos(self):
         def fn(x, w):
             return lax.conv_general_dilated(x, w, (1,), [(0, 1)], rhs_dilation=(3,))

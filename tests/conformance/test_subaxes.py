@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from jax import P
 from jax.sharding import AbstractMesh, AxisType
@@ -51,6 +52,7 @@ class SubAxesTest(ConformanceTest):
         self.assertEqual(pickle.loads(pickle.dumps(report)).to_dict(), report.to_dict())
 
     @parameterized.parameters(range(6))
+    @pytest.mark.slow
     def test_random_schedules(self, seed):
         with schedules.at_random(seed):
             self.assertConforms(across_groups, (floats(12, 8),), [P("y", "x")], transforms=())

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -65,6 +66,7 @@ class UnevenTest(ConformanceTest):
         self.enter_context(poisoned_padding())
 
     @parameterized.parameters(*CASES)
+    @pytest.mark.slow
     def test_values_and_gradients_with_only_halos_moved(self, name):
         fn, shape, spec = CASES[name]
         x = floats(*shape)

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import sharding_rules
@@ -86,6 +87,7 @@ class NamedTest(parameterized.TestCase):
 
 
 class MeasuredTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_the_command_prints_python_and_draws_its_progress(self):
         env = {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
         run = python("-m", "sharding_rules", "measure", "x=2", "y=1", env=env)
@@ -93,6 +95,7 @@ class MeasuredTest(parameterized.TestCase):
         self.assertEqual((machine.name, list(machine.axes)), ("cpu, measured", ["x"]))
         self.assertIn("[####################] done", run.stderr)
 
+    @pytest.mark.slow
     def test_two_processes_agree(self):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])

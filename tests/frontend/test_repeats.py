@@ -5,6 +5,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -61,6 +62,7 @@ class RepeatsTest(MeshTest):
         return pipeline.scheduled(jax.make_jaxpr(fn)(*args)).schedule.graph
 
     @parameterized.named_parameters(BLOCKS)
+    @pytest.mark.slow
     def test_values_and_gradients(self, block):
         args = self.arguments(5)
         with jax.set_mesh(None):

@@ -5,6 +5,7 @@ import os
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
@@ -91,6 +92,7 @@ class InferTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "one mesh with Explicit axes, but got f32"):
             infer(lax.sin_p, np.ones(3, np.float32))
 
+    @pytest.mark.slow
     def test_plans_do_not_depend_on_the_hash_seed(self):
         code = "from tests.inference.test_planner import every_sum; print(every_sum())"
         runs = [python("-c", code, env={**os.environ, "PYTHONHASHSEED": seed}) for seed in "12"]

@@ -1,3 +1,4 @@
+import pytest
 from absl.testing import parameterized
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -62,6 +63,7 @@ class NotationTest(parameterized.TestCase):
 
     @settings(derandomize=True, max_examples=500, deadline=None)
     @given(st.text("ab1 ,.()->\n_é", max_size=16) | st.text(max_size=8))
+    @pytest.mark.slow
     def test_any_text_parses_or_is_pointed_at(self, text):
         try:
             self.assertNotEmpty(parse(text).results)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -25,6 +26,7 @@ class VisitTest(MeshTest):
         is_tpu=[False, True],
         widths=[(64, 256), (32, 16)],
     )
+    @pytest.mark.slow
     def test_the_benchmark_counts_every_round(self, sizes, is_tpu, widths):
         sent, permute = [], collectives.permute
 

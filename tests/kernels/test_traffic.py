@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P
 
@@ -88,6 +89,7 @@ class ContractionTest(MeshTest):
 
 
 class ReshardTest(MeshTest):
+    @pytest.mark.slow
     def test_every_pair_of_layouts_moves_what_is_predicted_and_keeps_the_values(self):
         x, specs = floats(16, 16), list(layouts((16, 16), self.mesh))
         for source in specs:

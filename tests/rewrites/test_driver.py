@@ -11,7 +11,7 @@ from jax import lax
 import sharding_rules
 from sharding_rules import explain
 from sharding_rules.solve import search
-from tests.helpers import XY
+from tests.helpers import FAST_LINKS, XY
 from tests.rewrites.harness import MESH, like
 
 ROWS = like((8192, 63, 63), XY), like((63, 63))
@@ -44,6 +44,17 @@ class DriverTest(parameterized.TestCase):
         alone = explain(first, *ROWS)
         self.assertEqual(taken(both), taken(alone))
         self.assertLess(alone.total_bytes, 2**16)
+
+    def test_a_form_that_is_slower_but_far_leaner_is_taken(self):
+        def step(state, token):
+            q, k, v = token
+            state = 0.99 * state + jnp.outer(k, v - k @ state)
+            return state, q @ state
+
+        with sharding_rules.mode("resolve", machine=FAST_LINKS):
+            fn = lambda *tokens: lax.scan(step, jnp.zeros((32, 32)), tokens)[1]  # noqa: E731
+            report = explain(fn, *[like((2048, 32), XY)] * 3)
+        self.assertEqual(taken(report), [("loop on shards", 1)])
 
     def test_alike_layers_are_one_trial(self):
         def solves(layers):

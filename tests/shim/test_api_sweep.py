@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy as jsp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P
 
@@ -82,6 +83,7 @@ def calls(module, fn):
     return [lambda *xs, extra=extra: fn(*lead(), *xs, **extra) for extra in options]
 
 
+@pytest.mark.slow
 class SweepTest(ConformanceTest):
     @parameterized.named_parameters((module.__name__, module) for module in MODULES)
     def test_nothing_is_refused(self, module):

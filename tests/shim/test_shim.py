@@ -13,6 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import absltest, parameterized
 from jax import P, lax
 from jax._src import api
@@ -94,6 +95,7 @@ class SwitchTest(absltest.TestCase):
             targets = [hook.target for hook in table.HOOKS if hook.is_needed_by(version)]
             self.assertCountEqual(targets, set(targets))
 
+    @pytest.mark.slow
     def test_the_comparison_of_two_installs_shows_a_changed_target(self):
         old = pathlib.Path(jax.__file__).parent
         new = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "jax")

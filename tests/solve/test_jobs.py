@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -70,6 +71,7 @@ def experts(x, router, w):
     return jnp.einsum("btes,ebsd->btd", seats * gates[..., None], out)
 
 
+@pytest.mark.slow
 class JobTest(ConformanceTest):
     def setUp(self):
         super().setUp()

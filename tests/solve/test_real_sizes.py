@@ -4,6 +4,7 @@ import math
 import os
 
 import jax
+import pytest
 from absl.testing import parameterized
 from jax.sharding import AbstractMesh, AxisType
 
@@ -74,6 +75,7 @@ class RealSizeTest(parameterized.TestCase):
         self.assertNotIn("all-to-all", found)
         self.assertLessEqual(found["collective-permute"], halos)
 
+    @pytest.mark.slow
     def test_a_schedule_does_not_depend_on_the_hash_seed(self):
         runs = [python("-c", DIGEST, env={**os.environ, "PYTHONHASHSEED": s}) for s in "12"]
         self.assertStartsWith(runs[0].stdout, "True ", runs[0].stderr)

@@ -118,8 +118,8 @@ class SolverTest(parameterized.TestCase):
     def test_a_few_ops_are_solved_exactly(self):
         self.assertLess(gaps(40, ops=4).max(), 1.002)
 
-    @pytest.mark.slow
     @parameterized.parameters((300, 4, 1.01, 1.45), (60, 12, 1.04, 1.26))
+    @pytest.mark.slow
     def test_the_local_search_alone_is_near_the_optimum(self, seeds, ops, mean, worst):
         with never_exactly():
             found = gaps(seeds, ops)
