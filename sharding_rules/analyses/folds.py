@@ -14,6 +14,7 @@ class Fold(enum.Enum):
     """The op. The terms of a fold may be combined in any order and grouping."""
 
     SUM = enum.auto()
+    PRODUCT = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
     ANY = enum.auto()
@@ -23,6 +24,7 @@ class Fold(enum.Enum):
 _SYMMETRIC = {
     lax.add_p: Fold.SUM,
     private.ad_util.add_any_p: Fold.SUM,
+    lax.mul_p: Fold.PRODUCT,
     lax.max_p: Fold.MAX,
     lax.min_p: Fold.MIN,
     lax.or_p: Fold.ANY,
@@ -62,7 +64,7 @@ def of(view: View, consts: int, carries: int) -> dict[int, Fold]:
 def _may_regroup(fold: Fold, aval: Aval) -> bool:
     if not isinstance(aval, core.ShapedArray):
         return False
-    if fold is Fold.SUM:  # in 16 bits, another grouping would be more than rounding
+    if fold in (Fold.SUM, Fold.PRODUCT):  # in 16 bits, another grouping would be more than rounding
         return jnp.issubdtype(aval.dtype, jnp.number) and aval.dtype.itemsize >= 4
     if fold in (Fold.ANY, Fold.ALL):
         return aval.dtype == bool

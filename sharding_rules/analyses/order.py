@@ -13,6 +13,7 @@ from jax import Array, lax
 from sharding_rules import avals
 from sharding_rules.analyses import parallel_dims
 from sharding_rules.private import core
+from sharding_rules.tracing.order_statistic import order_statistic_p
 
 
 class Order(NamedTuple):
@@ -90,6 +91,9 @@ def through(eqn: core.JaxprEqn, operand: int, order: Order) -> list[Order | None
         The order that each operand must have, and then that which each result has, where None is
         the true one. None in place of the list if the op can tell the order.
     """
+    if eqn.primitive is order_statistic_p and operand == 0:
+        is_sorted_dim = tuple(eqn.params["dimension_numbers"].start_index_map) == (order.dim,)
+        return [order, None, None] if is_sorted_dim else None
     places = parallel_dims.places(eqn, operand, order.dim)
     if places is None:
         return None

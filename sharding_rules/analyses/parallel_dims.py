@@ -1,5 +1,7 @@
 """Says, from an op's rule, along which dims it treats every place alike."""
 
+from jax import lax
+
 from sharding_rules import avals, registry
 from sharding_rules.frontend import normal_form
 from sharding_rules.ir.rule import Kind, factors_of
@@ -28,7 +30,11 @@ def places(eqn: core.JaxprEqn, operand: int, dim: int) -> list[int | None] | Non
     operands, results = avals.of_equation(eqn)
     rule = next(registry.variants(entry.rule, entry.name, operands, results, eqn.params))
     factor = factors_of(rule.operands[operand][dim])[0]
-    if not rule.native or factor.kernel or factor.kind not in (Kind.PARALLEL, Kind.REDUCTION):
+    if factor.kernel or factor.kind not in (Kind.PARALLEL, Kind.REDUCTION):
+        return None
+    # Another op's own program may ask where its block lies, as that of `ragged_dot` does.
+    is_indexing = eqn.primitive in (lax.gather_p, lax.scatter_add_p)
+    if not (rule.native or is_indexing) or eqn.params.get("indices_are_sorted"):
         return None
     size = operands[operand].shape[dim]
     found: list[int | None] = []

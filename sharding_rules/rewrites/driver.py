@@ -37,10 +37,6 @@ class Form(NamedTuple):
     jaxpr: ClosedJaxpr
     notes: tuple[Note, ...] = ()
 
-    @property
-    def is_rewritten(self) -> bool:
-        return any(note.is_taken for note in self.notes)
-
 
 class Candidate(NamedTuple):
     """A form of a program, and a solution for it."""

@@ -24,11 +24,14 @@ from sharding_rules.rules import mapping
 
 _JOINS = {
     Fold.SUM: lambda x: x.sum(0, x.dtype),
+    Fold.PRODUCT: lambda x: x.prod(0, x.dtype),
     Fold.MAX: lambda x: x.max(0),
     Fold.MIN: lambda x: x.min(0),
     Fold.ANY: lambda x: x.any(0),
     Fold.ALL: lambda x: x.all(0),
 }
+
+_IDENTITIES = {Fold.SUM: 0, Fold.PRODUCT: 1}
 
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
@@ -90,11 +93,12 @@ def _on_shards(
         is_first = lax.broadcasted_iota(int, others.shape, 0) == first_shard
         return lax.select(is_first, lax.broadcast(init[index], (count,)), others)
 
-    # Every shard may start a maximum from its first value, but only one may add that to a sum.
+    # Every shard may start a maximum from its first value, but a sum must count that only once.
     starts = {index: lax.broadcast(x, (count,)) for index, x in init.items()}
     for index in starts:
-        if folded.get(index) is Fold.SUM:
-            starts[index] = with_init_first(index, jnp.zeros_like(starts[index]))
+        if folded.get(index) in _IDENTITIES:
+            neutral = jnp.full_like(starts[index], _IDENTITIES[folded[index]])
+            starts[index] = with_init_first(index, neutral)
 
     def turn(_: Array, handed: Carry) -> Carry:
         """After n turns, the first n + 1 shards have their true first carry."""

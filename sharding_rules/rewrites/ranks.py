@@ -8,6 +8,7 @@ from jax import Array, lax
 from sharding_rules import avals
 from sharding_rules.analyses.view import Atom, Reader, View
 from sharding_rules.kernels import blocks
+from sharding_rules.kernels.indexing import Numbers
 from sharding_rules.private import Aval, Fn, core
 from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
@@ -89,15 +90,23 @@ def _by_counting(reader: Reader, dim: int, is_reversed: bool) -> Fn | None:
         return None
     params = eqn.params
     last = x.shape[dim] - 1
+    fills = params.get("mode") is lax.GatherScatterMode.FILL_OR_DROP
 
     def at(x: Array, ranks: Array) -> Array:
         return order_statistic.at_ranks(x, last - ranks if is_reversed else ranks, dim)
 
     def gather(x: Array, indices: Array) -> Array:
-        if not is_reversed:
+        if not (is_reversed or fills):
             return order_statistic.gather(x, indices, **params)
-        flipped = last - blocks.clamp(indices, last, jnp.int32)
-        return order_statistic.gather(x, flipped, **{**params, "indices_are_sorted": False})
+        ranks = blocks.clamp(indices, last, jnp.int32)
+        clipping = {**params, "indices_are_sorted": False, "mode": lax.GatherScatterMode.CLIP}
+        found = order_statistic.gather(x, last - ranks if is_reversed else ranks, **clipping)
+        if not fills:
+            return found
+        is_inside = (ranks.astype(indices.dtype) == indices)[..., 0]
+        dims = Numbers.of(params["dimension_numbers"]).query_dims(found.ndim)
+        fill = jnp.asarray(params["fill_value"], found.dtype)
+        return jnp.where(lax.broadcast_in_dim(is_inside, found.shape, dims), found, fill)
 
     def static_slice(x: Array) -> Array:
         strides = params["strides"] or [None] * x.ndim
@@ -113,7 +122,7 @@ def _by_counting(reader: Reader, dim: int, is_reversed: bool) -> Fn | None:
         # This clamps the start of `dim` to 0.
         return lax.dynamic_slice_p.bind(*replicas.alike(window, *starts), slice_sizes=sizes)
 
-    if last >= 2**31 and (is_reversed or eqn.primitive is not lax.gather_p):
+    if last >= 2**31 and (is_reversed or fills or eqn.primitive is not lax.gather_p):
         return None  # these count ranks in int32
     if eqn.primitive is lax.gather_p:
         return gather if _gathers_few_ranks(eqn, dim) else None
@@ -128,8 +137,6 @@ def _gathers_few_ranks(eqn: core.JaxprEqn, dim: int) -> bool:
     single = (dim, *numbers.operand_batching_dims)
     sizes = tuple(1 if d in single else size for d, size in enumerate(x.shape))
     if tuple(numbers.start_index_map) != (dim,) or tuple(eqn.params["slice_sizes"]) != sizes:
-        return False
-    if eqn.params["mode"] is lax.GatherScatterMode.FILL_OR_DROP:  # counting clamps its ranks
         return False
     ranks = result.size * x.shape[dim] / x.size
     return set(numbers.collapsed_slice_dims) <= {dim} and ranks <= MOST_RANKS

@@ -82,7 +82,7 @@ def best(
     frugal: bool = False,
     start: Sequence[Strategy | None] | None = None,
 ) -> Schedule:
-    """Returns the solver's schedule for `graph`; `baseline` if it has nothing to choose.
+    """Returns the solver's schedule for `graph`, or `baseline` if it finds none.
 
     Args:
         graph: The program.
@@ -114,6 +114,8 @@ def best(
         dearer = PRICE_RISE**rises * memory_price(found[-1])
         found.append(search.solved(dearer, is_thorough=False))
     price = memory_price(settled)
+    if start is None and not frugal:  # the baseline may be of a better form than this graph
+        found.append(baseline)
     return min(found, key=lambda schedule: (not schedule.fits, _cost(schedule, price)))
 
 

@@ -78,6 +78,7 @@ def ranked(x, *, read, trims, descending):
         "traced": lambda: x[:, place],
         "window": lambda: lax.dynamic_slice(x, (place, place), (1, 3)),
         "gather": lambda: x[:, np.int32([46, 3, 99, -2])],
+        "filled": lambda: jnp.take(x, np.int32([46, 3, 99, -60]), 1, fill_value=2),
         "all": lambda: x[:, 5:6] - x,
     }[read]()
 
@@ -95,6 +96,9 @@ def merged(x, *, then, wrap):
         "some_rows": lambda y: y[5:].sum(0),
         "split": lambda y: (y + other).reshape(3, 24, 2),
         "ordered": lambda y: jnp.cumsum(y * other, 0),
+        "lookup": lambda y: y[jnp.arange(72), (other.real[:, 0] > 0).astype(np.int32)],
+        "counts": lambda y: y[:2].at[(other.real[:, 0] > 0).astype(np.int32)].add(y),
+        "rank": lambda y: jnp.sort(lax.stop_gradient(y.real + y.real + 1), 0)[30:31],
         "result": lambda y: y - other,
     }[then]
     return wrap(lambda y: after(y))(y.reshape(72, 2))
@@ -135,8 +139,9 @@ def op(d, shape):
     joins = jnp.add, jnp.maximum, jnp.minimum
     first = d.one(*joins)
     second = d.one(*joins, jnp.subtract) if rarely() else first
-    reads = "index", "slice", "traced", "window", "gather", "all"
+    reads = "index", "slice", "traced", "window", "gather", "filled", "all"
     uses = "sum vdot mapped_vdot product masked whole_rows some_rows split ordered result".split()
+    uses += "lookup", "counts", "rank"
     masks = (2, 1, 1, 48), (1, 2, 48, 1), (2, 1, 48, 48), (1, 1, 1, 1)
     window = dict(size=d.one(1, (3, 0)), dim=d.one(0, 1))
     return d.one(

@@ -10,7 +10,7 @@ from jax import P, lax
 
 from sharding_rules import mode
 from sharding_rules.rewrites import loop_on_shards, ranks, real_fft, shards_first, unflatten
-from tests.helpers import DEAR_LINKS, XY, floats
+from tests.helpers import DEAR_LINKS, XY, floats, ints
 from tests.rewrites.harness import RewriteTest
 
 
@@ -43,6 +43,16 @@ class ValuesTest(RewriteTest):
         merged = with_gradient(lambda x: fn(jnp.cos(x.reshape(96, 8))))
         self.assertSameWhenTaken(shards_first.REWRITE, merged, [floats(6, 16, 8)], [P(None, XY)])
 
+    @parameterized.named_parameters(
+        ("median", lambda x, _: jnp.median(x)),
+        ("labels", lambda x, ids: x.reshape(-1, 8)[jnp.arange(768), ids.ravel()].sum()),
+        ("counts", lambda x, ids: jnp.zeros(8).at[ids.ravel()].add(x[..., 0].ravel())),
+    )
+    def test_an_op_that_indexes_needs_no_order(self, fn):
+        args = floats(6, 128, 8), ints(8, 6, 128)
+        report = self.assertSameWhenTaken(shards_first.REWRITE, fn, args, [P(None, XY)] * 2)
+        self.assertEqual(set(report.by_collective), {"all-reduce"})
+
     def test_two_sharded_dims_are_merged_with_no_traffic(self):
         def fn(x, w):
             return x + jnp.tanh(x.reshape(96, 8) @ w).reshape(6, 16, 8)
@@ -56,6 +66,7 @@ class ValuesTest(RewriteTest):
         ("strided", lambda y: y[1:, -9::2]),
         ("reversed", lambda y: y[:, ::-1][:, 3]),
         ("reversed_gather", lambda y: y[:, ::-1][:, np.int32([0, 5, 4000])]),
+        ("filled", lambda y: jnp.take(y, np.int32([3, 2047, 900, -3000]), 1)),
         ("beyond_the_end", lambda y: lax.dynamic_slice(y, (1, y[0, 9].astype(int) + 5000), (1, 3))),
     )
     def test_ranks_of_an_uneven_dim(self, read):
@@ -98,7 +109,9 @@ class ValuesTest(RewriteTest):
 
         self.assertSameWhenTaken(loop_on_shards.REWRITE, fn, [floats(64, 3, 3)], [P(XY)])
 
-    @parameterized.product(join=[jnp.add, jnp.maximum, jnp.minimum], reverse=[False, True])
+    @parameterized.product(
+        join=[jnp.add, jnp.multiply, jnp.maximum, jnp.minimum], reverse=[False, True]
+    )
     def test_a_fold(self, join, reverse):
         def fn(xs):
             return lax.scan(lambda c, x: (join(c, x), 2 * x), xs[0] / 2, xs, reverse=reverse)
