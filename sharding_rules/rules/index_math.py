@@ -110,9 +110,11 @@ def overwrites_first(
 
 def _fills(eqn: core.JaxprEqn, jaxpr: core.Jaxpr) -> bool:
     """Whether an op writes all of a ref, and what was there before goes unused."""
-    if eqn.primitive.name != "swap" or len(eqn.invars) > 2:
+    if eqn.primitive.name != "swap":
         return False
-    ref, value = (atom.aval for atom in eqn.invars)
+    ref, value, *indices = (atom.aval for atom in eqn.invars)
+    if any(index.ndim for index in indices):  # type: ignore[attr-defined]
+        return False  # an array of indices may name one place twice
     used = (*jaxpr.outvars, *(atom for each in jaxpr.eqns for atom in each.invars))
     is_all = (ref.size, ref.dtype) == (value.size, value.dtype)  # type: ignore[attr-defined]
     return is_all and not any(atom is eqn.outvars[0] for atom in used)

@@ -165,6 +165,19 @@ class PallasTest(ConformanceTest):
         self.assertConforms(fn, [X, *more], [P(XY)] + [P()] * len(more), P(XY), transforms=[])
         self.assertIn("all-gather", self.moved(fn, abstract(self.mesh, X.shape, XY), *more))
 
+    def test_scratch_that_is_filled_by_index_as_in_flash_attention(self):
+        def kernel(x, out, scratch):
+            scratch[0] = x[...]
+            out[...] = 2 * scratch[0]
+
+        fn = pl.pallas_call(
+            kernel, jax.ShapeDtypeStruct(X.shape, X.dtype), grid=(16,), in_specs=[ROWS],
+            out_specs=ROWS, scratch_shapes=[pltpu.VMEM((1, 4, 16), X.dtype)], interpret=True,
+        )  # fmt: skip
+        self.assertConforms(fn, [X], [P(XY)], transforms=[])
+        x = jax.device_put(X, jax.NamedSharding(self.mesh, P(XY)))
+        self.assertEqual(sharding_rules.explain(fn, x).total_bytes, 0)
+
     def test_scratch_that_outlives_an_axis_which_is_declared_parallel(self):
         def kernel(x, out, first):
             pl.when(pl.program_id(0) == 0)(lambda: first.set(x[...]))
