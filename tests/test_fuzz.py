@@ -1,27 +1,18 @@
 import pytest
-from absl.testing import absltest
+from absl.testing import parameterized
 
 from tests.helpers import python
 
 
 @pytest.mark.slow
-class FuzzTest(absltest.TestCase):
-    def test_seeded_chains_of_ops(self):
-        run = python("-m", "tests.fuzz", "--programs", 60, "--seed", 1000)
+class FuzzTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("chains", "chains", 60, r"\d\d"),
+        ("graphs", "graphs", 12, r"([6-9]|1\d)"),
+        ("contexts", "contexts", 30, r"\d\d"),
+        ("rewrites", "rewrites", 30, r"\d\d"),
+    )
+    def test_seeded(self, kind, count, refused):
+        run = python("-m", "tests.fuzz", "--kind", kind, "--programs", count, "--seed", 1000)
         self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
-        self.assertRegex(run.stdout, r"60 programs: .*'right, and stock refuses it': \d\d")
-
-    def test_seeded_graphs_under_random_schedules(self):
-        run = python("-m", "tests.fuzz", "--kind", "graphs", "--programs", 12, "--seed", 1000)
-        self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
-        self.assertRegex(run.stdout, r"12 programs: .*'right, and stock refuses it': ([6-9]|1\d)")
-
-    def test_seeded_programs_with_rewrites_forced(self):
-        run = python("-m", "tests.fuzz", "--kind", "rewrites", "--programs", 30, "--seed", 1000)
-        self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
-        self.assertRegex(run.stdout, r"30 programs: .*'right, and stock refuses it': \d\d")
-
-    def test_seeded_programs_in_contexts(self):
-        run = python("-m", "tests.fuzz", "--kind", "contexts", "--programs", 30, "--seed", 1000)
-        self.assertEqual(run.returncode, 0, run.stdout + run.stderr)
-        self.assertRegex(run.stdout, r"30 programs: .*'right, and stock refuses it': \d\d")
+        self.assertRegex(run.stdout, rf"{count} programs: .*and stock refuses it': {refused}")
