@@ -214,9 +214,13 @@ class _Emitter:
                 origin = self._source_of(number, use and use.value, source)
                 self._step(task, [atom], [self._copies[key]], origin)
             atom = self._copies[key]
-        if is_exact and atom.aval != (wanted := self._stored(aval, target)):
-            self._step(None, [atom], [atom := core.Var(wanted)], None)
-        return atom
+        # JAX passes a call values that vary along fewer manual axes than its body says they do.
+        is_exact = is_exact or getattr(atom.aval, "mat", None) != getattr(aval, "mat", None)
+        if not is_exact or atom.aval == self._stored(aval, target):
+            return atom
+        retyped = core.Var(self._stored(aval, target))
+        self._step(None, [atom], [retyped], None)
+        return retyped
 
     def _source_of(self, consumer: int, value: int | None, sharding: Sharding) -> Source:
         """A reshard takes its consumer's line; a reduction or a result takes its producer's."""

@@ -8,7 +8,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from sharding_rules import avals, staging
-from sharding_rules.private import ClosedJaxpr, Value, core, util
+from sharding_rules.private import Aval, ClosedJaxpr, Value, core, util
 from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
@@ -16,7 +16,6 @@ from sharding_rules.tracing.reshards import Why
 def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
     """Returns the loop `eqn` as a program with a scalar predicate; None if it has one already."""
     params = eqn.params
-    test, step = (jaxpr_as_fun(params[name]) for name in ("cond_jaxpr", "body_jaxpr"))
     if not params["cond_jaxpr"].out_avals[0].shape:
         return None
 
@@ -24,18 +23,29 @@ def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
         counts = [params["cond_nconsts"], params["body_nconsts"]]
         tested, fixed, init = util.split_list(operands, counts)
 
+        def goes_on(carry: list[Value]) -> Value:
+            return _call(params["cond_jaxpr"], [*tested, *carry])[0]
+
         def body(carry: list[Value]) -> list[Value]:
-            stepped = step(*fixed, *carry)
-            (going,) = test(*tested, *carry)
+            going = goes_on(carry)
             chosen = []
-            for new, old in zip(stepped, carry, strict=True):
+            for new, old in zip(_call(params["body_jaxpr"], [*fixed, *carry]), carry, strict=True):
                 # Within a shard_map, a carry keeps its type even if the predicate varies more.
-                own = replicas.marked(going, core.typeof(old).mat.varying)
+                own, new = (_varying_as(core.typeof(old), x) for x in (going, new))
                 mask = lax.broadcast_in_dim(own, old.shape, range(going.ndim))
                 chosen.append(lax.select(mask, new, old))
             return reshards.match_tree(chosen, map(core.typeof, carry), Why.CARRY)
 
-        last = lax.while_loop(lambda carry: test(*tested, *carry)[0].any(), body, init)
+        last = lax.while_loop(lambda carry: goes_on(carry).any(), body, init)
         return reshards.match_tree(last, avals.of_equation(eqn)[1], Why.CARRY)
 
     return staging.jaxpr_of(loop, *avals.of_equation(eqn)[0], instead_of=eqn)
+
+
+def _call(jaxpr: ClosedJaxpr, args: list[Value]) -> list[Value]:
+    """Calls a body. A loop's operands may vary along other manual axes than that says they do."""
+    return jaxpr_as_fun(jaxpr)(*map(_varying_as, jaxpr.in_avals, args))
+
+
+def _varying_as(aval: Aval, x: Value) -> Value:
+    return replicas.marked(x, aval.mat.varying)

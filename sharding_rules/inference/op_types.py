@@ -223,7 +223,9 @@ def strategy_of(
 ) -> Strategy | None:
     """Returns the typed strategy of an op with these types; None if it is wholly up to stock."""
     if registry.rule_of(primitive):
-        return _strategy_once(primitive, tuple(operands), tuple(results), keys.Params(params))
+        # JAX's transforms leave ops whose operands vary along unlike manual axes, and run them.
+        with private.checking_vma(False):
+            return _strategy_once(primitive, tuple(operands), tuple(results), keys.Params(params))
     if is_refused(primitive, operands, params):
         return _strategy(primitive, tuple(operands), tuple(results), keys.Params(params))
     return None

@@ -1,5 +1,6 @@
 """Reshards one device's block, step by step."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
@@ -33,6 +34,11 @@ def _take(x: Array, grid: Grid, step: resharding.Step, combine: Combine) -> Arra
         case resharding.SLICE:
             size = x.shape[target] // grid.count(axes)
             index = positions.index(axes).astype(blocks.index_type(*x.shape))
+            if x.ndim == 1 and jnp.issubdtype(x.dtype, jnp.integer):
+                # XLA drops the factor where one integer is read from a constant times a dynamic
+                # slice of a vector. It does not if that is a row of a matrix.
+                rows = x.reshape(grid.count(axes), size)
+                return lax.dynamic_index_in_dim(rows, index, keepdims=False)
             return lax.dynamic_slice_in_dim(x, index * size, size, target)
         case resharding.KEEP_ONE:
             return blocks.select(positions.index(axes) == 0, x, blocks.zero(x))

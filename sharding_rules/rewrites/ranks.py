@@ -37,7 +37,7 @@ def match(view: View, sort: core.JaxprEqn) -> Match:
     dim = sort.params["dimension"]
     # A derivative sorts an iota beside the keys, and a `stop_gradient` leaves that unused.
     has_payload = any(next(view.readers(var), None) for var in sort.outvars[1:])
-    if not _is_countable(keys.aval) or sort.params["num_keys"] > 1:
+    if not _is_countable(keys.aval, dim) or sort.params["num_keys"] > 1:
         return None
     reads = _reads(view, sort.outvars[0], dim, is_reversed=False)
     if not reads or not any(read.fn for read in reads):
@@ -55,9 +55,9 @@ def match(view: View, sort: core.JaxprEqn) -> Match:
     return Site(build)
 
 
-def _is_countable(x: Aval) -> bool:
+def _is_countable(x: Aval, dim: int) -> bool:
     is_real = any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer))
-    return is_real and x.dtype.itemsize > 1 and bool(avals.explicit_mesh([x]))
+    return is_real and x.dtype.itemsize > 1 and x.shape[dim] > 1 and bool(avals.explicit_mesh([x]))
 
 
 def _reads(view: View, var: Atom, dim: int, is_reversed: bool) -> list[_Read] | None:

@@ -143,6 +143,14 @@ def window(x, scale):
 
 
 class VmapTest(ContextTest):
+    def test_jaxs_own_checks_allow_a_call_on_an_array_that_it_closes_over(self):
+        def fn(flags, x):
+            with jax.enable_checks(True):
+                return jax.vmap(lambda flag: jnp.where(flag, x, jnp.flip(x)))(flags)
+
+        args = np.arange(4) % 3 == 1, floats(8, 4)
+        self.assertConforms(fn, args, [P("x"), P("x")], transforms=())
+
     @parameterized.product(
         fn=[
             smoothed,

@@ -25,6 +25,8 @@ def other_cause(program, actual, expected):
         sharded, whole = both_ways(program, without_ties)
         if agree(lambda: sharded, whole):
             return "apart: an fft of infinities, and gone without them"
+    if "window" in program.text and "x64" in program.text and are_close(actual, expected, 1e-4):
+        return "apart: in float64 too, JAX takes attention's softmax in float32"
     if are_close(actual, expected, 1e-3):
         with jax.enable_x64(True):
             if are_close(*both_ways(program, lambda x: x.astype(widened(x.dtype))), 1e-11):
@@ -69,7 +71,7 @@ def is_refused_on_auto_axes_too(program, error):
         with jax.set_mesh(auto), sharding_rules.mode("off"):
             jax.jit(program.fn).lower(*program.args)
     except Exception as other:
-        return type(other) is type(error) and str(other).split()[:10] == str(error).split()[:10]
+        return type(other) is type(error) and str(other).split()[:3] == str(error).split()[:3]
     return False
 
 

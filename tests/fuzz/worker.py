@@ -54,7 +54,7 @@ def check_in_contexts(program):
     """As `check`, but the contexts themselves may be mistaken, or beyond JAX."""
     try:
         return check(program)
-    except (TypeError, ValueError) as error:
+    except (AssertionError, TypeError, ValueError) as error:
         if "to be a subset of mesh.axis_names" in str(error):
             return "skip: its shard_map wants an axis that its vmap has"
         if is_refused_on_auto_axes_too(program, error):

@@ -93,6 +93,7 @@ class TriedTest(parameterized.TestCase):
         self.assertEqual(rewritten(ranks.REWRITE, fn, VECTOR)["sort"], 0)
 
     @parameterized.named_parameters(
+        ("one_element", lambda x: jnp.median(x[:, None], 1)),
         ("many_ranks", lambda x: jnp.sort(x)[:17]),
         ("also_returned", lambda x: (y := jnp.sort(x), y[0])),
         ("also_added", lambda x: (y := jnp.sort(x))[0] + y),

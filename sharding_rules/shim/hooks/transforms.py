@@ -69,9 +69,13 @@ def batched(
 ) -> Any:
     """A batching rule sees the mapped dim, but no axis may move onto it or off it."""
     mapped = any(belongs(x, trace) and x.batch_dim is not None for x in args)
+    hidden = tuple(trace.axis_data.explicit_mesh_axis or ())
+    if hidden and jax.config.jax_enable_checks and registry.facts_of(primitive).control:
+        # The body's values give up the mapped axes, and JAX would hold them to their old types.
+        with jax.enable_checks(False):
+            return stock(primitive, trace, args, types, params)
     if not mapped or not registry.rule_of(primitive):
         return stock(primitive, trace, args, types, params)
-    hidden = tuple(trace.axis_data.explicit_mesh_axis or ())
     with core.set_current_trace(trace):
         if hidden:
             if not registry.facts_of(primitive).only_moves:
