@@ -225,6 +225,16 @@ def in_x64(fn):
 
 
 class ScopeTest(ContextTest):
+    def test_the_cotangent_of_a_shardable_function_keeps_its_64_bits(self):
+        def loss(x):
+            with jax.enable_x64(True):
+                x = x.astype(np.float64)
+                y = shardable("m n -> m")(lambda x: (x @ jnp.eye(4)).sum(1))(x)
+                return (((y * (1 + 2.0**-40)).sum() - x.sum()) * 2.0**40).astype(np.float32)
+
+        found = jax.jit(jax.grad(loss))(self.put(floats(8, 4), "x"))
+        np.testing.assert_allclose(found, 1, rtol=1e-3)
+
     @parameterized.named_parameters(
         ("fft2", jnp.fft.fft2),
         ("sum_by_a_scan", lambda x: lax.scan(lambda c, a: (c + a, None), x[0], x)[0]),

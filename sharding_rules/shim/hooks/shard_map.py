@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules import avals, settings
+from sharding_rules import avals, settings, staging
 from sharding_rules.avals import to_spec
 from sharding_rules.ir.mesh import Spec, without
-from sharding_rules.private import Aval, Fn, Tree, core, mlir
+from sharding_rules.private import Aval, Fn, Param, Tree, Value, core, mlir
 from sharding_rules.tracing import reshards
 from sharding_rules.tracing.reshards import Why
 
@@ -65,6 +65,15 @@ def _argument_spec(
     reduced = own.reduced - manual
     unreduced = own.unreduced - manual
     return avals.tagged(tuple(spec), reduced | wanted.reduced, unreduced | wanted.unreduced)
+
+
+def transpose(stock: Fn, cotangents: Sequence[Value], *args: Tree, **params: Param) -> Tree:
+    """Hooks the transpose of `shard_map`, which divides cotangents as `jax.numpy` does.
+
+    Outside the scope of x64 that the call was in, stock so rounds them to 32 bits. We enter it.
+    """
+    with staging.x64_for(filter(None, map(avals.type_of, cotangents))):
+        return stock(cotangents, *args, **params)
 
 
 def lowered_sharding(
