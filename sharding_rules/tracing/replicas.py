@@ -57,6 +57,21 @@ def _varying(x: Value) -> frozenset[str]:
     return aval.mat.varying if type(aval) is core.ShapedArray else frozenset()
 
 
+def _jvp(
+    primals: list[Value], tangents: list[Value], *, axes: frozenset[str]
+) -> tuple[Value, Value]:
+    """`jax.jvp` lets the replicas share a tangent whose primal varies. Its gradient is a sum."""
+    (x,) = primals
+    (tangent,) = tangents
+    result = mark_varying_p.bind(x, axes=axes)
+    if type(tangent) is ad.Zero:
+        return result, ad.Zero(core.typeof(result).to_tangent_aval())
+    shared = _varying(x) - _varying(tangent)
+    if shared:
+        tangent = lax.pcast(tangent, tuple(sorted(shared, key=str)), to="varying")
+    return result, mark_varying_p.bind(tangent, axes=axes)
+
+
 def _transpose(cotangent: Value, x: Value, *, axes: frozenset[str]) -> list[Value]:
     return [mark_varying_p.bind(cotangent, axes=x.aval.mat.varying)]
 
@@ -65,5 +80,6 @@ def _transpose(cotangent: Value, x: Value, *, axes: frozenset[str]) -> list[Valu
 def _define() -> None:
     """Enters `mark_varying_p` in JAX's rule tables, where it is inert unless it is bound."""
     ad.deflinear2(mark_varying_p, _transpose)
+    ad.primitive_jvps[mark_varying_p] = _jvp
     batching.defvectorized(mark_varying_p)
     mlir.register_lowering(mark_varying_p, lambda _, x, *, axes: [x])

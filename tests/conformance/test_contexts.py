@@ -310,3 +310,19 @@ class ModeTest(MeshTest):
         assert_same_values(jax.vmap(fn)(x), np.sin(floats(8)))
         with mode("resolve", **setting):
             assert_same_values(jax.jit(fn)(x), np.sin(floats(8)))
+
+
+class SharedTangentTest(ContextTest):
+    def test_its_gradient_is_summed_over_the_replicas(self):
+        def slope(x, w, tangent):
+            product = shardable("m k, k n -> m n")(jnp.matmul)
+            return jax.jvp(lambda x: product(x, w), [x], [tangent])[1]
+
+        def loss(tangent, x, w):
+            specs = P("x"), P(), P()
+            each = jax.shard_map(slope, in_specs=specs, out_specs=P("x"), axis_names={"x"})
+            return (each(x, w, tangent) * x).sum()
+
+        tangent, x, w = floats(4, 8), floats(8, 8), floats(8, 8, seed=1)
+        found = jax.jit(jax.grad(loss))(self.put(tangent), self.put(x, "x"), self.put(w))
+        np.testing.assert_allclose(found, (x[:4] + x[4:]) @ w.T, atol=1e-4)
