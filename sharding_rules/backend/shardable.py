@@ -231,6 +231,9 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
             axis_names=manual,
             check_vma=False,
         )(*operands)
+        if mesh.auto_axes and strategy.op.hidden:
+            # jax 0.10 does not state a `vmap`'s axes on these, and XLA would take them off.
+            values = [jax.reshard(x, core.typeof(x).sharding) for x in values]
     else:  # a `vmap` has every axis, so one example is on one device
         values = on_device(*operands)
     if not summed:

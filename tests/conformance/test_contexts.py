@@ -10,6 +10,7 @@ from absl.testing import parameterized
 from jax import P, lax
 from jax.experimental import pallas as pl
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import AxisType
 
 from sharding_rules import mode, shardable
 from sharding_rules.testing import assert_same_values
@@ -326,3 +327,16 @@ class SharedTangentTest(ContextTest):
         tangent, x, w = floats(4, 8), floats(8, 8), floats(8, 8, seed=1)
         found = jax.jit(jax.grad(loss))(self.put(tangent), self.put(x, "x"), self.put(w))
         np.testing.assert_allclose(found, (x[:4] + x[4:]) @ w.T, atol=1e-4)
+
+
+class AutoAxisTest(ContextTest):
+    def test_a_vmap_keeps_its_axis_on_the_result_of_a_shardable(self):
+        kinds = AxisType.Explicit, AxisType.Explicit, AxisType.Auto
+        mesh = jax.make_mesh((2, 2, 2), ("x", "y", "z"), kinds)
+        scaled = shardable("m n, n -> m n")(lambda x, w: x * w[None])
+        fn = jax.vmap(scaled, in_axes=(0, None))
+        x, w = floats(6, 24, 12), floats(12)
+        with jax.set_mesh(mesh):
+            found = jax.jit(fn)(jax.device_put(x, P("y", "x")), jax.device_put(w, P("z")))
+            self.assertEqual(jax.typeof(found).sharding.spec, P("y", "x", None))
+        np.testing.assert_array_equal(found, x * w)
