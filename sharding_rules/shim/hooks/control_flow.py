@@ -127,10 +127,16 @@ def _in_batches(stock: Fn, f: Fn, count: int, batch_size: int, xs: Tree) -> Tree
     if not mapping.keeps_examples_apart(jaxpr):  # it can tell which rows go together
         ys = stock(on_row, leaves, batch_size=batch_size)
     elif batch_size < count:  # no batch can span the shards, so none crosses a shard's edge
-        ys = stock(on_row, leaves, batch_size=_largest_divisor(rows, batch_size))
+        ys = _in_order(stock, jax.vmap(on_row), leaves, _largest_divisor(rows, batch_size))
     else:
         ys = _dealt(stock, jax.vmap(on_row), leaves, count, batch_size // count)
     return jax.tree.unflatten(result_trees[0], ys)
+
+
+def _in_order(stock: Fn, on_batch: Fn, leaves: list[Value], size: int) -> list[Value]:
+    """Runs `on_batch` on runs of `size` rows. jax 0.10 would cut them on Auto axes, and gather."""
+    batches = [jnp.reshape(x, (len(x) // size, size, *x.shape[1:])) for x in leaves]
+    return [lax.collapse(y, 0, 2) for y in stock(on_batch, batches)]
 
 
 def _dealt(stock: Fn, on_batch: Fn, leaves: list[Value], count: int, most: int) -> list[Value]:
