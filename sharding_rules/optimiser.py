@@ -14,7 +14,7 @@ from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading, Solution
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import ClosedJaxpr
-from sharding_rules.rewrites import driver
+from sharding_rules.rewrites import driver, loops_apart
 from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.rewrites.rewrite import When
 from sharding_rules.solve import search
@@ -60,7 +60,8 @@ class Optimiser:
             _warn_unscheduled(f"it has {count} ops, and the most is {MOST_OPS}")
             return self.typed
         try:
-            return self._searched()
+            best = self._searched()
+            return loops_apart.taken(best) if self._options.may_move else best
         except ScheduleWarning:
             raise
         except Exception as error:  # the typed schedule is right whatever went wrong here

@@ -212,8 +212,9 @@ class View:
     def _arguments(self) -> dict[core.Var, Argument]:
         if self.region is None or self.is_shared:
             return {}
-        passed = _passed(self.region, self.is_test)
-        return dict(zip(self.body.invars, passed, strict=True))
+        operands = self.region.invars
+        given = (Argument(how, operands[index]) for how, index in passed(self.region, self.is_test))
+        return dict(zip(self.body.invars, given, strict=True))
 
 
 def is_copy(eqn: core.JaxprEqn) -> bool:
@@ -237,12 +238,12 @@ def _is_plain_move(eqn: core.JaxprEqn) -> bool:
     return before.sharding.mesh.empty or before.sharding.mesh == after.sharding.mesh
 
 
-def _passed(region: core.JaxprEqn, is_test: bool) -> list[Argument]:
-    """Where each argument of one of a region's bodies comes from."""
+def passed(region: core.JaxprEqn, is_test: bool) -> list[tuple[Passed, int]]:
+    """For each argument of one of a region's bodies, returns how it comes from which operand."""
     params = region.params
-    whole = list(region.invars)
-    carry: list[Atom] = []
-    rows: list[Atom] = []
+    whole = list(range(len(region.invars)))
+    carry: list[int] = []
+    rows: list[int] = []
     match registry.facts_of(region.primitive).control:
         case "scan":
             whole, carry, rows = private.util.split_list(whole, private.scan_counts(params))
@@ -253,4 +254,4 @@ def _passed(region: core.JaxprEqn, is_test: bool) -> list[Argument]:
         case "cond":
             whole = whole[1:]
     groups = zip(Passed, (whole, carry, rows), strict=True)
-    return [Argument(passed, atom) for passed, atoms in groups for atom in atoms]
+    return [(how, index) for how, indices in groups for index in indices]

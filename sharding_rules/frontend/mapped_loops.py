@@ -4,13 +4,27 @@ JAX lowers it as a loop that runs while any example goes on, and keeps the old c
 Those two steps relate the predicate to the carry, so the schedule has to see them.
 """
 
+import functools
+
+import jax
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
 
 from sharding_rules import avals, staging
 from sharding_rules.private import Aval, ClosedJaxpr, Value, core, util
+from sharding_rules.registry import OwnPrimitive
 from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
+
+any_example_p = OwnPrimitive("any_example")
+"""A `reduce_or` of the examples' predicates. A trip changes nothing for an example that is done."""
+any_example_p.definition = lambda flags, *, axes: lax.reduce_or(flags, axes)
+
+
+@any_example_p.def_abstract_eval
+def _type(flags: Aval, *, axes: tuple[int, ...]) -> Aval:
+    return flags.update(shape=(), sharding=flags.sharding.update(spec=jax.P()))
 
 
 def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
@@ -36,10 +50,22 @@ def decomposed(eqn: core.JaxprEqn) -> ClosedJaxpr | None:
                 chosen.append(lax.select(mask, new, old))
             return reshards.match_tree(chosen, map(core.typeof, carry), Why.CARRY)
 
-        last = lax.while_loop(lambda carry: goes_on(carry).any(), body, init)
+        last = lax.while_loop(lambda carry: _any(goes_on(carry)), body, init)
         return reshards.match_tree(last, avals.of_equation(eqn)[1], Why.CARRY)
 
     return staging.jaxpr_of(loop, *avals.of_equation(eqn)[0], instead_of=eqn)
+
+
+def _any(flags: Value) -> Value:
+    _define()
+    return any_example_p.bind(flags, axes=tuple(range(flags.ndim)))
+
+
+@functools.cache
+def _define() -> None:
+    """Enters the primitive in JAX's table of lowerings, where it is inert unless it is emitted."""
+    rule = staging.lowering_rule(any_example_p.definition, multiple_results=False)
+    mlir.register_lowering(any_example_p, rule)
 
 
 def _call(jaxpr: ClosedJaxpr, args: list[Value]) -> list[Value]:

@@ -25,6 +25,16 @@ class Edit:
         self.drawback: str | None = None
         self._added: dict[int, list[core.JaxprEqn]] = {}  # by the id of the op that they precede
         self._dropped: set[int] = set()
+        self._end: core.JaxprEqn | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._added or self._dropped)
+
+    def end(self, region: core.JaxprEqn) -> core.JaxprEqn:
+        """Returns what to pass as `at`, to add ops at the end of a body that `region` runs."""
+        self._end = self._end or region.replace([], [], normal_form.alias_p, {}, core.no_effects)
+        return self._end
 
     def replace(self, eqn: core.JaxprEqn, fn: Fn, operands: Sequence[Atom] | None = None) -> None:
         """Computes an op's results as `fn(*operands)`. The operands default to the op's own."""
@@ -41,12 +51,16 @@ class Edit:
         return var
 
     def repeat(
-        self, eqn: core.JaxprEqn, operands: Sequence[Atom], params: Params | None = None
+        self,
+        eqn: core.JaxprEqn,
+        operands: Sequence[Atom],
+        params: Params | None = None,
+        at: core.JaxprEqn | None = None,
     ) -> list[core.Var]:
-        """Adds a copy of an op before it, on other operands of its types. Returns the results."""
+        """Adds a copy of an op before it or before `at`, on other operands of its types."""
         results = [core.Var(var.aval) for var in eqn.outvars]
         copy = eqn.replace(list(operands), results, params=dict(params or eqn.params))
-        self._add(eqn, [copy])
+        self._add(at or eqn, [copy])
         return results
 
     def rebind(
@@ -89,6 +103,7 @@ class Edit:
             eqns += self._added.get(id(eqn), ())
             if id(eqn) not in self._dropped:
                 eqns.append(eqn)
+        eqns += self._added.get(id(self._end), ())
         results = body.outvars if outvars is None else outvars
         return private.rebuilt(self.view.jaxpr, _needed(eqns, results), invars, results)
 

@@ -60,10 +60,15 @@ class PlainScan:
     @property
     def shard_count(self) -> int:
         """The most shards that any of the dims which it steps through is in."""
+        return max(shard_counts.of_scan(self._outer, self._eqn), self.shards_of_blocks)
+
+    @property
+    def shards_of_blocks(self) -> int:
+        """The same for only the dims that it reads or writes by index."""
         places = [(operand, block.dim) for _, operand, block in self._reads]
         places += [(self._consts + index, w.block.dim) for index, w in self._writes.items()]
         counts = [shard_counts.of(self._outer, self._eqn.invars[i], dim) for i, dim in places]
-        return max([shard_counts.of_scan(self._outer, self._eqn), *counts])
+        return max(counts, default=1)
 
     @functools.cached_property
     def body(self) -> ClosedJaxpr:

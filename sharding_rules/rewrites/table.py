@@ -1,10 +1,14 @@
 """Every rewrite, in the order in which the driver takes them."""
 
 from sharding_rules.rewrites import (
+    band_product,
+    blocks_as_rows,
     constant_blocks,
     fft_by_dims,
+    known_rows,
     loop_on_shards,
     nested_loops,
+    own_joins,
     ramp_indices,
     ranks,
     real_fft,
@@ -22,8 +26,12 @@ REWRITES: list[Rewrite] = [
     constant_blocks.REWRITE,
     # How a loop is divided decides how the ops in its body are sharded, so it comes before them.
     loop_on_shards.REWRITE,
+    blocks_as_rows.REWRITE,
     ranks.REWRITE,
+    known_rows.REWRITE,
+    band_product.REWRITE,
     real_fft.REWRITE,
+    own_joins.REWRITE,
     shards_first.REWRITE,
     nested_loops.REWRITE,
 ]

@@ -86,6 +86,12 @@ def marked(operand: ShapedArray, **_: object) -> Rule:
     return reshard(operand)  # type: ignore[return-value]
 
 
+@register(built_in("band_matrix"))
+def band_matrix(operand: ShapedArray, **_: object) -> Rule:
+    """It only says where its operand is zero, so every dim is parallel."""
+    return reshard(operand)  # type: ignore[return-value]
+
+
 @register(built_in("bitcast_convert_type random_wrap random_unwrap to_edtype from_edtype"))
 def reinterpret(operand: ShapedArray, *, results: Results, **_: object) -> Rule:
     """The leading dims are parallel; those that make up one element are whole."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from sharding_rules.ir import resharding
@@ -14,10 +14,12 @@ from sharding_rules.ir.rule import (
     Kernel,
     Kind,
     Rule,
+    parallel_dims,
     whole,
 )
-from sharding_rules.kernels import blocks, indexing, slicing, sorting
+from sharding_rules.kernels import blocks, indexing, known_rows, slicing, sorting
 from sharding_rules.kernels.indexing import Numbers
+from sharding_rules.kernels.shards import Shards
 from sharding_rules.private import Param
 from sharding_rules.registry import Results, built_in, register
 from sharding_rules.rules import flops
@@ -74,6 +76,36 @@ def order_statistic(
         dims[dim] = factor
         local = partial(sorting.select, dims, result, numbers)
         yield Rule([dims, [*queries, whole()]], [result], local, leader=0)
+
+
+@register(built_in("take_rows"))
+def take_rows(operand: ShapedArray, *, rows: Param, dim: int, **_: object) -> Iterator[Rule]:
+    """A gather at known places. Shards trade just those rows, by permutes or by an all-to-all."""
+    exchange = partial(known_rows.exchange, rows.data, operand.shape[dim])
+
+    def rule(kernel: Kernel, method: Callable[..., Array]) -> Rule:
+        dims = parallel_dims(operand)
+        dims[dim] = factor = Factor(Kind.KERNEL, kernel=kernel)
+
+        def local(shards: Shards, block: Array) -> Array:
+            if not shards.axes(factor):
+                return shards.bind(block)
+            return method(exchange(shards.count(factor)), shards, factor, block, dim)
+
+        return Rule([dims], [dims], local, linear=[(0,)])
+
+    permutes = Kernel(
+        "known rows",
+        lambda count: [sum(each.width for each in exchange(count).rounds)],
+        rounds=lambda count: max(len(exchange(count).rounds), 1),
+    )
+    yield rule(permutes, known_rows.Exchange.by_permutes)
+    dense = Kernel(
+        "known rows at once",
+        lambda count: [(count - 1) * exchange(count).widest],
+        resharding.ALL_TO_ALL,
+    )
+    yield rule(dense, known_rows.Exchange.by_all_to_all)
 
 
 def scatter(

@@ -46,7 +46,7 @@ def bitwise(combine: Combine, operand: ShapedArray, *, axes: Sequence[int], **_:
 
 
 register(built_in("reduce_and"), partial(bitwise, "min"))
-register(built_in("reduce_or"), partial(bitwise, "max"))
+register(built_in("any_example reduce_or"), partial(bitwise, "max"))
 
 
 def arg_extreme(kind: str, operand: ShapedArray, *, axes: Sequence[int], **_: object) -> Rule:

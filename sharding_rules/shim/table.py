@@ -17,6 +17,7 @@ from sharding_rules.shim.hooks import (
     lowering,
     numpy_api,
     refs,
+    resize,
     sampling,
     shard_map,
     structs,
@@ -193,6 +194,12 @@ HOOKS = (
          "return_residual", attention.windowed),
     Hook("nn.functions:_one_hot", "x num_classes * dtype axis out_sharding", numpy_api.one_hot,
          since=(0, 11)),
+
+    # The band of a linear resize.
+    Hook("image.scale:_scale_and_translate", "x output_shape ...", resize.resize),
+    Hook("image.scale:compute_weight_mat",
+         "input_size output_size scale translation kernel antialias edge_padding radius",
+         resize.weights),
 
     # Refusals in jax.random.
     Hook("random.core:canonicalize_sharding_for_samplers", "out_sharding name shape",
