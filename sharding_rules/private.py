@@ -29,7 +29,7 @@ from jax._src import layout as memory_layout
 from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.convolution import conv_general_dilated_p
-from jax._src.lax.lax import _sort_lt_comparator
+from jax._src.lax.lax import _sort_lt_comparator, ragged_dot_general_p
 from jax._src.lax.windowed_reductions import _select_and_scatter as select_and_scatter
 from jax._src.lax.windowed_reductions import reduce_window_sum_p
 from jax._src.mesh import get_concrete_mesh
@@ -40,10 +40,9 @@ from jax._src.state.types import AccumEffect, RefEffect, WriteEffect
 
 __all__ = [
     "ad", "ad_util", "api_util", "batching", "config", "conv_general_dilated_p", "core",
-    "dispatch", "get_concrete_mesh",
-    "linear_util", "mlir", "pe", "reduce_window_sum_p", "repeat", "select_and_scatter",
-    "sharding_impls",
-    "source_info_util", "traceback_util", "transform_array", "util",
+    "dispatch", "get_concrete_mesh", "linear_util", "mlir", "pe", "ragged_dot_general_p",
+    "reduce_window_sum_p", "repeat", "select_and_scatter", "sharding_impls", "source_info_util",
+    "traceback_util", "transform_array", "util",
 ]  # fmt: skip
 
 ClosedJaxpr: TypeAlias = Any

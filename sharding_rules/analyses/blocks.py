@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sharding_rules import avals, private
+from sharding_rules import avals, private, registry
 from sharding_rules.analyses import known_indices
 from sharding_rules.analyses.known_indices import Affine
 from sharding_rules.analyses.view import Atom, Passed, View
@@ -103,7 +103,7 @@ def written_to(view: View, carry: int) -> Write | None:
     terms = [atom for atom in operands if atom is not var]
     padded = view.maker(terms[0]) if len(terms) == 1 else None
     write = _write(view, padded) if padded else None
-    if not padded or not write or not _is_zero(view, padded.invars[0]):
+    if not padded or not write or not is_zero(view, padded.invars[0]):
         return None
     is_carrys_shape = terms[0].aval.shape == var.aval.shape  # type: ignore[attr-defined]
     return write._replace(eqn=eqn, adds=True) if is_carrys_shape else None
@@ -177,12 +177,13 @@ def _covers(view: View, size: int, whole: int) -> bool:
     return size * view.region.params["length"] == whole
 
 
-def _is_zero(view: View, atom: Atom) -> bool:
+def is_zero(view: View, atom: Atom) -> bool:
+    """Whether a value is known to be zero throughout."""
     maker = view.maker(atom)
     argument = view.argument(atom)
-    if maker and maker.primitive is lax.broadcast_in_dim_p:
-        return _is_zero(view, maker.invars[0])
+    if maker and registry.facts_of(maker.primitive).copies and len(maker.invars) == 1:
+        return is_zero(view, maker.invars[0])
     if argument and view.outer and argument.passed is Passed.WHOLE:
-        return _is_zero(view.outer, argument.operand)
+        return is_zero(view.outer, argument.operand)
     constant = view.constant(atom)
     return isinstance(constant, np.ndarray | np.generic | int | float) and not np.any(constant)

@@ -88,6 +88,10 @@ class View:
         places = [index for each in primitives for index in self._places.get(each, ())]
         return [self.body.eqns[index] for index in sorted(places)]
 
+    def position(self, eqn: core.JaxprEqn) -> int:
+        """Returns the index of one of this body's ops."""
+        return self._positions[id(eqn)]
+
     @functools.cached_property
     def inner_regions(self) -> list[core.JaxprEqn]:
         """This body's loops, conds and calls whose bodies are in normal form."""
@@ -190,6 +194,10 @@ class View:
         for index, eqn in enumerate(self.body.eqns):
             found[eqn.primitive].append(index)
         return found
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(eqn): index for index, eqn in enumerate(self.body.eqns)}
 
     @functools.cached_property
     def _constants(self) -> dict[core.Var, Value]:

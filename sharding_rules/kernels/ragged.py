@@ -1,15 +1,18 @@
 """A ragged dot whose rows, groups or both are sharded."""
 
+import dataclasses
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
+from sharding_rules import private
 from sharding_rules.ir.rule import Factor
 from sharding_rules.kernels import blocks, experts, platform
 from sharding_rules.kernels.experts import Places
 from sharding_rules.kernels.shards import Shards
-from sharding_rules.private import Tree
+from sharding_rules.private import Param, Tree
 
 LEAST_TILE = 128
 TILES_PER_GROUP = 4
@@ -37,6 +40,35 @@ def dot(
         add = partial(_added, places, experts.tile_of(length, shards.count(rows)))
         return experts.dot(on_rows, add, places, rows, shards, lhs, rhs, bounds)
     return on_rows(shards, lhs, rhs, jnp.clip(own - shards.index(rows) * length, 0, length))
+
+
+def parts(
+    rows: Factor, groups: Factor, dim: int, shards: Shards, lhs: Array, rhs: Array, sizes: Array
+) -> Array:
+    """One device's parts of a ragged dot, whose rhs is contracted along `dim`."""
+    (shape,) = shards.shapes
+    runs, terms, length, _ = shape
+    count = len(rhs) // runs
+    bounds = jnp.cumulative_sum(sizes, dtype=shards.index_type, include_initial=True)
+    bounds = jnp.clip(bounds - shards.index(rows) * length, 0, length)
+    params = dict(shards.params)
+    del params["terms"]
+    metadata = dict(params.pop("metadata"))
+
+    def bind(*operands: Array, **changed: Param) -> Array:
+        with set_xla_metadata(**metadata):
+            return private.ragged_dot_general_p.bind(*operands, **changed)
+
+    one = dataclasses.replace(shards, shapes=[shape[2:]], op=bind, params=params)
+    on_rows = tiled if platform.expands_ragged_dot() and count > 2 else _rotated
+    found = []
+    for run, weights in enumerate(jnp.split(rhs, runs)):
+        own = lax.dynamic_slice_in_dim(
+            bounds, (shards.index(groups) * runs + run) * count, count + 1
+        )
+        pairs = zip(jnp.split(lhs[run], terms, 1), jnp.split(weights, terms, dim), strict=True)
+        found += [on_rows((0, None, 0), one, a, b, own) for a, b in pairs]
+    return jnp.stack(found).reshape(shape)
 
 
 def _added(

@@ -1,5 +1,7 @@
 """Changes to one body of a program in normal form."""
 
+import graphlib
+import heapq
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -18,11 +20,13 @@ class Edit:
 
     Attributes:
         drawback: What may keep the new form from saving anything, as an `Obstacle`'s reason.
+        is_out_of_order: Whether some op may come before one that it reads, so that all are sorted.
     """
 
     def __init__(self, view: View) -> None:
         self.view = view
         self.drawback: str | None = None
+        self.is_out_of_order = False
         self._added: dict[int, list[core.JaxprEqn]] = {}  # by the id of the op that they precede
         self._dropped: set[int] = set()
         self._end: core.JaxprEqn | None = None
@@ -38,14 +42,14 @@ class Edit:
 
     def replace(self, eqn: core.JaxprEqn, fn: Fn, operands: Sequence[Atom] | None = None) -> None:
         """Computes an op's results as `fn(*operands)`. The operands default to the op's own."""
-        results = self._traced(eqn, fn, eqn.invars if operands is None else operands)
+        results = self.traced(eqn, fn, eqn.invars if operands is None else operands)
         for var, atom in zip(eqn.outvars, results, strict=True):
             self.define(var, atom, eqn)
         self.drop(eqn)
 
     def compute(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom], like: Aval) -> core.Var:
         """Adds `fn(*operands)` before the op `at`, and returns it as a variable of type `like`."""
-        (result,) = self._traced(at, fn, operands)
+        (result,) = self.traced(at, fn, operands)
         var = core.Var(like)
         self.define(var, result, at)
         return var
@@ -89,6 +93,10 @@ class Edit:
         touched = other._added.keys() | other._dropped
         if any(key in self._added or key in self._dropped for key in touched):
             return False
+        # Each could be sorted alone, and yet the two depend on each other.
+        if self.is_out_of_order and other.is_out_of_order:
+            return False
+        self.is_out_of_order |= other.is_out_of_order
         self._added |= other._added
         self._dropped |= other._dropped
         return True
@@ -104,14 +112,12 @@ class Edit:
             if id(eqn) not in self._dropped:
                 eqns.append(eqn)
         eqns += self._added.get(id(self._end), ())
+        eqns = _sorted(eqns) if self.is_out_of_order else eqns
         results = body.outvars if outvars is None else outvars
         return private.rebuilt(self.view.jaxpr, _needed(eqns, results), invars, results)
 
-    def _add(self, at: core.JaxprEqn, eqns: Iterable[core.JaxprEqn]) -> None:
-        self._added.setdefault(id(at), []).extend(eqns)
-
-    def _traced(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom]) -> list[Atom]:
-        """Adds the ops of a function, which is traced in the context of `at`."""
+    def traced(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom]) -> list[Atom]:
+        """Adds `fn(*operands)` before the op `at`, in its context, and returns the results."""
 
         def on_mesh(*args: Value) -> list[Value]:
             with jax.sharding.use_abstract_mesh(self.view.options.mesh):
@@ -123,6 +129,32 @@ class Edit:
         eqns, results = normal_form.inlined(jaxpr, operands, at, self.view.options)
         self._add(at, eqns)
         return results
+
+    def _add(self, at: core.JaxprEqn, eqns: Iterable[core.JaxprEqn]) -> None:
+        self._added.setdefault(id(at), []).extend(eqns)
+
+
+def _sorted(eqns: Sequence[core.JaxprEqn]) -> list[core.JaxprEqn]:
+    """Each op after those that it reads, and otherwise in their order, as effects must be."""
+    makers = {var: index for index, eqn in enumerate(eqns) for var in eqn.outvars}
+    sorter = graphlib.TopologicalSorter[int]()
+    last_effect: list[int] = []
+    for index, eqn in enumerate(eqns):
+        variables = (atom for atom in eqn.invars if isinstance(atom, core.Var))
+        sorter.add(index, *(makers[var] for var in variables if var in makers))
+        if private.has_side_effects(eqn):
+            sorter.add(index, *last_effect)
+            last_effect = [index]
+    sorter.prepare()
+    ready: list[int] = []
+    found = []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        first = heapq.heappop(ready)
+        found.append(eqns[first])
+        sorter.done(first)
+    return found
 
 
 def _needed(eqns: Sequence[core.JaxprEqn], results: Sequence[Atom]) -> list[core.JaxprEqn]:

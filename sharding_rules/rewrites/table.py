@@ -9,12 +9,14 @@ from sharding_rules.rewrites import (
     loop_on_shards,
     nested_loops,
     own_joins,
+    owners,
     ramp_indices,
     ranks,
     real_fft,
     shards_first,
     uneven_split,
     unflatten,
+    waiting_sums,
 )
 from sharding_rules.rewrites.rewrite import Rewrite
 
@@ -24,6 +26,8 @@ REWRITES: list[Rewrite] = [
     uneven_split.REWRITE,
     ramp_indices.REWRITE,
     constant_blocks.REWRITE,
+    # This and the next put ops under `vmap`, for which later rewrites' ops have no rule.
+    owners.REWRITE,
     # How a loop is divided decides how the ops in its body are sharded, so it comes before them.
     loop_on_shards.REWRITE,
     blocks_as_rows.REWRITE,
@@ -33,5 +37,6 @@ REWRITES: list[Rewrite] = [
     real_fft.REWRITE,
     own_joins.REWRITE,
     shards_first.REWRITE,
+    waiting_sums.REWRITE,
     nested_loops.REWRITE,
 ]

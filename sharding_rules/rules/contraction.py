@@ -157,6 +157,28 @@ def _ragged_dot(
     return Rule([left, right, [*prefix, whole()]], [result], local, leader=0)
 
 
+def _flops_of_parts(lhs: ShapedArray, rhs: ShapedArray, *_: ShapedArray, **params: Param) -> float:
+    """Each row is in only one part's groups."""
+    return 2 * lhs.shape[1] * rhs.size / rhs.shape[0]
+
+
+@register(built_in("ragged_dot_parts", flops=_flops_of_parts, contracts=True))
+def ragged_dot_parts(lhs: ShapedArray, rhs: ShapedArray, _: ShapedArray, **params: Param) -> Rule:
+    """The parts are parallel, each with its run of the groups and of the contracted dim."""
+    terms = params["terms"]
+    groups = Factor(Kind.KERNEL, lhs.shape[0], Kernel("own groups"))
+    rows = Factor(Kind.KERNEL, kernel=Kernel("split groups"))
+    run = Factor(size=terms)
+    contracted = run, whole(lhs.shape[2] // terms)
+    columns = Factor()
+    dim = params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][1][0]
+    right: list[Dim] = [(groups, whole(rhs.shape[0] // lhs.shape[0])), columns]
+    right.insert(dim, contracted)
+    local = partial(ragged_kernel.parts, rows, groups, dim)
+    described = [[groups, rows, contracted], right, [whole()]]
+    return Rule(described, [[groups, run, rows, columns]], local, leader=1)  # type: ignore[arg-type]
+
+
 def _visits(arrays: Sequence[ShapedArray], size: int, is_contracted: bool) -> Kernel:
     """The price of one visit each way, by a tile of rows and by a group. Uneven loads take more."""
     width = bits.widening(arrays[2]) if is_contracted else 1

@@ -11,7 +11,7 @@ MOST_WASTE = 2
 
 def keeps_examples_apart(jaxpr: ClosedJaxpr) -> bool:
     """Whether each example gets the same values under `vmap`, whichever others are in its batch."""
-    return all(map(_keeps_examples_apart, private.opened(jaxpr).eqns))
+    return all(map(is_mappable, private.opened(jaxpr).eqns))
 
 
 def wastes_work(jaxpr: ClosedJaxpr) -> bool:
@@ -20,7 +20,8 @@ def wastes_work(jaxpr: ClosedJaxpr) -> bool:
     return arithmetic.of_jaxpr(jaxpr, of_branches=sum) > MOST_WASTE * least
 
 
-def _keeps_examples_apart(eqn: core.JaxprEqn) -> bool:
+def is_mappable(eqn: core.JaxprEqn) -> bool:
+    """As `keeps_examples_apart`, for one op."""
     entry = registry.lookup(eqn.primitive)
     # Another library's batching rule may do anything.
     if entry is None or entry.origin == "user":
