@@ -40,6 +40,8 @@ class Parts(NamedTuple):
         rows: A dim whose places each have one owner, and are padding on the other devices. If it
             is None, the value is the sum of the parts.
         scaled: The dims along which a factor varies that no op has yet contracted.
+        may_add: Whether a term may be added, as experts' biases are before their gates. It must not
+            join any device's part, where it would no longer cancel, so it is held beside them.
     """
 
     of_groups: Axes
@@ -47,6 +49,7 @@ class Parts(NamedTuple):
     dtype: np.dtype
     rows: int | None = None
     scaled: frozenset[int] = frozenset()
+    may_add: bool = False
 
 
 class Step(NamedTuple):
@@ -136,26 +139,27 @@ def _on_sum(view: View, eqn: core.JaxprEqn, given: list[Parts | None]) -> Step |
     parts = given[slot]._replace(rows=None)  # type: ignore[union-attr]
     if not all(_has_room(aval, parts) for aval in (operands[slot], results[0])):
         return None
+    taken = [parts if index == slot else None for index in range(len(given))]
+    if eqn.primitive is lax.add_p:
+        may_add = parts.may_add and not parts.scaled and operands[slot].shape == results[0].shape
+        return Step(eqn, taken, [parts], False) if may_add else None
     if not _is_linear(view, eqn, slot):
         return None
-    taken = [parts if index == slot else None for index in range(len(given))]
     scaled, is_contracted = _followed(eqn, slot, parts.scaled)
     if parts.scaled and not (scaled or is_contracted):
         return None
     if eqn.primitive is lax.mul_p:
-        varying = _varying_dims(view, eqn.invars[1 - slot]) & _varying_dims(view, eqn.invars[slot])
-        is_first_factor = varying and not scaled
-        return (
-            Step(eqn, taken, [parts._replace(scaled=varying)], False) if is_first_factor else None
-        )
-    is_narrowing = results[0].dtype.itemsize < operands[slot].dtype.itemsize
-    is_smaller = is_narrowing or (
-        eqn.primitive in _CONTRACTIONS and results[0].size < operands[slot].size
-    )
+        varying = _varying_dims(view, eqn.invars[0]) & _varying_dims(view, eqn.invars[1])
+        if scaled or not varying:
+            return None
+        return Step(eqn, taken, [parts._replace(scaled=varying)], False)
+    is_narrower = results[0].dtype.itemsize < operands[slot].dtype.itemsize
+    is_smaller = eqn.primitive in _CONTRACTIONS and results[0].size < operands[slot].size
     if eqn.primitive is lax.dot_general_p and not is_smaller:
         return None
     left = frozenset() if is_contracted else scaled
-    return Step(eqn, taken, [parts._replace(scaled=left)], is_smaller and not left)
+    result = parts._replace(scaled=left, may_add=parts.may_add and not is_smaller)
+    return Step(eqn, taken, [result], (is_smaller or is_narrower) and not left)
 
 
 def _has_room(aval: Aval, parts: Parts) -> bool:
@@ -177,11 +181,8 @@ def _is_linear(view: View, eqn: core.JaxprEqn, slot: int) -> bool:
         return slot == 2 and blocks.is_zero(view, eqn.invars[0])
     if primitive is lax.dot_general_p:
         return bool(eqn.params["dimension_numbers"][0][0])
-    return primitive.name in _MOVES or primitive in (
-        lax.convert_element_type_p,
-        lax.mul_p,
-        lax.reduce_sum_p,
-    )
+    is_arithmetic = primitive in (lax.convert_element_type_p, lax.mul_p, lax.reduce_sum_p)
+    return is_arithmetic or primitive.name in _MOVES
 
 
 def _followed(eqn: core.JaxprEqn, slot: int, dims: frozenset[int]) -> tuple[frozenset[int], bool]:

@@ -185,7 +185,10 @@ class _Emitter:
                 self._atoms[value] = weight
                 found[index] = self._operand((number, index), types[index])
                 self._atoms[value] = both[0]
-        return [found.get(i) or self._operand((number, i), aval) for i, aval in enumerate(types)]
+        # A `shard_map` is lowered with its operands' own types, even their axes of size 1.
+        is_exact = registry.facts_of(eqn.primitive).control == "closed"
+        slots = enumerate(types)
+        return [found.get(i) or self._operand((number, i), aval, is_exact) for i, aval in slots]
 
     def _is_gathered(self, number: int, slot: Slot) -> bool:
         """Whether an operand needs a new copy of a value, which is much larger than its shard."""

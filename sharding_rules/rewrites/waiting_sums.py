@@ -6,6 +6,7 @@ value has two more dims in front: for the shards of the groups, and for those of
 
 import functools
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,14 @@ from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
 from sharding_rules.tracing import ragged_parts, replicas, reshards
 from sharding_rules.tracing.reshards import Why
+
+
+class _Held(NamedTuple):
+    """Stands for a value: `atom` has its `parts`, and any `term` is added to their sum."""
+
+    atom: Atom
+    parts: Parts
+    term: Atom | None
 
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
@@ -69,7 +78,7 @@ def _parts(view: View, eqn: core.JaxprEqn) -> Parts | None:
         of_terms = of_terms if options.typed.splits_sum else ()
     if not (of_groups or of_terms):
         return None
-    return Parts(of_groups, of_terms, result.dtype, None if of_terms else 0)
+    return Parts(of_groups, of_terms, result.dtype, None if of_terms else 0, may_add=bool(others))
 
 
 def _is_plain_ragged_dot(eqn: core.JaxprEqn) -> bool:
@@ -98,22 +107,48 @@ def _build(steps: Sequence[Step], products: Container[int], edit: Edit) -> None:
     """The old ops stay for whatever else reads them, and then work on the sums."""
     view = edit.view
     grid = avals.grid_of(view.options.mesh)
-    held: dict[Atom, tuple[Atom, Parts]] = {}
+    held: dict[Atom, _Held] = {}
     sizes = steps[0].eqn.invars[2:]  # those of the groups, if there are any
     for step in steps:
         eqn = step.eqn
         operands = list(eqn.invars)
+        term = None
         for slot, wanted in enumerate(step.operands):
             if wanted:
-                operands[slot], given = held[view.origin(eqn.invars[slot])]
+                operands[slot], given, term = held[view.origin(eqn.invars[slot])]
                 if given.rows is not None and wanted.rows is None:
                     zeroed = functools.partial(_own_rows_only, given.rows)
                     (operands[slot],) = edit.traced(eqn, zeroed, [operands[slot], *sizes])
-        fn = functools.partial(_product, grid) if id(eqn) in products else _on_each_part
-        results = edit.traced(eqn, functools.partial(fn, step), operands)
-        held.update(zip(eqn.outvars, zip(results, step.results, strict=True), strict=True))
+        if id(eqn) in products:
+            results = edit.traced(eqn, functools.partial(_product, grid, step), operands)
+        elif eqn.primitive is lax.add_p and step.results[0].rows is None:
+            results = [x for x, own in zip(operands, step.operands, strict=True) if own]
+            term = _with_term(edit, step, term)
+        else:
+            results = edit.traced(eqn, functools.partial(_on_each_part, step), operands)
+            term = term and _on_term(edit, step, term)
+        for var, atom, parts in zip(eqn.outvars, results, step.results, strict=True):
+            held[var] = _Held(atom, parts, term)
         if step.may_sum:
-            edit.replace(eqn, functools.partial(_summed, step.results[0]), results)
+            summed = functools.partial(_summed, step.results[0])
+            edit.replace(eqn, summed, [*results, term] if term else results)
+
+
+def _with_term(edit: Edit, step: Step, term: Atom | None) -> Atom:
+    """What is held beside the parts after an addition."""
+    if term:
+        return _on_term(edit, step, term)
+    (added,) = (x for x, own in zip(step.eqn.invars, step.operands, strict=True) if not own)
+    (result,) = avals.of_equation(step.eqn)[1]
+    return edit.compute(step.eqn, lambda x: jnp.broadcast_to(x, result.shape), [added], result)
+
+
+def _on_term(edit: Edit, step: Step, term: Atom) -> Atom:
+    """Repeats an op on what is held beside the parts."""
+    operands = []
+    for atom, own in zip(step.eqn.invars, step.operands, strict=True):
+        operands.append(edit.compute(step.eqn, lambda x: x, [term], atom.aval) if own else atom)
+    return edit.repeat(step.eqn, operands)[0]
 
 
 def _product(grid: Grid, step: Step, lhs: Array, rhs: Array, *sizes: Array) -> Array:
@@ -123,7 +158,12 @@ def _product(grid: Grid, step: Step, lhs: Array, rhs: Array, *sizes: Array) -> A
     terms = grid.count(parts.of_terms)
     params = avals.unrequested(eqn.params)
     if sizes:
-        lhs = lhs[:, 0] if step.operands[0] else lax.broadcast(lhs, [grid.count(parts.of_groups)])
+        if step.operands[0]:
+            lhs = lhs[:, 0]
+        else:
+            lhs = reshards.drop_axes(lhs, parts.of_groups, Why.VMAP)
+            lhs = lax.broadcast(lhs, [grid.count(parts.of_groups)])
+            lhs = reshards.respec(lhs, lambda _, s: with_dim(s, 0, parts.of_groups), Why.VMAP)
         spec = _spec(parts, avals.spec_of(avals.of_equation(eqn)[1][0]))
         return ragged_parts.parts(lhs, rhs, sizes[0], spec, params, eqn.ctx.xla_metadata)
     dims = [each[_dim_to_split(eqn)] for each in params["dimension_numbers"][0]]
@@ -169,9 +209,9 @@ def _own_rows_only(rows: int, x: Array, sizes: Array) -> Array:
     return blocks.select(lax.broadcast_in_dim(is_own, x.shape, [0, 2 + rows]), x, blocks.zero(x))
 
 
-def _summed(parts: Parts, x: Array) -> Array:
+def _summed(parts: Parts, x: Array, *terms: Array) -> Array:
     """Its type says that this sum is split, as the product's was, so that it keeps its dtype."""
-    return lax.reduce_sum(_placed(parts, x), (0, 1))
+    return functools.reduce(jnp.add, terms, lax.reduce_sum(_placed(parts, x), (0, 1)))
 
 
 REWRITE = Rewrite(

@@ -81,7 +81,7 @@ register(
 )
 
 register(
-    built_in("call_exported cudnn_fusion ffi_call io_callback pure_callback", is_foreign=True),
+    built_in("call_exported cudnn_fusion ffi_call io_callback mpmd_map pure_callback", is_foreign=True),
     NoRule("It runs code that only its author can describe; `shardable` takes that description."),
 )
 register(

@@ -13,6 +13,7 @@ from sharding_rules.shim.hooks import (
     by_shards,
     constraints,
     control_flow,
+    core_kernels,
     kernels,
     lowering,
     numpy_api,
@@ -150,6 +151,8 @@ HOOKS = (
     Hook("pallas.pallas_call:_trace_kernel_to_jaxpr", "fun debug_info grid_mapping ...",
          kernels.trace_kernel),
     Hook("pallas.pallas_call:_pallas_call_batching_rule", "axis_data args dims ...", kernels.batch),
+    Hook("pallas.mpmd:_mpmd_map", "meshes_and_fns out_types * ...", core_kernels.mpmd_map),
+    Hook("custom_batching:custom_vmap.__call__", "self *args **kwargs", core_kernels.custom_vmap),
     Hook("cudnn.fused_attention_stablehlo:check_cudnn_version", "...", kernels.cudnn_version),
     Hook("cudnn.fused_attention_stablehlo:check_compute_capability", "...", kernels.capability),
 

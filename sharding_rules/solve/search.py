@@ -7,7 +7,7 @@ import numpy as np
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
-from sharding_rules.ir.graph import Graph, Op
+from sharding_rules.ir.graph import LARGE, Graph, Op
 from sharding_rules.ir.mesh import Axes
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import subaxes
@@ -71,6 +71,13 @@ class Search:
         self.peaks.append(found.memory.peak_times)
         return found
 
+    def resume(self, chosen: Sequence[Strategy], price: float) -> None:
+        """Starts from the strategies of another form, whose ops round the new ones may not suit."""
+        state = self.objective.state(chosen)
+        self.peaks.append(self.schedule(state).memory.peak_times)
+        self.objective.set_prices(price * _spread(self._graph, self.peaks))
+        self.state = self.objective.mixture(state, self.state)
+
     def schedule(self, state: State | None = None) -> Schedule:
         chosen = self.objective.chosen(self.state if state is None else state)
         return Schedule(self._graph, self._lifetimes, self._model, chosen)
@@ -98,15 +105,15 @@ def best(
     lifetimes = baseline.lifetimes if graph is baseline.graph else Lifetimes(graph)
     search = Search(graph, lifetimes, baseline.model, sets, frugal)
     if start and len(graph.ops) > SMALL and graph.grid == baseline.graph.grid:
-        search.state = search.objective.state(list(map(_resumed, graph.ops, start)))
-        search.peaks.append(search.schedule().memory.peak_times)
         price = memory_price(baseline)
+        search.resume(list(map(_resumed, graph.ops, start)), price)
         found = []
     else:
         # The baseline's time and memory may be far from the solver's, and so its price.
         found = [search.solved(memory_price(baseline))]
         price = memory_price(found[0])
-    settled = search.solved(price, is_thorough=False)
+    # One descent from another form's strategies may be trapped, but a second costs a solve.
+    settled = search.solved(price, is_thorough=not found and len(graph.ops) <= LARGE)
     found.append(settled)
     for rises in range(1, 1 + MOST_RISES):
         if found[-1].fits:

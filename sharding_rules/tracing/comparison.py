@@ -32,7 +32,8 @@ class Computation:
 def _parts(value: Param) -> object:
     if private.is_jaxpr(value):
         return _parts(getattr(value, "consts", ())), *_jaxpr_parts(private.opened(value))
-    if isinstance(value, jax.Array):  # it never changes, and may be too large to read
+    # An array never changes, and may be too large to read. A kernel's parameter may hold a ref.
+    if isinstance(value, jax.Array | core.Tracer | jax.Ref):
         return id(value), value
     if isinstance(value, tuple | list):
         return tuple(map(_parts, value))
