@@ -76,22 +76,17 @@ def _forbidden(need: str, size: float, fix: str) -> Exception:
     )
 
 
-def warn_of_gather(subject: str, size: float, times: int, reason: str, line: SourceLine) -> None:
+def warn_of_gather(subject: str, size: float, times: int, advice: str, line: SourceLine) -> None:
     in_all = f", in all over {times} runs of this line" if times > 1 else ""
-    sentences = (
-        f"{subject} gathers {format_bytes(size)} onto each device{in_all}.",
-        reason,
-        "Reshard it yourself to say that this is meant, or raise `warn_bytes` in "
-        "sharding_rules.mode.",
-    )
-    _warn_once(GatherWarning, " ".join(filter(None, sentences)), line)
+    message = f"{subject} gathers {format_bytes(size)} onto each device{in_all}. {advice}"
+    _warn_once(GatherWarning, message, line)
 
 
 def warn_of_traffic(size: float, share: float, line: SourceLine) -> None:
     message = (
         f"Each device receives {format_bytes(size)} of intermediate values in a run of this "
         f"program, which is expected to take {share:.0%} of its time. This line receives most. "
-        "sharding_rules.explain names the argument or pin that causes it."
+        "sharding_rules.explain lists the rest, and any argument or pin that could save some."
     )
     _warn_once(GatherWarning, message, line)
 

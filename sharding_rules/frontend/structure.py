@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend.other_mesh import Route
 from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.options import Role
 from sharding_rules.private import Aval, ClosedJaxpr, Value, core
 
 Slot = tuple[int, int]
@@ -94,6 +95,26 @@ class Reading:
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     routes: dict[int, Route] = dataclasses.field(default_factory=dict)
     unpaired: list[int] = dataclasses.field(default_factory=list)
+
+    def stacks_rows(self, number: int) -> bool:
+        """Whether an op is a scan's result that has a row from each trip."""
+        options = self.graph.ops[number].options
+        if not (self.origins[number].is_boundary and options.operands and options.results):
+            return False
+        return len(options.results[0].shape) > len(options.operands[0].shape)
+
+    def maker(self, value: int) -> int:
+        """Returns the op that computes a value, beyond reshards and the ends of loops and calls."""
+        number = self.graph.values[value].producer
+        seen = set()  # a carry may lead only to itself
+        while self.graph.ops[number].options.role is Role.BOUNDARY and number not in seen:
+            seen.add(number)
+            op = self.graph.ops[number]
+            use = op.operands[-1 if op.trips else 0] if op.operands else None
+            if use is None or self.origins[self.graph.values[use.value].producer].eqn is None:
+                break
+            number = self.graph.values[use.value].producer
+        return number
 
     def equations(self) -> Iterator[tuple[int, core.JaxprEqn]]:
         """Gives the ops that stand for an equation of their own, each with its number."""

@@ -54,12 +54,20 @@ class CostedOp(NamedTuple):
 
     @property
     def equations(self) -> list[core.JaxprEqn]:
-        """Its own and those round it, innermost first. A result has those of its producer."""
-        own = self.origin.eqn
-        if own is None and self.operand_reshards:
-            reading = self.program.reading
-            own = reading.origins[reading.graph.values[self.operand_reshards[0].value].producer].eqn
-        return [eqn for eqn in (own, *self.origin.outer[::-1]) if eqn]
+        """Its own and those round it, innermost first.
+
+        A result has those of its producer, and so has a row that a scan saves.
+        """
+        reading = self.program.reading
+        own = self.origin
+        if self.operand_reshards and (own.eqn is None or reading.stacks_rows(self.number)):
+            value = self.operand_reshards[0].value
+            made = reading.origins[reading.graph.values[value].producer]
+            if own.eqn or made.is_boundary:
+                made = reading.origins[reading.maker(value)]
+            closed = own.outer[: len(own.outer) - len(reading.origins[self.number].outer)]
+            own = made._replace(outer=(*closed, *made.outer)) if made.eqn else own
+        return [eqn for eqn in (own.eqn, *own.outer[::-1]) if eqn]
 
     @property
     def names(self) -> str:
@@ -89,6 +97,11 @@ class CostedOp(NamedTuple):
         """The time of all its runs, with its hidden communication."""
         return Time(*(self.runs * seconds for seconds in self.seconds.time))
 
+    @property
+    def exposed_time(self) -> Time:
+        """The same without that."""
+        return Time(self.time.arithmetic, self.time.communication - self.runs * self.hidden)
+
     def only(self, collective: str) -> "CostedOp":
         """Returns it with just one kind of collective, and no other cost."""
         transfers = [each for each in self.transfers if each.collective == collective]
@@ -97,8 +110,12 @@ class CostedOp(NamedTuple):
 
     def line(self, callers: Sequence[SourceLine]) -> SourceLine:
         """Returns the user's line. `callers` is the stack of what lowers or explains it."""
-        stack = (f for eqn in self.equations for f in source.frames(eqn.source_info.traceback))
-        return source.blame([*stack, *callers])
+        return source.blame([*self.stack, *callers])
+
+    @property
+    def stack(self) -> list[SourceLine]:
+        """The lines that lead to it within the program, innermost first."""
+        return [f for eqn in self.equations for f in source.frames(eqn.source_info.traceback)]
 
 
 def of(program: Program, only_moving: bool = False) -> Iterator[CostedOp]:

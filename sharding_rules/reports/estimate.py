@@ -14,8 +14,9 @@ from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import caveats, costed_ops, largest, rewritten
+from sharding_rules.reports import caveats, costed_ops, largest, rewritten, scopes
 from sharding_rules.reports.rewritten import Rewritten
+from sharding_rules.reports.scopes import Scope
 
 _SPANS = 240
 """How many points the chart of memory has."""
@@ -64,6 +65,7 @@ class Estimate:
         host_bytes: The most host memory that it holds.
         caveats: What it does not know, and what else may mislead, a sentence each.
         rewrites: Those that were taken, and those that might have saved much and were not.
+        by_scope: What each named scope costs, the slowest first.
     """
 
     machine: Machine
@@ -77,6 +79,7 @@ class Estimate:
     host_bytes: int
     caveats: Sequence[str]
     rewrites: Sequence[Rewritten] = ()
+    by_scope: Sequence[Scope] = ()
 
     @property
     def mfu(self) -> float:
@@ -107,6 +110,7 @@ class Estimate:
             "host_bytes": self.host_bytes,
             "caveats": list(self.caveats),
             "rewrites": [{**r._asdict(), "source": str(r.source)} for r in self.rewrites],
+            "by_scope": [scope._asdict() for scope in self.by_scope],
             "flops": self.flops,
             "repeated_share": self.repeated,
             "peak_bytes": self.peak_bytes,
@@ -124,11 +128,9 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
     for costed in found:
         if not costed.is_timed:
             continue
-        time = costed.time
-        covered = costed.runs * costed.hidden
-        if any(time):
-            times[costed.line(callers)] += time.arithmetic, time.communication - covered
-        hidden += covered
+        if any(costed.time):
+            times[costed.line(callers)] += costed.exposed_time
+        hidden += costed.runs * costed.hidden
         own_flops = costed.flops * costed.runs
         flops += own_flops
         repeated += own_flops * costed.repeated_share
@@ -150,4 +152,5 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
         host_bytes=program.schedule.host_memory.peak,
         caveats=caveats.of(program, found, names),
         rewrites=rewritten.of(program, found),
+        by_scope=scopes.of(program, found),
     )

@@ -27,7 +27,7 @@ def largest_values(
 
     def key(buffer: Buffer) -> tuple[str, str, tuple[str, ...] | None]:
         value = reading.graph.values[buffer.value]
-        eqn = reading.origins[value.producer].eqn
+        eqn = reading.origins[reading.maker(buffer.value)].eqn
         aval = reading.types[buffer.value]
         type_ = policy.with_sharding(aval, buffer.sharding) if value.shape else avals.short(aval)
         moved = {"value": "", "copy": "a moved copy of ", "scratch": "the scratch for "}[
@@ -38,7 +38,8 @@ def largest_values(
         if eqn is None:
             return type_, f"{moved}a constant", None
         line = source.blame(source.frames(eqn.source_info.traceback))
-        return type_, f"{moved}a value from {eqn.primitive.name} at {line}", None
+        saved = " that a loop saves" if reading.stacks_rows(value.producer) else ""
+        return type_, f"{moved}a value from {eqn.primitive.name} at {line}{saved}", None
 
     found = []
     for same in folding.grouped(program.memory.at_peak(), key):

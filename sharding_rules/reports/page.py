@@ -1,7 +1,7 @@
 """A report as self-contained HTML. Everything that comes from the program is escaped."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -13,6 +13,7 @@ from sharding_rules.ir.mesh import Spec, joined
 from sharding_rules.reports import text
 from sharding_rules.reports.estimate import Estimate
 from sharding_rules.reports.rows import Compiled, Move, Row, Summary
+from sharding_rules.reports.scopes import Scope
 
 _STYLE = """
 .sr { font: 14px/1.4 system-ui, sans-serif; max-width: 78em }
@@ -53,6 +54,8 @@ def render(report: Summary) -> str:
     parts.append(
         f'<div class="totals">{"".join(_totals(*group) for group in text.groups(report))}</div>'
     )
+    if report.estimate:
+        parts.append(_scopes(report.estimate.by_scope))
     rows = report.folded_rows
     largest = max((row.bytes for row in rows), default=0)
     titles = (
@@ -125,6 +128,16 @@ def _totals(title: str, totals: Mapping[Any, int]) -> str:
     return f'<table><tr><th colspan="2">By {title}</th></tr>{"".join(rows)}</table>'
 
 
+def _scopes(scopes: Sequence[Scope]) -> str:
+    largest = max((scope.bytes for scope in scopes), default=0)
+    rows = [
+        f"<tr>{_size(size, largest)}<td>{format_seconds(seconds)}</td>"
+        f"<td>{format_bytes(memory)}</td><td><code>{escape(name)}</code></td></tr>"
+        for name, size, seconds, memory in scopes
+    ]
+    return _table(("Bytes per device", "Time", "Memory at the peak", "Scope"), rows)
+
+
 def _table(titles: Iterable[str], rows: list[str]) -> str:
     head = "".join(f"<th>{title}</th>" for title in titles)
     return f'<table class="list"><tr>{head}</tr>{"".join(rows)}</table>' if rows else ""
@@ -146,11 +159,12 @@ def _row(row: Row, largest: int) -> str:
         if row.stock_fix
         else "Stock JAX refuses it."
     )
+    reason = " ".join([*row.notes, row.reason])
     note = f'<small class="flag">{stock}</small>' if row.refused_by_stock else ""
     return (
         f"<tr>{_size(row.bytes, largest)}{_source(row.source)}"
         f"<td>{escape(row.label)}<small><code>{escape(row.signature)}</code></small></td>"
-        f"<td>{escape(row.method)}<small>{escape(row.reason)}</small>{note}</td>"
+        f"<td>{escape(row.method)}<small>{escape(reason)}</small>{note}</td>"
         f"<td>{''.join(map(_picture, row.moves)) or _kernel_picture(row)}</td></tr>"
     )
 

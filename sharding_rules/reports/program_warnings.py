@@ -2,10 +2,11 @@
 
 import math
 
-from sharding_rules import avals, settings
+from sharding_rules import avals, registry, settings
 from sharding_rules.diagnostics import folding, policy, source
 from sharding_rules.inference import reasons
 from sharding_rules.ir import resharding
+from sharding_rules.ir.mesh import has_subaxes
 from sharding_rules.ir.options import Role
 from sharding_rules.pipeline import Program
 from sharding_rules.reports import costed_ops, largest
@@ -35,32 +36,48 @@ def _warn_of_gathers(scheduled: Program, moving: list[CostedOp], limit: float) -
     callers = source.call_stack()
     has_warned = False
     unasked = (costed.only(resharding.ALL_GATHER) for costed in moving if not _is_meant(costed))
-    gathers = [costed for costed in unasked if costed.transfers]
+    gathers = [costed for costed in unasked if costed.transfers and costed.is_counted]
     for same in folding.grouped(gathers, lambda costed: costed.line(callers)):
         seconds = sum(costed.time.communication for costed in same)
         size = sum(costed.bytes for costed in same)
-        if size > limit and seconds > LEAST_SHARE * scheduled.schedule.seconds:
+        if size > limit and seconds > LEAST_SHARE * scheduled.forecast.totals.time.total:
             costed = max(same, key=lambda costed: costed.bytes)
-            eqn = costed.equations[0]
-            strategy = costed.strategy
-            types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
-            reason = (
-                costed.why.value
-                if costed.why
-                else reasons.reason(strategy)
-                if strategy.transfers and not strategy.choice
-                else ""
-            )
-            if "grid_mapping" in eqn.params:
-                reason += (
-                    " Its grid does not show that the kernel's steps are independent there. If they"
-                    " are, say so with sharding_rules.shardable."
-                )
-            subject = f"{eqn.primitive.name} of {types}"
-            times = sum(s.runs for s in same)
-            policy.warn_of_gather(subject, size, times, reason.strip(), costed.line(callers))
+            times = sum(each.runs for each in same)
+            line = costed.line(callers)
+            policy.warn_of_gather(_subject(costed), size, times, _advice(costed), line)
             has_warned = True
     return has_warned
+
+
+def _subject(costed: CostedOp) -> str:
+    """The user has not written the reshards that hooks add, so those go by their operand."""
+    eqn = costed.equations[0]
+    types = ", ".join(map(avals.short, avals.of_equation(eqn)[0]))
+    if registry.facts_of(eqn.primitive).only_moves:
+        return f"A use of {types}"
+    return f"{eqn.primitive.name} of {types}"
+
+
+def _advice(costed: CostedOp) -> str:
+    """Why an op gathers, and what the user can do."""
+    strategy = costed.strategy
+    sentences = []
+    if costed.why:
+        sentences.append(costed.why.value)
+    elif strategy.transfers and not strategy.choice:
+        sentences.append(reasons.reason(strategy))
+    if "grid_mapping" in costed.equations[0].params:
+        sentences.append(
+            "Its grid does not show that the kernel's steps are independent there. If they are, "
+            "say so with sharding_rules.shardable."
+        )
+    # A reshard's transfer has the shardings before and after it, and a kernel's has none.
+    specs = [each.part[-1] for each in costed.transfers if isinstance(each.part, tuple)]
+    if specs and not any(map(has_subaxes, specs[-1])):
+        call = policy.reshard_call("x", specs[-1])
+        sentences.append(f"If this is meant, gather the operand first with {call}.")
+    sentences.append("To silence it, raise `warn_bytes` in sharding_rules.mode.")
+    return " ".join(sentences)
 
 
 def _warn_of_traffic(scheduled: Program, moving: list[CostedOp], limit: float) -> None:
@@ -69,7 +86,6 @@ def _warn_of_traffic(scheduled: Program, moving: list[CostedOp], limit: float) -
     Values that have an argument's shape are left out: those are FSDP's weights and gradients.
     """
     graph = scheduled.reading.graph
-    schedule = scheduled.schedule
     arguments = [graph.values[value] for value in scheduled.reading.top.inputs]
     shapes = {tuple(sorted(x.shape[start:])) for x in arguments for start in (0, 1)}
 
@@ -82,12 +98,14 @@ def _warn_of_traffic(scheduled: Program, moving: list[CostedOp], limit: float) -
         return all(tuple(sorted(shape)) in shapes for shape in moved)
 
     others = [costed for costed in moving if not is_state(costed)]
-    size = sum(costed.bytes for costed in others)
-    seconds = sum(costed.time.communication for costed in others)
+    size = sum(costed.bytes for costed in others if costed.is_counted)
+    # These are the figures that `explain` gives.
+    seconds = sum(costed.exposed_time.communication for costed in others if costed.is_timed)
+    total = scheduled.forecast.totals.time.total
     is_large = size > max(limit, sum(math.prod(x.shape) * x.itemsize for x in arguments))
-    if is_large and seconds > schedule.seconds / 2:
+    if is_large and seconds > total / 2:
         line = max(others, key=lambda costed: costed.bytes).line(source.call_stack())
-        policy.warn_of_traffic(size, seconds / max(schedule.seconds, seconds), line)
+        policy.warn_of_traffic(size, seconds / total, line)
 
 
 def _is_meant(costed: CostedOp) -> bool:
@@ -99,6 +117,10 @@ def _is_meant(costed: CostedOp) -> bool:
         or costed.origin.is_boundary
         or costed.why in (Why.PIN, Why.CONSTRAINT, Why.COTANGENT)
     ):
+        return True
+    # A transform may add a reshard within the user's own, which is then still theirs.
+    is_within_users = any(why.scope in costed.names for why in (Why.PIN, Why.CONSTRAINT))
+    if is_within_users and registry.facts_of(eqn.primitive).only_moves:
         return True
     if strategy.variant is None:
         return (

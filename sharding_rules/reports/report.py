@@ -6,6 +6,7 @@ from sharding_rules.reports import page, text
 from sharding_rules.reports.estimate import Estimate
 from sharding_rules.reports.rewritten import Rewritten
 from sharding_rules.reports.rows import Summary
+from sharding_rules.reports.scopes import Scope
 
 
 class Report(Summary):
@@ -52,6 +53,11 @@ class Report(Summary):
     def rewrites(self) -> list[Rewritten]:
         """The rewrites that were taken, and with its `obstacle` each that might have saved much."""
         return list(self._estimate.rewrites)
+
+    @property
+    def by_scope(self) -> list[Scope]:
+        """The traffic, time and memory of each `jax.named_scope`, the slowest first."""
+        return list(self._estimate.by_scope)
 
     @property
     def flops(self) -> float:

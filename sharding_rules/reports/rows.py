@@ -40,6 +40,9 @@ class Row:
         moves: The arrays that are resharded.
         recomputed: Whether it is a forward op that a remat runs again in the backward pass.
         in_total: False in a cond's branch that receives less than another.
+        scope: The named scopes round it, joined by "/".
+        caller: If `source` is in a helper with many callers, the line that called that.
+        arrivals: How its operands are resharded for it, where the types do not show that.
     """
 
     op: str
@@ -56,6 +59,22 @@ class Row:
     moves: Sequence[Move]
     recomputed: bool = False
     in_total: bool = True
+    scope: str = ""
+    caller: SourceLine | None = None
+    arrivals: Sequence[str] = ()
+
+    @property
+    def place(self) -> str:
+        """Such as "layers.py:12 from model.py:80"."""
+        return f"{self.source} from {self.caller}" if self.caller else str(self.source)
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on where it is, and on what moves."""
+        where = [f"from {self.caller}"] if self.caller else []
+        where += [f"in {self.scope}"] if self.scope else []
+        called = [f"It is called {', '.join(where)}."] if where else []
+        return [*called, *(f"First {arrival}." for arrival in self.arrivals)]
 
     @property
     def bytes(self) -> int:
@@ -84,10 +103,12 @@ class Row:
             "reason",
             "refused_by_stock",
             "stock_fix",
+            "scope",
         )
         return {
             **_place(self.source),
             **{name: getattr(self, name) for name in plain},
+            "caller": self.caller and _place(self.caller),
             "operands": list(self.operands),
             "results": list(self.results),
             "transfers": [
@@ -181,6 +202,9 @@ class Summary:
             return (
                 row.op,
                 row.source,
+                row.caller,
+                folding.stem(row.scope),
+                tuple(row.arrivals),
                 row.backward,
                 row.recomputed,
                 row.in_total,
@@ -190,10 +214,10 @@ class Summary:
                 *(t[:3] for t in row.transfers),
             )
 
-        rows = (
-            dataclasses.replace(same[0], count=sum(row.count for row in same))
-            for same in folding.grouped(self.rows, key)
-        )
+        rows = []
+        for same in folding.grouped(self.rows, key):
+            scope = folding.common_name([row.scope for row in same])
+            rows.append(dataclasses.replace(same[0], count=sum(r.count for r in same), scope=scope))
         return sorted(rows, key=lambda row: -row.bytes)
 
     @property
@@ -213,6 +237,11 @@ class Summary:
     @property
     def by_line(self) -> dict[SourceLine, int]:
         return self._totals(lambda row, transfer: row.source)
+
+    @property
+    def by_caller(self) -> dict[str, int]:
+        """As `by_line`, with a helper's line split by its callers."""
+        return self._totals(lambda row, transfer: row.place)
 
     def _totals(self, key: Callable[[Row, Transfer], Hashable]) -> dict[Any, int]:
         totals: dict[Any, float] = {}

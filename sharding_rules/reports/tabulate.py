@@ -1,5 +1,6 @@
 """From the ops of a scheduled program to the rows of its report."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from sharding_rules import avals, registry, staging
@@ -8,10 +9,11 @@ from sharding_rules.diagnostics import policy, source
 from sharding_rules.inference import op_types, reasons
 from sharding_rules.ir.mesh import mesh_axis
 from sharding_rules.ir.resharding import Steps
+from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, core
-from sharding_rules.reports import costed_ops
+from sharding_rules.reports import costed_ops, helper_calls, scopes
 from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.reports.rows import Move, Row, signature
 from sharding_rules.tracing.reshards import Why
@@ -20,10 +22,11 @@ from sharding_rules.tracing.reshards import Why
 def rows(program: Program) -> Iterator[Row]:
     """A row for each op that communicates, or that stock JAX would refuse."""
     callers = source.call_stack()
-    for costed in costed_ops.of(program):
+    ops = list(costed_ops.of(program))
+    for costed, caller in zip(ops, helper_calls.callers([op.stack for op in ops]), strict=True):
         refused = _is_refused(costed)
         if costed.transfers or refused:
-            yield _row(costed, refused, callers)
+            yield dataclasses.replace(_row(costed, refused, callers), caller=caller)
 
 
 def _is_refused(costed: CostedOp) -> bool:
@@ -56,13 +59,25 @@ def _row(costed: CostedOp, refused: bool, callers: Sequence[source.SourceLine]) 
         ]
     else:
         operands, results = avals.of_equation(eqn)
+    before = list(map(short, operands))
+    after = list(map(short, results))
+    moved = _moved(costed)
+    arrivals = []
+    if moved and (eqn is None or costed.origin.is_boundary or _only_moves(costed, eqn)):
+        # It does nothing but move, and its types may be the same on both sides.
+        before = [start for _, start, _ in moved]
+        after = [end for _, _, end in moved]
+    else:
+        for index, start, end in moved:
+            if index is not None:
+                arrivals.append(f"operand {index} goes from {start} to {end}")
     return Row(
         op=eqn.primitive.name if eqn else "result",
         source=costed.line(callers),
         backward="transpose(" in costed.names,
         count=costed.runs,
-        operands=list(map(short, operands)),
-        results=list(map(short, results)),
+        operands=before,
+        results=after,
         method=_method(costed),
         reason=_reason(costed, operands, results),
         refused_by_stock=refused,
@@ -73,7 +88,32 @@ def _row(costed: CostedOp, refused: bool, callers: Sequence[source.SourceLine]) 
         moves=list(_moves(costed)),
         recomputed="rematted_computation" in costed.names,
         in_total=costed.is_counted,
+        scope=scopes.path(costed.equations),
+        arrivals=arrivals,
     )
+
+
+def _only_moves(costed: CostedOp, eqn: core.JaxprEqn) -> bool:
+    """Whether an op's row is all reshards, which the schedule has put before it."""
+    facts = registry.facts_of(eqn.primitive)
+    return (facts.only_moves or facts.places or facts.pins) and not costed.strategy.transfers
+
+
+def _moved(costed: CostedOp) -> list[tuple[int | None, str, str]]:
+    """The two ends of each reshard round an op, after the index of its operand.
+
+    That is None unless the operand comes in another sharding than its type says.
+    """
+    grid = costed.program.reading.graph.grid
+    found = []
+    for move in costed.operand_reshards + costed.result_reshards:
+        aval = costed.program.reading.types[move.value]
+        if move.cost.transfers and type(aval) is core.ShapedArray:
+            is_as_typed = move.source == Sharding.of(grid, avals.spec_of(aval))
+            index = move.operand if move in costed.operand_reshards and not is_as_typed else None
+            ends = (policy.with_sharding(aval, end) for end in (move.source, move.target))
+            found.append((index, next(ends), next(ends)))
+    return found
 
 
 def _method(costed: CostedOp) -> str:

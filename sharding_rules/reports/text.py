@@ -1,5 +1,6 @@
 """A report as a table for the terminal."""
 
+import operator
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ from sharding_rules.diagnostics import policy
 from sharding_rules.errors import format_bytes, format_flops, format_seconds
 from sharding_rules.reports.estimate import Cause, Estimate
 from sharding_rules.reports.rows import Compiled, Row, Summary
+from sharding_rules.reports.scopes import Scope
 
 _SIZE = len("1023.9 KiB")
+_MOST_SCOPES = 10
 
 
 def render(report: Summary, width: int, limit: int | None) -> str:
@@ -28,6 +31,8 @@ def render(report: Summary, width: int, limit: int | None) -> str:
     lines += [""] * bool(lines) + _wrapped(headline(report), width, 0)
     for title, totals in groups(report):
         lines += _wrapped(f"By {title}: {_listed(totals, limit)}", width, 0)
+    if report.estimate:
+        lines += _scopes(report.estimate.by_scope, width, limit)
     rows = report.folded_rows
     cells = [(format_bytes(r.bytes), str(r.source), r.label, r.method) for r in rows[:limit]]
     lines += _table(
@@ -107,13 +112,33 @@ def compiled_headline(compiled: Compiled) -> str:
 
 def groups(report: Summary) -> list[tuple[str, Mapping[Any, int]]]:
     """The totals that head a report."""
-    lines = dict(list(report.by_line.items())[:3])
+    lines = dict(list(report.by_caller.items())[:3])
     found: list[tuple[str, Mapping[Any, int]]] = [
         ("axis", report.by_axis),
         ("collective", report.by_collective),
-        ("line" if len(lines) == len(report.by_line) else "line, the top three", lines),
+        ("line" if len(lines) == len(report.by_caller) else "line, the top three", lines),
     ]
     return [(title, totals) for title, totals in found if totals]
+
+
+def _scopes(scopes: Sequence[Scope], width: int, limit: int | None) -> list[str]:
+    """A table of the scopes that have the largest share of the traffic, the time or the memory."""
+    if not scopes:
+        return []
+    totals = [sum(column) or 1 for column in list(zip(*scopes, strict=True))[1:]]
+    by_share = sorted(scopes, key=lambda scope: -max(map(operator.truediv, scope[1:], totals)))
+    shown = set(by_share[: limit and min(limit, _MOST_SCOPES)])
+    cells = [("bytes", "time", "at the peak", "scope")]
+    for name, size, seconds, memory in (scope for scope in scopes if scope in shown):
+        cells.append((format_bytes(size), format_seconds(seconds), format_bytes(memory), name))
+    lines = [""]
+    for *figures, name in cells:
+        start = "".join(f"{figure:>{_SIZE + 1}} " for figure in figures)[1:] + " "
+        room = max(width - len(start), 4)
+        lines.append(start + (name if len(name) <= room else f"...{name[3 - room :]}"))
+    if len(shown) < len(scopes):
+        lines += _wrapped(f"... and {len(scopes) - len(shown)} more: see by_scope.", width, 0)
+    return lines
 
 
 def _listed(totals: Mapping[Any, int], limit: int | None) -> str:
@@ -122,7 +147,7 @@ def _listed(totals: Mapping[Any, int], limit: int | None) -> str:
 
 
 def _details(row: Row) -> list[str]:
-    details = [row.signature, row.reason]
+    details = [row.signature, *row.notes, row.reason]
     if row.refused_by_stock:
         details.append(f"In stock JAX: {row.stock_fix or 'refused'}")
     return details

@@ -80,8 +80,9 @@ register(
     NoRule("It is half of a TPU's asynchronous write, whose future no strategy can hold."),
 )
 
+_FOREIGN = "call_exported cudnn_fusion ffi_call io_callback mpmd_map pure_callback"
 register(
-    built_in("call_exported cudnn_fusion ffi_call io_callback mpmd_map pure_callback", is_foreign=True),
+    built_in(_FOREIGN, is_foreign=True),
     NoRule("It runs code that only its author can describe; `shardable` takes that description."),
 )
 register(

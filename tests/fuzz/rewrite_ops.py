@@ -99,6 +99,7 @@ def merged(x, *, then, wrap):
         "lookup": lambda y: y[jnp.arange(72), (other.real[:, 0] > 0).astype(np.int32)],
         "counts": lambda y: y[:2].at[(other.real[:, 0] > 0).astype(np.int32)].add(y),
         "rank": lambda y: jnp.sort(lax.stop_gradient(y.real + y.real + 1), 0)[30:31],
+        "best": lambda y: y[lax.top_k(lax.stop_gradient(inexact(y)).T, 9)[1], 0],
         "result": lambda y: y - other,
     }[then]
     return wrap(lambda y: after(y))(y.reshape(72, 2))
@@ -117,6 +118,105 @@ def tiled(x, *, reps):
 def spectral(x):
     spectrum = jnp.fft.rfft(filled(inexact(x), 576))
     return jnp.fft.irfft(spectrum * spectrum) / 576
+
+
+def joined(x, *, sizes, then, wrap):
+    """Pieces that the shards divide or do not, of which one was flattened, and ops on their join."""
+    pieces = [filled(x, n, 2) if n % 24 == 0 else jnp.resize(x, (n, 2)) for n in sizes]
+    pieces[-1] = filled(x, 2, 24, 2, dim=1).reshape(48, 2) if sizes[-1] == 48 else -pieces[-1]
+    cuts = np.cumsum(sizes)[:-1].tolist()
+    rows = jnp.arange(sum(sizes))[:, None]
+
+    def drawn(y):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, y.shape), y, y + y)
+
+    def looped(y):
+        return lax.scan(lambda c, row: (c - row[::-1, :1], c * row), y, jnp.stack([y, -y]))[1][1]
+
+    after = {
+        "parted": lambda y: jnp.split(y * y, cuts)[-1],
+        "sliced": lambda y: (y + y)[cuts[0] :, 1:],
+        "cut": lambda y: (y + y)[1 : cuts[0] + 1],
+        "pairs": lambda y: (jnp.where(rows < rows.T, y @ y.T, 0) @ y)[: cuts[0]],
+        "drawn": lambda y: drawn(y)[cuts[0] :],
+        "looped": lambda y: looped(y)[: cuts[0]],
+        "branch": lambda y: lax.cond(y[0, 0].real > 0, jnp.negative, jnp.zeros_like, y * y),
+        "padded": lambda y: (y * y + jnp.pad(pieces[0], ((0, sum(sizes[1:])), (0, 0)))).sum(0),
+        "best": lambda y: y[lax.top_k(lax.stop_gradient(inexact(y)).T, 9)[1], 0],
+        "first": lambda y: y[jnp.argmax(y.real, 0)] - y[jnp.argmin(y.real, 0)],
+        "ordered": lambda y: jnp.cumsum(y * y, 0),
+    }[then]
+    return wrap(lambda y: after(y))(jnp.concatenate(pieces))
+
+
+def at_known_rows(x, *, rows, how, dim):
+    x = filled(x, *np.roll([48, 3], dim).tolist(), dim=dim)
+    found = {
+        "shuffled": lambda: np.random.default_rng(0).permutation(48),
+        "repeated": lambda: np.random.default_rng(1).integers(48, size=(24, 2)),
+        "computed": lambda: jnp.argsort(jnp.arange(48).reshape(3, 16).T.ravel()),
+        "rounded": lambda: jnp.floor((jnp.arange(24) + 0.5) * 48 / 24).astype(np.int32),
+        "beyond": lambda: jnp.arange(48) * 2 - 60,
+    }[rows]()
+    at = x.at[(slice(None),) * dim + (found,)]
+    read = at.get(mode="clip")
+    if how == "get":
+        return read
+    return at.add(read * read) if how == "add" else at.max(-read.real.astype(x.dtype))
+
+
+def resized(x, *, size, method, antialias):
+    x = filled(inexact(x), 2, 48, 3, dim=1)
+    return jax.image.resize(x, (2, size, 4), method, antialias)
+
+
+def counted_up(x, *, shares):
+    """Each example has its own count of trips. If they share a test, it is no mapped loop."""
+    x = filled(lax.stop_gradient(inexact(x)), 24, 2)
+    x = jnp.clip(jnp.nan_to_num(x), -4, 4)
+
+    def loop(y):
+        return lax.while_loop(lambda y: (y < 3).any(), lambda y: y + 1, y)
+
+    return loop(x) if shares else jax.vmap(loop)(x)
+
+
+def on_separate(x, *, count, loops, is_chained):
+    """Alike chains on separate matrices. One may read another's result."""
+    x = jnp.sign(filled(inexact(x), 24, 2 * count))
+
+    def step(m):
+        return jnp.sign(m - (m @ m.T) @ m)
+
+    results = []
+    for m in jnp.split(x, count, 1):
+        m = lax.fori_loop(0, 2, lambda _, m: step(m), m + m) if loops else m + m
+        results.append(step(m - results[-1] if is_chained and results else m) @ (m.T @ m))
+    return jnp.stack(results)
+
+
+def experts(x, *, spec, has_bias, combines):
+    """A few rows are in no group."""
+    x = inexact(x)
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+
+    def weights(*shape, dim):
+        w = jnp.sign(jnp.resize(x, shape))
+        parts = {"groups": {0: axes}, "terms": {dim: axes}, "both": {0: axes[:1], dim: axes[1:]}}
+        return jax.reshard(w, jax.P(*(parts[spec].get(d) or None for d in range(3)))) if axes else w
+
+    sizes = np.random.default_rng(0).multinomial(13, [1 / 24] * 24).astype(np.int32)
+    rows = jnp.sign(jnp.resize(x, (16, 3)))
+    hidden = lax.ragged_dot(rows, weights(24, 3, 24, dim=2), sizes)
+    y = lax.ragged_dot(jnp.sign(hidden + 1), weights(24, 24, 3, dim=1), sizes)
+    y = y + rows if has_bias else y
+    gates = rows[:, :1]
+    order = np.random.default_rng(1).permutation(16)
+    if combines == "sum":
+        return (y * gates)[order].reshape(8, 2, 3).sum(1)
+    if combines == "scatter":
+        return jnp.zeros_like(y[:8]).at[order // 2].add(y * gates)
+    return jnp.einsum("ted,te->td", y.reshape(8, 2, 3), gates.reshape(8, 2))
 
 
 def op(d, shape):
@@ -141,10 +241,26 @@ def op(d, shape):
     second = d.one(*joins, jnp.subtract) if rarely() else first
     reads = "index", "slice", "traced", "window", "gather", "filled", "all"
     uses = "sum vdot mapped_vdot product masked whole_rows some_rows split ordered result".split()
-    uses += "lookup", "counts", "rank"
+    uses += "lookup", "counts", "rank", "best"
     masks = (2, 1, 1, 48), (1, 2, 48, 1), (2, 1, 48, 48), (1, 1, 1, 1)
     window = dict(size=d.one(1, (3, 0)), dim=d.one(0, 1))
+    sizes = (24, 24), (24, 72), (72, 24, 48), (21, 72), (24, 1, 72), (3, 48)
+    after = "parted sliced cut pairs drawn looped branch padded best first ordered".split()
+    join = bound(
+        joined, sizes=d.one(*sizes), then=d.one(*after), wrap=d.one(jax.jit, jax.checkpoint)
+    )
+    rows = d.one("shuffled", "repeated", "computed", "rounded", "beyond")
+    known = bound(at_known_rows, rows=rows, how=d.one("get", "add", "max"), dim=d.one(0, 1))
+    method = d.one("nearest", "linear", "cubic", "lanczos3", "area", "cubic-pytorch")
+    resize = dict(size=d.one(24, 96, 72, 50), method=method, antialias=flag())
+    routing = dict(spec=d.one("groups", "terms", "both"), combines=d.one("sum", "scatter", "dot"))
     return d.one(
+        *[join] * 6,
+        *[known] * 3,
+        *[bound(resized, rounds=True, **resize)] * 2,
+        bound(counted_up, shares=rarely()),
+        *[bound(on_separate, count=d.one(2, 3, 8), loops=flag(), is_chained=rarely())] * 2,
+        *[bound(experts, has_bias=flag(), **routing)] * 3,
         *[loops] * 3,
         bound(folded, first=first, second=second, reverse=flag(), keeps=rarely()),
         bound(mapped, batch_size=d.one(None, 3, 7, 32, 50, 120), by_index=flag()),

@@ -49,16 +49,15 @@ def custom_vmap(stock: Fn, self: Param, /, *args: Tree, **kwargs: Tree) -> Tree:
 def _are_on_mesh(args: Tree) -> bool:
     """Whether they are arrays, and not refs, with Explicit axes in play."""
     leaves = jax.tree.leaves(args)
-    if not all(isinstance(x, jax.Array) or core.valid_jaxtype(x) for x in leaves):
+    if not all(map(core.valid_jaxtype, leaves)):
         return False
     return op_types.mesh_of(list(map(core.typeof, leaves)), {}) is not None
 
 
 def _unsharded(out_type: Param) -> Param:
     """A result's type without its Explicit axes, which it may have from an operand."""
-    mesh = getattr(getattr(out_type, "sharding", None), "mesh", None)
-    aval = out_type.aval if isinstance(out_type, core.Tracer) else None
-    mesh = aval.sharding.mesh if type(aval) is core.ShapedArray else mesh
+    typed = core.typeof(out_type) if isinstance(out_type, jax.Array) else out_type
+    mesh = getattr(getattr(typed, "sharding", None), "mesh", None)
     if mesh is None or not mesh.explicit_axes:
         return out_type
     return jax.ShapeDtypeStruct(out_type.shape, out_type.dtype)
