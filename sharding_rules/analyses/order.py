@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sharding_rules import avals
+from sharding_rules import avals, registry
 from sharding_rules.analyses import parallel_dims
 from sharding_rules.ir.mesh import Shape
 from sharding_rules.kernels import blocks
@@ -271,6 +271,8 @@ def through(eqn: core.JaxprEqn, given: Sequence[Orders]) -> list[Orders]:
 
 
 def _places(eqn: core.JaxprEqn, operand: int, dim: int) -> list[int | None] | None:
+    if registry.facts_of(eqn.primitive).passes_each:
+        return [dim if index == operand else None for index in range(len(eqn.invars))] * 2
     if eqn.primitive is order_statistic_p and operand == 0:
         if tuple(eqn.params["dimension_numbers"].start_index_map) == (dim,):
             return [dim, None, None]

@@ -151,6 +151,9 @@ class _Normaliser:
         facts = entry.facts if entry else registry.Facts()
         if facts.is_identity and not facts.pins:
             return eqn.invars
+        # JAX's own solvers call `device_put` with no target, which does nothing inside a `jit`.
+        if facts.places and all(x is None for x in (*eqn.params["devices"], *eqn.params["srcs"])):
+            return eqn.invars
         if (entry and not facts.control) or not _may_open(eqn, self._options.mesh):
             return None
         if entry is None:

@@ -64,8 +64,6 @@ def _in_blocks(view: View, eqn: core.JaxprEqn, side: int, band: Band) -> Match:
     data = operands[1 - side]
     size = data.shape[dim]
     columns = operands[side].shape[1 - contracted[side][0]]
-    if view.options.is_final and not avals.is_sharded(data):
-        return None
     # The schedule may shard the dim in any way, so the blocks are as many as are cheap.
     most = math.gcd(avals.grid_of(view.options.mesh).devices, size, columns)
     for count in (count for count in range(most, 1, -1) if most % count == 0):

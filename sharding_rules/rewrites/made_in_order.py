@@ -1,7 +1,7 @@
 """Makes a mask, positions or random bits in a stored order, which is cheaper than moving them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -53,10 +53,15 @@ def made(
         return atom
     # The operand of a broadcast is smaller, so it is the better one to move.
     is_broadcast = maker.primitive is lax.broadcast_in_dim_p
-    if not is_broadcast and not all(_is_generated(view, atom, dim, 0) for dim in wanted):
+    if not is_broadcast and not is_generated(view, atom, wanted):
         return None
     operands = [in_orders(x, own, at) for x, own in zip(maker.invars, needed, strict=True)]
     return edit.repeat(maker, operands, at=at)[0]
+
+
+def is_generated(view: View, atom: Atom, dims: Iterable[int]) -> bool:
+    """Whether a value varies along some dims only by counting or drawing, so no data must move."""
+    return all(_is_generated(view, atom, dim, 0) for dim in dims)
 
 
 def _maker(view: View, atom: Atom) -> core.JaxprEqn | None:
@@ -78,7 +83,6 @@ def _of_operands(eqn: core.JaxprEqn, wanted: Orders) -> list[Orders] | None:
 
 
 def _is_generated(view: View, atom: Atom, dim: int, depth: int) -> bool:
-    """Whether a value varies along a dim only by counting or drawing, so that no data must move."""
     key = _is_generated, id(atom), dim
     if key not in view.memo:
         maker = _maker(view, atom) if depth < DEEPEST else None
@@ -126,4 +130,4 @@ def _bits(eqn: core.JaxprEqn, order: Order, dim: int, key: Array) -> Array:
     shape = eqn.params["shape"]
     params = avals.unrequested(eqn.params)
     params["shape"] = (*shape[:dim], *piece.sizes, *shape[dim + 1 :])
-    return piece.stored(eqn.primitive.bind(key, **params), shape, dim)
+    return piece.stored(private.bind(eqn.primitive, [key], params)[0], shape, dim)

@@ -15,19 +15,20 @@ from sharding_rules.private import core
 from sharding_rules.rewrites import reordering, ties
 from sharding_rules.rewrites.rewrite import Match, Rewrite, Site
 
+_STARTS = lax.concatenate_p, lax.tile_p
+
 
 def match(view: View, eqn: core.JaxprEqn) -> Match:
     """A body's joins to one size are one site, since their results often meet in one op.
 
     A scan is a site too, if it may save what its body has joined for a backward loop.
     """
-    if eqn.primitive is lax.scan_p:
-        has_ys = len(eqn.outvars) > private.scan_counts(eqn.params)[1]
-        starts = set(_within(view, eqn)) if has_ys else set()
-    else:
-        alike = _joins(view).get(_size(eqn), [])
-        is_first = bool(alike) and alike[0] is eqn
-        starts = {start for join in alike for start in _starts(view, join)} if is_first else set()
+    starts: set[int] = set()
+    if eqn.primitive is lax.scan_p and len(eqn.outvars) > private.scan_counts(eqn.params)[1]:
+        starts.update(_within(view, eqn))
+    for alike in _joins(view).values():
+        if alike[0] is eqn:
+            starts.update(start for join in alike for start in _starts(view, join))
     return Site(lambda edit: reordering.run(edit, starts)) if starts else None
 
 
@@ -43,7 +44,7 @@ def _within(view: View, region: core.JaxprEqn) -> Iterator[int]:
 
 def _starts(view: View, join: core.JaxprEqn) -> list[int]:
     """The ids of a join, and of the reshapes that flatten its operands."""
-    dim = join.params["dimension"]
+    dim, _ = reordering.runs_of(join) or (0, [])
     merges = (_merge_of(view, atom, dim) for atom in join.invars)
     return [id(join), *(id(merge) for merge in merges if merge)]
 
@@ -56,30 +57,23 @@ def _merge_of(view: View, atom: Atom, dim: int) -> core.JaxprEqn | None:
     return maker if merge and merge[0] == dim else None
 
 
-def _size(join: core.JaxprEqn) -> int:
-    return avals.of_equation(join)[1][0].shape[join.params["dimension"]]
-
-
 def _joins(view: View) -> dict[int, list[core.JaxprEqn]]:
     """By the size of the joined dim, a body's joins that are worth a trial."""
     if _joins not in view.memo:
         found: dict[int, list[core.JaxprEqn]] = {}
-        for eqn in view.ops([lax.concatenate_p]):
-            if _is_worth_trying(view, eqn):
-                found.setdefault(_size(eqn), []).append(eqn)
+        for eqn in view.ops(_STARTS):
+            runs = reordering.runs_of(eqn) if view.may_rewrite(eqn) else None
+            if runs and _is_worth_trying(view, eqn, *runs):
+                found.setdefault(sum(runs[1]), []).append(eqn)
         view.memo[_joins] = found
     return view.memo[_joins]
 
 
-def _is_worth_trying(view: View, join: core.JaxprEqn) -> bool:
+def _is_worth_trying(view: View, join: core.JaxprEqn, dim: int, sizes: list[int]) -> bool:
     """Whether a join is along a sharded dim, and some op could take its result in any order."""
-    dim = join.params["dimension"]
-    operands = avals.of_equation(join)[0]
-    if not view.may_rewrite(join) or len(operands) == 1 or _size(join) >= 2**30:
-        return False
-    count = max(avals.shard_count(aval, dim) for aval in operands)
-    order = orders.Order(tuple(orders.Piece.plain(aval.shape[dim]) for aval in operands), count)
-    if count == 1 or order.is_true:
+    count = max(avals.shard_count(aval, dim) for aval in avals.of_equation(join)[0])
+    order = orders.Order(tuple(map(orders.Piece.plain, sizes)), count)
+    if count == 1 or order.is_true or sum(sizes) >= 2**30:
         return False
     for reader, slot in view.readers(join.outvars[0]):
         if reader is None:
@@ -90,4 +84,4 @@ def _is_worth_trying(view: View, join: core.JaxprEqn) -> bool:
     return False
 
 
-REWRITE = Rewrite("join of each device's own shards", [lax.concatenate_p, lax.scan_p], match)
+REWRITE = Rewrite("join of each device's own shards", [*_STARTS, lax.scan_p], match)

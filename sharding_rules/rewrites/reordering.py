@@ -7,6 +7,7 @@ op can tell it. A stored value has the type of the true one, so no op or body ne
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,11 @@ from sharding_rules.analyses.view import Atom, Passed
 from sharding_rules.private import ClosedJaxpr, core
 from sharding_rules.rewrites import made_in_order, ties
 from sharding_rules.rewrites.edit import Edit
+
+JOINS = lax.concatenate_p, lax.pad_p, lax.tile_p
+
+MOST_COPIES = 64
+"""How often a `tile` may repeat its operand. Each copy is an op."""
 
 
 class _Stored(NamedTuple):
@@ -78,6 +84,7 @@ class _Reordering:
         self._job = job
         self._stored: dict[core.Var, _Stored] = {}  # for each variable whose op has been dropped
         self._copies: dict[Hashable, Atom] = {}
+        self._wanted: dict[int, Orders] = {}  # by a value's id, the first that it was put in
 
     def orders_of(self, atom: Atom) -> Orders:
         """Returns the orders in which a value has been made."""
@@ -86,7 +93,7 @@ class _Reordering:
     def follow(self) -> None:
         for eqn in self.view.body.eqns:
             is_touched = any(map(self.orders_of, eqn.invars))
-            may_start = eqn.primitive in (lax.reshape_p, lax.concatenate_p, lax.pad_p)
+            may_start = eqn.primitive in (lax.reshape_p, *JOINS)
             if not (is_touched or may_start or self.view.bodies(eqn)):
                 continue
             if self.view.may_rewrite(eqn) and self._take(eqn):
@@ -104,6 +111,7 @@ class _Reordering:
         key = id(atom), _frozen(wanted)
         if key not in self._copies:
             self._copies[key] = self._copy(atom, wanted, at)
+            self._wanted.setdefault(id(atom), wanted)
         return self._copies[key]
 
     def _copy(self, atom: Atom, wanted: Orders, at: core.JaxprEqn) -> Atom:
@@ -132,7 +140,7 @@ class _Reordering:
             return self._region(eqn)
         given = list(map(self.orders_of, eqn.invars))
         wanted = orders.through(eqn, given)
-        if eqn.primitive in (lax.concatenate_p, lax.pad_p) and self._join(eqn, wanted[-1]):
+        if eqn.primitive in JOINS and self._join(eqn, wanted[-1]):
             return True
         if eqn.primitive in (lax.slice_p, lax.split_p) and self._part(eqn, wanted[0]):
             return True
@@ -177,7 +185,7 @@ class _Reordering:
 
     def _join(self, eqn: core.JaxprEqn, others: Orders) -> bool:
         """Has each shard join its own rows. A pad joins its operand to runs of one value."""
-        found = _runs(eqn)
+        found = runs_of(eqn)
         order = self._order_of_join(eqn, *found) if found else None
         if found is None or order is None:
             return False
@@ -186,7 +194,7 @@ class _Reordering:
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         runs = [order.of(order.between(*pair)) for pair in ends]  # type: ignore[arg-type]
         is_pad = eqn.primitive is lax.pad_p
-        pairs = zip(eqn.invars, runs[1:2] if is_pad else runs, strict=False)
+        pairs = zip(_joined(eqn), runs[1:2] if is_pad else runs, strict=True)
         operands = [self.in_orders(x, _with(others, dim, run), eqn) for x, run in pairs]
 
         def concatenated(*arrays: Array) -> Array:
@@ -210,9 +218,8 @@ class _Reordering:
 
     def _order_of_join(self, eqn: core.JaxprEqn, dim: int, sizes: list[int]) -> Order | None:
         ends = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
-        given = [self.orders_of(atom).get(dim) for atom in eqn.invars]
-        arrays = (aval for aval in avals.of_equation(eqn)[0] if aval.ndim)
-        counts = [avals.shard_count(aval, dim) for aval in arrays]
+        given = [self.orders_of(atom).get(dim) for atom in _joined(eqn)]
+        counts = [avals.shard_count(atom.aval, dim) for atom in _joined(eqn)]
         if max(counts) == 1 and not any(given):
             return None
         known = self._job.joins.setdefault(sum(sizes), [])
@@ -284,7 +291,10 @@ class _Reordering:
         body = eqn.params["jaxpr"]
         entered = self._settled(eqn, body, given, consts)
         carry = given[consts : consts + carries]
-        rows = entered.results[carries:]
+        # A backward loop will want what this one saves, such as a mask, as this one has used it.
+        inner = entered.reordering
+        saved = inner.view.body.outvars[carries:]
+        rows = [inner.orders_of(atom) or inner._wanted.get(id(atom), {}) for atom in saved]
         new = self._closed(eqn, entered, [*carry, *rows])
         return {id(body): new}, [*carry, *(_shifted(row, 1) for row in rows)]
 
@@ -322,12 +332,23 @@ class _Reordering:
         """Enters a loop's body until each carry comes in with every order that it leaves in."""
         carries = sum(passed is Passed.CARRY for passed, _ in views.passed(eqn, is_test=False))
         while True:
+            before = list(given)
             entered = self._entered(eqn, body, given)
-            old = given[first_carry : first_carry + carries]
-            new = [left | came for left, came in zip(entered.results, old, strict=False)]
-            if new == old:
+            for index, left in enumerate(entered.results[:carries], first_carry):
+                given[index] = left | given[index]
+            self._make_outside(eqn, entered, given)
+            if given == before:
                 return entered
-            given[first_carry : first_carry + carries] = new
+
+    def _make_outside(self, eqn: core.JaxprEqn, entered: _Entered, given: list[Orders]) -> None:
+        """Has a mask that is made before a loop made in the order in which the body wants it."""
+        inner = entered.reordering
+        for var, (how, index) in zip(inner.view.body.invars, views.passed(eqn, False), strict=True):
+            wanted = _shifted(inner._wanted.get(id(var), {}), 1 if how is Passed.ROW else 0)
+            if not given[index] and made_in_order.is_generated(
+                self.view, eqn.invars[index], wanted
+            ):
+                given[index] = wanted
 
     def _entered(self, eqn: core.JaxprEqn, body: ClosedJaxpr, given: Sequence[Orders]) -> _Entered:
         view = self.view.inner(eqn, body)
@@ -379,9 +400,21 @@ def _with(others: Orders, dim: int, order: Order) -> Orders:
     return others if order.is_true else {**others, dim: order}
 
 
-def _runs(eqn: core.JaxprEqn) -> tuple[int, list[int]] | None:
-    """The dim that a concatenate or a pad joins along, and the sizes that it joins."""
+def _joined(eqn: core.JaxprEqn) -> list[Atom]:
+    """The arrays that a join puts in a row, without a pad's runs of one value."""
+    if eqn.primitive is lax.tile_p:
+        return eqn.invars[:1] * math.prod(eqn.params["reps"])
+    return eqn.invars[:1] if eqn.primitive is lax.pad_p else list(eqn.invars)
+
+
+def runs_of(eqn: core.JaxprEqn) -> tuple[int, list[int]] | None:
+    """Returns the dim that one of `JOINS` joins along, and the sizes; None if there are several."""
     operands = avals.of_equation(eqn)[0]
+    if eqn.primitive is lax.tile_p:
+        repeated = [dim for dim, count in enumerate(eqn.params["reps"]) if count != 1]
+        if len(repeated) != 1 or eqn.params["reps"][repeated[0]] > MOST_COPIES:
+            return None
+        return repeated[0], [operands[0].shape[repeated[0]]] * eqn.params["reps"][repeated[0]]
     if eqn.primitive is lax.concatenate_p:
         dim = eqn.params["dimension"]
         return dim, [aval.shape[dim] for aval in operands]

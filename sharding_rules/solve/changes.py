@@ -91,7 +91,8 @@ class Changes:
     def varied(self, turns: int) -> Strategy:
         """Keeps the axes where they are, and takes the variant that is so many further on."""
         found = self._options.strategies(self._choice)
-        return found[(found.index(self._old) + turns) % len(found)]
+        index = [each.variant for each in found].index(self._old.variant)
+        return found[(index + turns) % len(found)]
 
     def _best(self, choice: Sharding) -> Strategy | None:
         """The fastest variant under `choice`, if its partial results are reduced at once."""

@@ -72,6 +72,13 @@ class ShardMapTest(ContextTest):
             expected, scale = jax.grad(loss)(0.5, x), jnp.float32(0.5)
         assert_same_values(jax.jit(jax.grad(loss))(scale, placed), expected)
 
+    def test_an_operand_keeps_the_place_of_an_axis_of_size_one(self):
+        def fn(x):
+            return on_replicas(jnp.sin, True)(x)[:, 1:] + jnp.cumsum(x, 1)[:, 1:]
+
+        with jax.set_mesh(jax.make_mesh((2, 1, 4), ("x", "z", "y"))):
+            self.assertSame(fn, [floats(2, 16, 8)], [P(("z", "x"), "y")])
+
     def test_a_shardable_with_a_collective_among_the_replicas(self):
         total = shardable("m n -> m n")(lambda x: lax.psum(x, "x"))
         fn = jax.shard_map(total, in_specs=P("x"), out_specs=P(), axis_names={"x"})

@@ -121,7 +121,7 @@ def spectral(x):
 
 
 def joined(x, *, sizes, then, wrap):
-    """Pieces that the shards divide or do not, of which one was flattened, and ops on their join."""
+    """Ops on a join of pieces that the shards divide or do not. One may have been flattened."""
     pieces = [filled(x, n, 2) if n % 24 == 0 else jnp.resize(x, (n, 2)) for n in sizes]
     pieces[-1] = filled(x, 2, 24, 2, dim=1).reshape(48, 2) if sizes[-1] == 48 else -pieces[-1]
     cuts = np.cumsum(sizes)[:-1].tolist()
@@ -144,9 +144,12 @@ def joined(x, *, sizes, then, wrap):
         "padded": lambda y: (y * y + jnp.pad(pieces[0], ((0, sum(sizes[1:])), (0, 0)))).sum(0),
         "best": lambda y: y[lax.top_k(lax.stop_gradient(inexact(y)).T, 9)[1], 0],
         "first": lambda y: y[jnp.argmax(y.real, 0)] - y[jnp.argmin(y.real, 0)],
+        "barrier": lambda y: lax.optimization_barrier((jax.device_put(y), -y))[1][: cuts[0]],
         "ordered": lambda y: jnp.cumsum(y * y, 0),
     }[then]
-    return wrap(lambda y: after(y))(jnp.concatenate(pieces))
+    is_tiled = sizes == (24, 24, 24)
+    y = jnp.tile(pieces[0], (3, 1)) if is_tiled else jnp.concatenate(pieces)
+    return wrap(lambda y: after(y))(y)
 
 
 def at_known_rows(x, *, rows, how, dim):
@@ -244,8 +247,8 @@ def op(d, shape):
     uses += "lookup", "counts", "rank", "best"
     masks = (2, 1, 1, 48), (1, 2, 48, 1), (2, 1, 48, 48), (1, 1, 1, 1)
     window = dict(size=d.one(1, (3, 0)), dim=d.one(0, 1))
-    sizes = (24, 24), (24, 72), (72, 24, 48), (21, 72), (24, 1, 72), (3, 48)
-    after = "parted sliced cut pairs drawn looped branch padded best first ordered".split()
+    sizes = (24, 24), (24, 24, 24), (24, 72), (72, 24, 48), (21, 72), (24, 1, 72), (3, 48)
+    after = "parted sliced cut pairs drawn looped branch padded best first barrier ordered".split()
     join = bound(
         joined, sizes=d.one(*sizes), then=d.one(*after), wrap=d.one(jax.jit, jax.checkpoint)
     )

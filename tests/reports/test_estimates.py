@@ -157,6 +157,26 @@ class WarningTest(parameterized.TestCase):
         (message,) = self.warnings_of(fn, f32((2**16, 64), XY), f32((64, 4096)))
         self.assertRegex(message, r"receives 7.5 GiB of intermediate values.*\d\d% of its time")
 
+    def test_a_warning_has_the_reports_share_of_the_time(self):
+        def fn(x, w):
+            def twice(_, h):
+                return jax.reshard(jnp.sin(jax.reshard(h, P(None, XY))), P(XY))
+
+            # The product runs in a body of its own, which the solver's sums leave out.
+            specs = dict(in_specs=(P(XY), P()), out_specs=P(XY))
+            return jax.shard_map(jnp.dot, **specs)(lax.fori_loop(0, 64, twice, x @ w), w.T).sum()
+
+        args = f32((2**16, 64), XY), f32((64, 4096))
+        (message,) = self.warnings_of(fn, *args)
+        report = explain(fn, *args)
+        self.assertIn(f"{report.communication_seconds / report.seconds:.0%} of its time", message)
+
+    def test_a_users_own_reshard_is_not_told_to_reshard(self):
+        def fn(w, x):
+            return jax.vmap(jax.grad(lambda w, x: (jax.reshard(w, P()) * x).sum()), (None, 0))(w, x)
+
+        self.assertEmpty(self.warnings_of(fn, f32((2**26,), XY), f32((2,))))
+
     @parameterized.parameters(2048, 16)
     def test_plain_fsdp_is_silent(self, length):
         job = real_jobs.language_model((4, 4), (16, length), (XY, None), XY)
