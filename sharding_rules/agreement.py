@@ -61,6 +61,7 @@ def _settings_of_process(machine: Machine) -> dict[str, str]:
     return {
         "mode": current.mode,
         "schedule": str(current.schedule),
+        "the limit on memory": str(current.memory_limit or machine.usable_memory),
         **{f"machine.{field}": _text(value) for field, value in vars(machine).items()},
         "sharding_rules": _source_digest(),
         "jax": jax.__version__,
@@ -91,6 +92,7 @@ def _disagreement(
     return ScheduleError(
         f"Process {jax.process_index()} would schedule {name} otherwise than process {process}, "
         f"and the job would hang:\n{''.join(lines)}"
-        "Give every process the same versions, the same SHARDING_RULES_MODE and "
-        "SHARDING_RULES_MACHINE, and the same sharding_rules.mode(...) round the call."
+        "Give every process the same versions, the same SHARDING_RULES_MODE, "
+        "SHARDING_RULES_MACHINE and XLA_CLIENT_MEM_FRACTION, and the same "
+        "sharding_rules.mode(...) round the call."
     )

@@ -14,9 +14,9 @@ from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading, Solution
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import ClosedJaxpr
-from sharding_rules.rewrites import driver, loops_apart
+from sharding_rules.rewrites import driver, fitting, loops_apart, table
 from sharding_rules.rewrites.driver import Candidate, Form
-from sharding_rules.rewrites.rewrite import When
+from sharding_rules.rewrites.rewrite import Rewrite, When
 from sharding_rules.solve import search
 
 MOST_OPS = 500_000
@@ -77,7 +77,10 @@ class Optimiser:
         first = self._first_solution(typed.solution.reading if is_same else self._read(form.jaxpr))
         best = Candidate(form, first)
         if self._options.may_move:
-            best = driver.improved(best, self._options, self._solved_again, typed.solution)
+            best = self._improved(best, table.REWRITES)
+            if fitting.is_needed(best.solution):
+                best = self._fitted(best)
+            best = self._improved(best, table.LAST)
         if best.solution is not first:
             return best
         # The estimates are rough, and the types are what the user can read.
@@ -86,6 +89,27 @@ class Optimiser:
         passed_over = [note for note in best.form.notes if not note.is_taken]
         form = typed.form._replace(notes=(*typed.form.notes, *passed_over))
         return Candidate(form, typed.solution)
+
+    def _improved(self, start: Candidate, rewrites: list[Rewrite]) -> Candidate:
+        typed = self.typed.solution
+        return driver.improved(start, rewrites, self._options, self._solved_again, typed)
+
+    def _fitted(self, start: Candidate) -> Candidate:
+        """Tiles and recomputes. If that is not enough, the solver gives up time for memory too."""
+        best = fitting.fitted(start, self._options, self._solved_anew)
+        if best is start:
+            return best
+        reading, schedule = best.solution
+        if schedule.fits:
+            return Candidate(best.form, Solution(reading, search.with_less_traffic(schedule)))
+        squeezed = self._solved_again(best.form.jaxpr, best.solution)
+        return Candidate(best.form, squeezed) if squeezed.schedule.fits else best
+
+    def _solved_anew(self, jaxpr: ClosedJaxpr) -> Solution:
+        """Solves a form at the usual price on memory, whether or not it then fits."""
+        reading = self._read(jaxpr)
+        typed = search.typed(reading.graph, self._model)
+        return _solution(reading, search.best(reading.graph, typed, False, None, False))
 
     def _first_solution(self, reading: Reading) -> Solution:
         """The solver's schedule for `reading`, or the typed one if there is nothing to solve."""

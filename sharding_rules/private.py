@@ -26,6 +26,7 @@ from jax._src import (
     util,
 )
 from jax._src import layout as memory_layout
+from jax._src.ad_checkpoint import remat_p
 from jax._src.interpreters import ad, batching, mlir, pxla
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.convolution import conv_general_dilated_p
@@ -531,6 +532,37 @@ def is_barrier(eqn: core.JaxprEqn) -> bool:
     return bool(eqn.params.get("differentiated")) and (
         any(stops) if type(stops) is tuple else bool(stops)
     )
+
+
+def rematted(fn: Fn, args: Sequence[Value], params: Params) -> list[Value]:
+    """Binds a remat with these parameters, but with `fn`, which gives a list, as its body."""
+    info = opened(params["jaxpr"]).debug_info.with_unknown_names()
+    wrapped = linear_util.wrap_init(fn, debug_info=info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(map(core.typeof, args)))
+    stops = params["prevent_cse"]
+    stops = (False,) * len(consts) + stops if type(stops) is tuple else stops
+    changed = {"jaxpr": pe.convert_constvars_jaxpr(jaxpr), "prevent_cse": stops}
+    return remat_p.bind(*consts, *args, **{**params, **changed})
+
+
+def remat_of(
+    eqns: list[core.JaxprEqn],
+    arguments: list[core.Var],
+    results: list[core.Var],
+    operands: list[core.Var],
+    outvars: list[core.Var],
+    at: core.JaxprEqn,
+) -> core.JaxprEqn:
+    """Returns the equation of a backward pass's remat, in the context of `at`.
+
+    Its body runs `eqns`, from `arguments` to `results`.
+    """
+    info = core.DebugInfo("checkpoint", "recomputation", None, None)
+    effects = core.join_effects(*(eqn.effects for eqn in eqns))
+    body = core.Jaxpr([], arguments, results, eqns, effects, info)
+    params = dict(jaxpr=body, prevent_cse=True, differentiated=True, policy=None)
+    source = source_info_util.SourceInfo(at.source_info.traceback, source_info_util.NameStack())
+    return at.replace([*operands], outvars, remat_p, params, effects, source)
 
 
 def linear_solver(params: Params, operands: Sequence[Value]) -> tuple[Any, list[Any]]:

@@ -6,6 +6,7 @@ changes that key, so they are made at import: no later call may cost the user th
 
 import contextlib
 import itertools
+import numbers
 import os
 import threading
 from typing import Any, Literal, NamedTuple, get_args
@@ -24,6 +25,7 @@ class Settings(NamedTuple):
     warn_bytes: float = 64 * 2**20
     machine: Machine | None = None
     schedule: bool = True
+    memory_limit: float | None = None
     poison: bool = False
     only_plans: bool = False
 
@@ -73,6 +75,7 @@ def mode(
     warn_bytes: float | None = None,
     machine: str | Machine | None = None,
     schedule: bool | None = None,
+    memory_limit: float | None = None,
 ) -> "Override":
     """A context manager, or decorator, that sets the mode of this thread.
 
@@ -86,9 +89,12 @@ def mode(
         machine: What to schedule for: a `Machine`, or a name that `Machine.named` knows. At first
             it is found from the mesh's devices.
         schedule: False runs each op by itself, between the shardings in its types.
+        memory_limit: The bytes that a device may hold, arguments included. A program that needs
+            more is tiled or recomputed. At first it is all that JAX gives a program on the machine.
 
     Raises:
-        ValueError: If it is entered inside a jit, with another machine or schedule than outside.
+        ValueError: If it is entered inside a jit, with another machine, schedule or limit than
+            outside.
     """
     changes: dict[str, Param] = {"mode": _valid_mode(name)}
     if warn_bytes is not None:
@@ -99,6 +105,8 @@ def mode(
         if not isinstance(schedule, bool):
             raise TypeError(f"schedule must be True or False, but is {schedule!r}.")
         changes["schedule"] = schedule
+    if memory_limit is not None:
+        changes["memory_limit"] = valid_limit(memory_limit)
     return _UsersOverride(**changes)
 
 
@@ -122,9 +130,11 @@ class _UsersOverride(Override):
     """One that raises where it would have no effect."""
 
     def __enter__(self) -> None:
-        # The machine and the schedule are read when a whole program is lowered.
+        # These are read when a whole program is lowered.
         if private.is_staging():
-            for name, in_force in (("machine", _machine()), ("schedule", current().schedule)):
+            present = current()._replace(machine=_machine())
+            for name in ("machine", "schedule", "memory_limit"):
+                in_force = getattr(present, name)
                 if self._changes.get(name, in_force) != in_force:
                     raise ValueError(
                         f"mode({name}=...) has no effect inside a jit or a loop's body, since the "
@@ -149,6 +159,13 @@ def _valid_machine(machine: object, source: str) -> Machine:
         return Machine.named(machine)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
+
+
+def valid_limit(limit: object) -> float:
+    """Returns a `memory_limit` that a user has given, as a float."""
+    if not isinstance(limit, numbers.Real) or isinstance(limit, bool) or not float(limit) > 0:
+        raise ValueError(f"memory_limit must be a number of bytes above zero, but is {limit!r}.")
+    return float(limit)
 
 
 def _valid_mode(name: str, source: str = "") -> str:

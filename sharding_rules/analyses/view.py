@@ -127,6 +127,10 @@ class View:
         """Returns the op that gives a variable, even if that is a copy."""
         return self._makers.get(var)
 
+    def direct_readers(self, var: core.Var) -> list[Reader]:
+        """Returns what reads a variable, even if that is a copy."""
+        return self._readers.get(var, [])
+
     def readers(self, var: Atom) -> Iterator[Reader]:
         """Gives what reads a variable, or any copy of it."""
         copies = [var]

@@ -42,7 +42,7 @@ def _gpu(
         tflops[0], efficiency, gib, tbps, links[2],
         rates={kind: peak / tflops[0] for kind, peak in zip(kinds, tflops[1:], strict=True)},
         link=Link(links[0] * 1e9, 1e-5), network=Link(links[1] * 1e9, 2e-5), host_size=host_size,
-        fragmentation=FRAGMENTATION,
+        fragmentation=FRAGMENTATION, has_pool=True,
     )  # fmt: skip
 
 

@@ -37,7 +37,9 @@ def cost_model(mesh: AbstractMesh, devices: Mesh | None) -> CostModel:
         if devices and _belong_to(mesh, devices)
         else None
     )
-    return CostModel(machine, machine.network_of(mesh.shape, hosts))
+    return CostModel(
+        machine, machine.network_of(mesh.shape, hosts), settings.current().memory_limit
+    )
 
 
 def _belong_to(mesh: AbstractMesh, devices: Mesh) -> bool:

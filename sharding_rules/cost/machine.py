@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from sharding_rules.cost import chips, measuring
+from sharding_rules.cost import chips, measuring, pool
 from sharding_rules.cost.links import Levels, Link, Network, Torus
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Machine:
             at "high" and at "highest", and in "float64". One that is left out is the one before.
         overlap: The share of a collective's time that arithmetic hides, where it can.
         fragmentation: The part by which its compiler's heap exceeds the temporary values in it.
+        has_pool: Whether a program gets only JAX's pool, as on a GPU. That is 75% of `memory`,
+            unless `XLA_CLIENT_MEM_FRACTION` says otherwise.
         torus: The shape of a TPU's slice. None stands for a switch.
         host_link: The link to host memory. By default it is `link`.
         host_memory: One device's share of that memory, in bytes; None if it is not known.
@@ -57,6 +59,7 @@ class Machine:
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
     overlap: float = 0
     fragmentation: float = 0
+    has_pool: bool = False
     torus: Torus | None = None
     host_link: Link | None = None
     host_memory: float | None = None
@@ -130,11 +133,15 @@ class Machine:
         figures = measuring.figures(mesh, progress)
         kind = mesh.devices.flat[0].device_kind
         nominal = Machine.of_device(kind)
-        known = {
-            name: getattr(nominal, name) for name in ("memory", "link", "overlap", "fragmentation")
-        }
+        unmeasured = "memory", "has_pool", "link", "overlap", "fragmentation"
+        known = {name: getattr(nominal, name) for name in unmeasured}
         rates = {k: v for k, v in nominal.rates.items() if k == "8bit"} | figures.pop("rates")
         return Machine(**{**known, **figures}, rates=rates, name=f"{kind}, measured")
+
+    @property
+    def usable_memory(self) -> float:
+        """The bytes that a program can have."""
+        return self.memory * (pool.fraction() if self.has_pool else 1)
 
     def rate(self, kind: str | None) -> float:
         """Returns the operations a second that it reaches in one of `RATES`, or else in bf16."""

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
+from sharding_rules.cost import pool
 from sharding_rules.cost.links import Link
 
 LONG_ENOUGH = 0.03
@@ -68,6 +69,8 @@ def stated_memory(mesh: Mesh, may_differ: bool = False) -> float:
     if not all(limits) and (may_differ or jax.process_count() == 1):
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # a topology without real devices
             limits = [(d.memory_stats() or {}).get("bytes_limit", 0) for d in mesh.local_devices]
+            if mesh.devices.flat[0].platform == "gpu":  # there it is the size of the pool
+                limits = [limit / pool.fraction() for limit in limits]
     return float(max(min(limits, default=0), 0))
 
 

@@ -62,6 +62,9 @@ class Lifetimes:
 def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:
     """XLA fuses a light op into its one consumer, or into all if its operands are smaller."""
     options = graph.ops[number].options
+    # A reshape on the way into a loop, or out of the program, is no copy either.
+    if options.work.is_view and any(graph.ops[c].options.role is Role.BOUNDARY for c in consumers):
+        return True
     if not all(graph.ops[c].options.role in (Role.LIGHT, Role.REDUCING) for c in consumers):
         return False
     is_single = len(set(consumers)) == 1

@@ -26,6 +26,9 @@ KERNEL_SHARE = 0.7
 """The part of a dot's speed that a fused kernel reaches, since it does more than multiply. It was
 set from the published runs on long sequences, in which attention takes much of the step."""
 
+AIM = 0.85
+"""The part of the limit on memory that is spent by choice, since a peak is only an estimate."""
+
 UNALIGNED_PASSES = 4
 """How many times a device goes over its block for a span that is not aligned: each shard reads
 at offsets of its own, which XLA cannot fuse. It fills a block, and reads, selects and writes."""
@@ -101,10 +104,12 @@ class CostModel:
     Args:
         machine: The hardware.
         network: Its links along the mesh's axes.
+        limit: The bytes that a device may hold. By default, all that a program can have.
     """
 
-    def __init__(self, machine: Machine, network: Network) -> None:
+    def __init__(self, machine: Machine, network: Network, limit: float | None = None) -> None:
         self.machine = machine
+        self.limit = limit or machine.usable_memory
         self._collective = functools.cache(network.seconds)
         self._bandwidth = machine.memory_bandwidth * machine.memory_efficiency
         self._rate = functools.cache(machine.rate)

@@ -14,7 +14,13 @@ from sharding_rules.ir.strategy import Strategy, Transfer
 
 
 class Schedule:
-    """How a program runs. Its figures are for one device and one run of the program."""
+    """How a program runs. Its figures are for one device and one run of the program.
+
+    Attributes:
+        is_squeezed: Whether the solver gave up time to bring it within the limit on memory.
+    """
+
+    is_squeezed = False
 
     def __init__(
         self, graph: Graph, lifetimes: Lifetimes, model: CostModel, chosen: Sequence[Strategy]
@@ -118,8 +124,8 @@ class Schedule:
 
     @property
     def fits(self) -> bool:
-        """Whether its peak is within the machine's memory."""
-        return self.memory.peak <= self.model.machine.memory
+        """Whether its peak is within the limit on memory."""
+        return self.memory.peak <= self.model.limit
 
     @property
     def host_memory(self) -> Usage:

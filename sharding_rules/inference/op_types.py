@@ -180,8 +180,10 @@ def work_of(
     widening = bits.widening(results[0]) if is_narrow else 1
     is_product = facts.contracts or facts.is_kernel
     rate = arithmetic.rate(operands, params.get("precision"), is_product) if flops else None
+    is_contraction = facts.contracts and flops > 0
+    is_view = primitive is jax.lax.reshape_p and params["dimensions"] is None
     return Work(
-        flops, facts.contracts and flops > 0, widening, accessed, is_product, rate, expanded
+        flops, is_contraction, widening, accessed, is_product, rate, expanded, is_view=is_view
     )
 
 

@@ -74,6 +74,7 @@ class Work(NamedTuple):
         expanded: The bytes of the dense copies that XLA makes for it, elsewhere than on a TPU.
         offloaded: The bytes that a device sends to host memory, or fetches from there.
         keeps_parts_in_f32: Whether it widens the parts of any sum that it splits, lest they round.
+        is_view: Whether it leaves every element where it is in memory, as a reshape does.
     """
 
     flops: float = 0
@@ -85,6 +86,7 @@ class Work(NamedTuple):
     expanded: float = 0
     offloaded: float = 0
     keeps_parts_in_f32: bool = False
+    is_view: bool = False
 
 
 class Constraints:

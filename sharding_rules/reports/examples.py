@@ -15,7 +15,7 @@ from sharding_rules import avals, private, registry, staging
 from sharding_rules.avals import short
 from sharding_rules.private import ClosedJaxpr, Value, core
 from sharding_rules.registry import RuleFn
-from sharding_rules.tracing import order_statistic
+from sharding_rules.tracing import band, order_statistic, ragged_parts, take_rows
 from sharding_rules.tracing.roll import roll_p
 
 
@@ -73,6 +73,13 @@ def _by_rows(x: jax.Array) -> jax.Array:
     return call(x)
 
 
+def _ragged_parts(x: jax.Array) -> jax.Array:
+    others = _ones(4, 8, 2), _ones(4, dtype=np.int32)
+    (whole,) = private.opened(staging.jaxpr_of(lax.ragged_dot, x, *others)).eqns
+    params = {**whole.params, "terms": 2, "metadata": ()}
+    return ragged_parts.ragged_parts_p.bind(_ones(2, 4, 8), *others, **params)
+
+
 _BY_ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 _IDS = _ones(2, 1, dtype=np.int32)
 _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
@@ -126,4 +133,7 @@ _PROGRAMS: tuple[Callable[[jax.Array], Any], ...] = (
     lambda x: lax.scaled_dot(x, _ones(8, 2), lhs_scale=_ones(4, 2), rhs_scale=_ones(2, 2)),
     _by_rows,
     lambda x: order_statistic.at_ranks(x, _IDS[:, 0], 0),
+    lambda x: take_rows.take_rows(x, np.array([3, 0]), 0),
+    lambda x: band.marked(x, band.Band(0.5, 0, 1)),
+    _ragged_parts,
 )

@@ -23,7 +23,7 @@ from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, ClosedJaxpr, Fn, Tree
 from sharding_rules.reports import calls, caveats, explain, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
-from sharding_rules.rewrites import driver
+from sharding_rules.rewrites import driver, table
 from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.solve import alternatives, search
 
@@ -244,7 +244,9 @@ class _MeshTrials:
             return Solution(reading, at_price(1))
 
         form = driver.simplified(Form(normal_form.normalised(jaxpr, options)), options)
-        best = driver.improved(Candidate(form, solve(form.jaxpr)), options, solve, None)
+        start = Candidate(form, solve(form.jaxpr))
+        # Tiles and recomputation depend on the arguments' shardings, so the trials choose those.
+        best = driver.improved(start, [*table.REWRITES, *table.LAST], options, solve, None)
         self._schedule_at = trade_offs[best.solution.schedule]
 
     def _trade_off(

@@ -60,19 +60,24 @@ def simplified(
 
 
 def improved(
-    start: Candidate, options: OptionsCache, solve: Solve, typed: Solution | None
+    start: Candidate,
+    rewrites: Sequence[Rewrite],
+    options: OptionsCache,
+    solve: Solve,
+    typed: Solution | None,
 ) -> Candidate:
-    """Tries each of the other rewrites at each of its sites, and keeps those that lower the cost.
+    """Tries the rewrites that need a trial at each site, and keeps those that lower the cost.
 
     Args:
         start: The program and its solution so far.
+        rewrites: Those to try, in order.
         options: Those of its ops.
         solve: Solves a new form of it.
         typed: Its typed solution, if it has one. That shows what the solver has had to avoid.
     """
     best = start
     view = View(best.form.jaxpr, options, tuple(filter(None, (typed, best.solution))))
-    for rewrite in table.REWRITES:
+    for rewrite in rewrites:
         if rewrite.when is not When.CHEAPER:
             continue
         best = _Trials(rewrite, view, best, solve).chosen()
@@ -89,6 +94,20 @@ def is_cheaper(new: Schedule, old: Schedule) -> bool:
     # This trades the same part of the time for the same part of the memory, at any size.
     memory = max(new.memory.peak, 1) / max(old.memory.peak, 1)
     return new.seconds * memory**search.MEMORY_PRICE < (1 - LEAST_GAIN) * old.seconds
+
+
+def attempted(
+    rewrite: Rewrite, view: View, names: Container[core.Var]
+) -> tuple[ClosedJaxpr, list[Note]] | str:
+    """As `sweep.apply`. If JAX cannot trace the new form, returns that as a reason."""
+    try:
+        return sweep.apply(rewrite, view, names)
+    except private.REFUSALS as error:
+        # It is no fault that an op has no rule for `vmap`, but any other error is ours.
+        if not isinstance(error, NotImplementedError):
+            message = f"sharding_rules left out the rewrite {rewrite.name!r}"
+            warnings.warn(f"{message}, which failed with {error!r}.", ScheduleWarning, 2)
+        return f"JAX raised {type(error).__name__} for the new form"
 
 
 class _Trials:
@@ -143,16 +162,11 @@ class _Trials:
     def _trial(self, groups: Sequence[Group], present: Candidate) -> Candidate | None:
         """The program with the rewrite at these sites, solved; None if JAX cannot trace that."""
         names = {site.name for group in groups for site in group}
-        try:
-            jaxpr, notes = sweep.apply(self._rewrite, self._view, names)
-        except private.REFUSALS as error:
-            # It is no fault that an op has no rule for `vmap`, but any other error is ours.
-            if not isinstance(error, NotImplementedError):
-                message = f"sharding_rules left out the rewrite {self._rewrite.name!r}"
-                warnings.warn(f"{message}, which failed with {error!r}.", ScheduleWarning, 2)
-            reason = f"JAX raised {type(error).__name__} for the new form"
-            self._drawbacks = dict.fromkeys(names, reason) | self._drawbacks
+        applied = attempted(self._rewrite, self._view, names)
+        if isinstance(applied, str):
+            self._drawbacks = dict.fromkeys(names, applied) | self._drawbacks
             return None
+        jaxpr, notes = applied
         for note in notes:
             self._drawbacks[note.equations[0].outvars[0]] = note.reason or ""
         form = simplified(Form(jaxpr, (*self._start.form.notes, *notes)), self._view.options)

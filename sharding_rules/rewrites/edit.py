@@ -74,6 +74,10 @@ class Edit:
         self._add(eqn, [eqn.replace(list(operands), params=dict(params or eqn.params))])
         self.drop(eqn)
 
+    def insert(self, at: core.JaxprEqn, eqn: core.JaxprEqn) -> None:
+        """Adds an op before the op `at`, with no tracing."""
+        self._add(at, [eqn])
+
     def define(self, var: core.Var, atom: Atom, at: core.JaxprEqn) -> None:
         """Before the op `at`, makes `atom` the value of `var`, whose own op is dropped."""
         wanted: Aval = var.aval

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sharding_rules import avals, private
-from sharding_rules.analyses import parallel_dims
+from sharding_rules.analyses import parallel_dims, tiled_dims
 from sharding_rules.analyses.order import Order, Orders
 from sharding_rules.analyses.view import Atom, View
 from sharding_rules.private import core
@@ -105,12 +105,7 @@ def _generates(view: View, eqn: core.JaxprEqn, dim: int, depth: int) -> bool:
 
 def _is_drawn_by_place(eqn: core.JaxprEqn) -> bool:
     """Whether an op's random bits depend only on their flat index, and so not on its shape."""
-    if eqn.primitive.name != "random_bits":
-        return False
-    (key,), _ = avals.of_equation(eqn)
-    with eqn.ctx.manager:
-        is_by_place = private.config.threefry_partitionable.value
-    return bool(is_by_place) and not key.shape and key.dtype.name == "key<fry>"
+    return tiled_dims.is_drawn_by_place(eqn) and not avals.of_equation(eqn)[0][0].shape
 
 
 def _iota(eqn: core.JaxprEqn, order: Order) -> Array:

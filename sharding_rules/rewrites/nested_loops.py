@@ -16,7 +16,7 @@ from sharding_rules.analyses.folds import Fold
 from sharding_rules.analyses.view import View
 from sharding_rules.frontend import regions
 from sharding_rules.frontend.structure import Solution
-from sharding_rules.private import Aval, Fn, Tree, Value, core, util
+from sharding_rules.private import Fn, Tree, Value, core, util
 from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
 from sharding_rules.solve import partial_sums
 from sharding_rules.tracing import replicas, reshards
@@ -89,7 +89,7 @@ def _nested_scan(view: View, eqn: core.JaxprEqn, most: int) -> Fn | None:
 
             return _from_zero(run, state, sums)
 
-        state = [*init, *map(_zeros, result_types[carries:]), jnp.int32(0)]
+        state = [*init, *map(replicas.zeros, result_types[carries:]), jnp.int32(0)]
         blocks, rest = divmod(length, block)
         if blocks > 1:
             state = lax.scan(lambda each, _: (trips(each, block), None), state, length=blocks)[0]
@@ -159,19 +159,12 @@ def _block_length(length: int, most: int) -> int:
 
 def _from_zero(run: Callable[[Carry], Carry], carry: Carry, sums: Sequence[int]) -> Carry:
     """`run(carry)`, in which the carries `sums` start from zero and get their start added after."""
-    start = [_zeros(core.typeof(x)) if index in sums else x for index, x in enumerate(carry)]
+    start = [
+        replicas.zeros(core.typeof(x)) if index in sums else x for index, x in enumerate(carry)
+    ]
     last = run(start)
     totals = [carry[index] + x if index in sums else x for index, x in enumerate(last)]
     return reshards.match_tree(totals, map(core.typeof, last), Why.CARRY)
-
-
-def _zeros(aval: Aval) -> Value:
-    """Zeros of exactly that type."""
-    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        zeros = lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding)
-    else:
-        zeros = private.ad_util.zeros_like_aval(aval)
-    return replicas.marked(zeros, aval.mat.varying)
 
 
 def _row(x: Value, index: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from sharding_rules.analyses.view import View
@@ -15,9 +15,11 @@ class Site(NamedTuple):
 
     Attributes:
         build: Puts the new form in an edit of the body.
+        summary: For a remedy, what it does there and how to write that by hand, in sentences.
     """
 
     build: Callable[[Edit], None]
+    summary: str = ""
 
 
 class Obstacle(NamedTuple):
@@ -57,3 +59,23 @@ class Rewrite:
     primitives: Collection[core.Primitive]
     match: Callable[[View, core.JaxprEqn], Match]
     when: When = When.CHEAPER
+
+
+class Dose(NamedTuple):
+    """A rewrite that trades time for memory, at one strength.
+
+    Attributes:
+        name: What reports call it.
+        match: As a `Rewrite`'s.
+        sites: The ops to match, one after another, each as its primitive and its first result.
+        freed: The bytes that it is expected to free at the peak.
+    """
+
+    name: str
+    match: Callable[[View, core.JaxprEqn], Match]
+    sites: Sequence[tuple[core.Primitive, core.Var]]
+    freed: float
+
+
+Remedy = Callable[[float], Dose]
+"""From some bytes to the mildest dose that frees them, or else the strongest."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sharding_rules import private
 from sharding_rules.analyses.view import View
+from sharding_rules.cost.schedule import Schedule
 from sharding_rules.private import ClosedJaxpr, core
 from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.rewrite import Match, Obstacle, Rewrite, Site
@@ -29,12 +30,16 @@ class Note(NamedTuple):
     Attributes:
         equations: The op, and those round it, innermost first.
         reason: If it was not taken, why not. If it was, its edit's `drawback`.
+        summary: Its site's.
+        schedules: For the first site of a remedy, the program's before and after it.
     """
 
     rewrite: str
     equations: tuple[core.JaxprEqn, ...]
     is_taken: bool
     reason: str | None = None
+    summary: str = ""
+    schedules: tuple[Schedule, Schedule] | None = None
 
 
 def find(rewrite: Rewrite, program: View) -> Iterator[Found]:
@@ -116,7 +121,7 @@ class _Sweep:
             site.build(own)
             if edit.absorb(own):
                 place = eqn, *view.regions
-                self.notes.append(Note(self._rewrite.name, place, True, own.drawback))
+                self.notes.append(Note(self._rewrite.name, place, True, own.drawback, site.summary))
             else:
                 overlapping.add(eqn.outvars[0])
         return (view.of(edit.applied()) if len(self.notes) > before else view), overlapping

@@ -3,6 +3,7 @@
 from sharding_rules.rewrites import (
     band_product,
     blocks_as_rows,
+    checkpoints,
     constant_blocks,
     fft_by_dims,
     known_rows,
@@ -13,7 +14,9 @@ from sharding_rules.rewrites import (
     ramp_indices,
     ranks,
     real_fft,
+    recompute,
     shards_first,
+    tiles,
     uneven_split,
     unflatten,
     waiting_sums,
@@ -38,5 +41,10 @@ REWRITES: list[Rewrite] = [
     own_joins.REWRITE,
     shards_first.REWRITE,
     waiting_sums.REWRITE,
-    nested_loops.REWRITE,
 ]
+
+REMEDIES = [tiles.remedies, recompute.remedies, checkpoints.remedies]
+"""Each gives those that it has for a program's footprint, to free so many bytes at its peak."""
+
+LAST: list[Rewrite] = [nested_loops.REWRITE]
+"""These follow the remedies: they would hide which loop saves for which, and serve new loops."""

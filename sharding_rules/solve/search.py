@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from sharding_rules.cost.memory import Lifetimes
-from sharding_rules.cost.model import CostModel
+from sharding_rules.cost.model import AIM, CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import LARGE, Graph, Op
 from sharding_rules.ir.mesh import Axes
@@ -54,11 +54,13 @@ class Search:
         model: CostModel,
         sets: list[Axes],
         frugal: bool = False,
+        shuns_traffic: bool = False,
     ) -> None:
         self._graph = graph
         self._lifetimes = lifetimes
         self._model = model
-        self.objective = Objective(Problem(graph), lifetimes, model, FRUGAL_WEIGHT if frugal else 1)
+        weight = FRUGAL_WEIGHT if frugal or shuns_traffic else 1
+        self.objective = Objective(Problem(graph), lifetimes, model, weight)
         self._solver = Solver(self.objective, sets, frugal)
         self.state = self.objective.state([op.options.start for op in graph.ops])
         self.peaks: list[list[int]] = []
@@ -88,6 +90,7 @@ def best(
     baseline: Schedule,
     frugal: bool = False,
     start: Sequence[Strategy | None] | None = None,
+    may_squeeze: bool = True,
 ) -> Schedule:
     """Returns the solver's schedule for `graph`, or `baseline` if it finds none.
 
@@ -97,6 +100,7 @@ def best(
         frugal: Whether to take only savings that add no traffic and move no axis.
         start: For each op, its strategy in `baseline` if it has one. A large program is then only
             improved from there, and not solved anew.
+        may_squeeze: Whether the price on memory rises while the peak is too high.
     """
     graph = graph if frugal else subaxes.with_subaxes(graph)
     sets = axis_sets(graph)
@@ -115,15 +119,47 @@ def best(
     # One descent from another form's strategies may be trapped, but a second costs a solve.
     settled = search.solved(price, is_thorough=not found and len(graph.ops) <= LARGE)
     found.append(settled)
+    # Given a start, the baseline is of another form than this graph.
+    others = [baseline] if start is None and not frugal else []
+    price = memory_price(settled)
+    if not may_squeeze:
+        return min(found + others, key=lambda schedule: _cost(schedule, price))
+    limit = baseline.model.limit
+    ceiling = min(max(AIM * limit, baseline.memory.peak), limit)
     for rises in range(1, 1 + MOST_RISES):
-        if found[-1].fits:
+        if found[-1].memory.peak <= ceiling:
             break
         dearer = PRICE_RISE**rises * memory_price(found[-1])
         found.append(search.solved(dearer, is_thorough=False))
-    price = memory_price(settled)
-    if start is None and not frugal:  # the baseline may be of a better form than this graph
-        found.append(baseline)
-    return min(found, key=lambda schedule: (not schedule.fits, _cost(schedule, price)))
+        found[-1].is_squeezed = not settled.fits
+    return _chosen(found + others, price, ceiling)
+
+
+def _chosen(found: Sequence[Schedule], price: float, ceiling: float) -> Schedule:
+    """The cheapest that fits. Above the `ceiling`, it must save a tenth of the time or bytes."""
+    ranked = sorted(found, key=lambda schedule: (not schedule.fits, _cost(schedule, price)))
+    safe = next((each for each in ranked if each.memory.peak <= ceiling), ranked[0])
+    is_faster = ranked[0].seconds < (1 - MARGIN) * safe.seconds
+    receives_less = ranked[0].totals.bytes < (1 - MARGIN) * safe.totals.bytes
+    return ranked[0] if is_faster or receives_less else safe
+
+
+def with_less_traffic(schedule: Schedule) -> Schedule:
+    """Returns a schedule for the same graph that receives less, if one is about as fast and fits.
+
+    A loop over tiles reads its weights on every trip, so the solver may shard them, and give each
+    trip collectives. The estimates are too rough to show that a small gain is worth those.
+    """
+    graph = schedule.graph
+    model = schedule.model
+    if not schedule.totals.bytes or not any(op.options.is_free for op in graph.ops):
+        return schedule
+    search = Search(graph, schedule.lifetimes, model, axis_sets(graph), shuns_traffic=True)
+    found = search.solved(memory_price(schedule))
+    receives_less = found.totals.bytes < (1 - MARGIN) * schedule.totals.bytes
+    is_as_fast = schedule.seconds > (1 - MARGIN) * found.seconds
+    fits = found.memory.peak <= max(AIM * model.limit, schedule.memory.peak)
+    return found if receives_less and is_as_fast and fits else schedule
 
 
 def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:

@@ -7,6 +7,7 @@ values vary along the user's axes, and so would not sum a weight's gradient over
 import functools
 from collections.abc import Sequence
 
+import jax
 from jax import lax
 from jax.interpreters import ad, batching, mlir
 
@@ -50,6 +51,15 @@ def alike(*values: Value) -> list[Value]:
     """Returns the values with types that vary along the same axes, as a primitive needs them."""
     axes = frozenset[str]().union(*map(_varying, values))
     return [marked(x, axes) for x in values]
+
+
+def zeros(aval: Aval) -> Value:
+    """Returns zeros of exactly that type."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        found = lax.full(aval.shape, 0, aval.dtype, sharding=aval.sharding)
+    else:
+        found = private.ad_util.zeros_like_aval(aval)
+    return marked(found, aval.mat.varying)
 
 
 def _varying(x: Value) -> frozenset[str]:
