@@ -17,7 +17,7 @@ from sharding_rules.private import ClosedJaxpr
 from sharding_rules.rewrites import driver, fitting, loops_apart, table
 from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.rewrites.rewrite import Rewrite, When
-from sharding_rules.solve import search
+from sharding_rules.solve import fitted_forms, search
 
 MOST_OPS = 500_000
 """A larger graph is not scheduled."""
@@ -77,10 +77,7 @@ class Optimiser:
         first = self._first_solution(typed.solution.reading if is_same else self._read(form.jaxpr))
         best = Candidate(form, first)
         if self._options.may_move:
-            best = self._improved(best, table.REWRITES)
-            if fitting.is_needed(best.solution):
-                best = self._fitted(best)
-            best = self._improved(best, table.LAST)
+            best = self._improved(self._within_limit(best), table.LAST)
         if best.solution is not first:
             return best
         # The estimates are rough, and the types are what the user can read.
@@ -94,22 +91,29 @@ class Optimiser:
         typed = self.typed.solution
         return driver.improved(start, rewrites, self._options, self._solved_again, typed)
 
-    def _fitted(self, start: Candidate) -> Candidate:
-        """Tiles and recomputes. If that is not enough, the solver gives up time for memory too."""
-        best = fitting.fitted(start, self._options, self._solved_anew)
-        if best is start:
+    def _within_limit(self, start: Candidate) -> Candidate:
+        """Takes the rewrites that pay, and the remedies that the program needs to fit."""
+        best = self._improved(start, table.REWRITES)
+        if not fitting.is_needed(best.solution):
             return best
-        reading, schedule = best.solution
-        if schedule.fits:
-            return Candidate(best.form, Solution(reading, search.with_less_traffic(schedule)))
-        squeezed = self._solved_again(best.form.jaxpr, best.solution)
-        return Candidate(best.form, squeezed) if squeezed.schedule.fits else best
+        forms = [self._solved_for_fitting(best.form)]
+        if best.solution is not start.solution:
+            # Rewrites that do little for the peak may hold more than a fitted form has room for.
+            plain = self._solved_for_fitting(start.form)
+            peaks = [each.solution.schedule.memory.peak for each in (forms[0], plain)]
+            forms.insert(peaks[0] < (1 - search.MARGIN) * peaks[1], plain)
+        rewritten = best.form
+        for first in forms:
+            fitted = fitting.fitted(best, first, self._options, self._solved_for_fitting)
+            if fitted is not best:
+                best = fitted if first.form is rewritten else self._improved(fitted, table.REWRITES)
+            if best.solution.schedule.fits:
+                break
+        return best
 
-    def _solved_anew(self, jaxpr: ClosedJaxpr) -> Solution:
-        """Solves a form at the usual price on memory, whether or not it then fits."""
-        reading = self._read(jaxpr)
-        typed = search.typed(reading.graph, self._model)
-        return _solution(reading, search.best(reading.graph, typed, False, None, False))
+    def _solved_for_fitting(self, form: Form) -> Candidate:
+        reading = self._read(form.jaxpr)
+        return Candidate(form, _solution(reading, fitted_forms.solved(reading.graph, self._model)))
 
     def _first_solution(self, reading: Reading) -> Solution:
         """The solver's schedule for `reading`, or the typed one if there is nothing to solve."""

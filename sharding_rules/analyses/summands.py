@@ -78,7 +78,8 @@ def steps(view: View, products: Mapping[int, tuple[core.JaxprEqn, Parts]]) -> li
     seen = set(pending)
     while pending:
         eqn = view.body.eqns[heapq.heappop(pending)]
-        given = [held.get(view.origin(x)) if isinstance(x, core.Var) else None for x in eqn.invars]
+        origins = map(view.origin, eqn.invars)
+        given = [held.get(x) if isinstance(x, core.Var) else None for x in origins]
         if id(eqn) in products:
             step: Step | None = _of_product(eqn, products[id(eqn)][1], given)
         elif view.may_rewrite(eqn) and not pins.is_pin(eqn) and not view.bodies(eqn):

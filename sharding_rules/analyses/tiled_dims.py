@@ -4,8 +4,8 @@ A tile takes the same few rows from each shard. An op can work on one if the dim
 factor of its rule, or one that it reduces over.
 """
 
-import collections
 import dataclasses
+import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -21,8 +21,8 @@ from sharding_rules.ir.rule import Combine, Factor, Kind, Rule, factors_of
 from sharding_rules.kernels import bits
 from sharding_rules.private import Aval, core
 
-_OWN = "mark_varying", "sharded_roll", "take_rows"
-"""Our primitives whose parameters say nothing of the size of a parallel dim."""
+_OWN = "mark_varying", "order_statistic", "sharded_roll", "take_rows"
+"""Our primitives that can be bound on a tile."""
 
 
 class Grain(NamedTuple):
@@ -94,10 +94,19 @@ class TiledBody:
 
         It goes on only from a variable that `passes`, and through an op that it `accepts`.
         """
-        pending = collections.deque(starts)
+        # The largest go first. An op may be reached along two dims, as `scores @ x` is.
+        pending: list[tuple[int, int, core.Var, int]] = []
+        order = itertools.count()
+
+        def add(pairs: Iterable[tuple[Atom, int | None]]) -> None:
+            for atom, dim in pairs:
+                if dim is not None and type(atom) is not core.Literal:
+                    heapq.heappush(pending, (-atom.aval.size, next(order), atom, dim))
+
+        add(starts)
         while pending:
-            var, dim = pending.popleft()
-            if not isinstance(var, core.Var) or var in self.wanted or not passes(var):
+            _, _, var, dim = heapq.heappop(pending)
+            if var in self.wanted or not passes(var):
                 continue
             self.wanted[var] = dim
             for eqn, slot in self._neighbours(var):
@@ -105,8 +114,7 @@ class TiledBody:
                 if op and accepts(eqn, op):
                     self.ops[id(eqn)] = op
                     self.grain = op.grain
-                    pairs = zip((*eqn.invars, *eqn.outvars), op.dims, strict=True)
-                    pending.extend((atom, dim) for atom, dim in pairs if dim is not None)
+                    add(zip((*eqn.invars, *eqn.outvars), op.dims, strict=True))
 
     def is_consistent(self) -> bool:
         """Whether every value that is made in tiles is read in those. A whole one can be cut."""

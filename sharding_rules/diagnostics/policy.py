@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 from sharding_rules import settings
 from sharding_rules.avals import short, to_partition_spec
 from sharding_rules.cost.machine import Machine
+from sharding_rules.cost.model import CostModel
 from sharding_rules.diagnostics.source import SourceLine, blame, call_stack
 from sharding_rules.errors import GatherWarning, MemoryWarning, MissingRuleWarning, format_bytes
 from sharding_rules.inference import reasons
@@ -96,14 +97,26 @@ def held(description: str, copies: int, size: int) -> str:
     return f"{format_bytes(size)}: {f'{copies} of ' * (copies > 1)}{description}"
 
 
-def warn_of_memory(peak: float, machine: Machine, largest: Sequence[tuple[str, int, int]]) -> None:
+def terms(limit: float, machine: Machine) -> str:
+    """What follows a limit on memory in a sentence, to say where it comes from."""
+    if limit != machine.usable_memory:
+        return ", the memory_limit"
+    if not machine.has_pool:
+        return ""
+    share = f"{limit / machine.memory:.0%} of {format_bytes(machine.memory)}"
+    return f", JAX's pool of {share} (XLA_CLIENT_MEM_FRACTION sets that)"
+
+
+def warn_of_memory(
+    peak: float, model: CostModel, largest: Sequence[tuple[str, int, int]], advice: Sequence[str]
+) -> None:
     values = "".join(f"\n  {held(*entry)}" for entry in largest)
     message = (
-        f"This program is expected to need {format_bytes(peak)} on each device, but the machine "
-        f"{machine.name!r} has {format_bytes(machine.memory)}. "
-        f"The largest values at its peak:{values}"
+        f"This program is expected to need {format_bytes(peak)} on each device, but on the machine "
+        f"{model.machine.name!r} it has {format_bytes(model.limit)}"
+        f"{terms(model.limit, model.machine)}. The largest values at its peak:{values}"
     )
-    warnings.warn_explicit(message, MemoryWarning, *blame(call_stack()))
+    warnings.warn_explicit("\n".join([message, *advice]), MemoryWarning, *blame(call_stack()))
 
 
 def report_missing_rule(primitive: core.Primitive) -> None:

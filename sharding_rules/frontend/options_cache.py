@@ -37,8 +37,16 @@ class OptionsCache:
 
     def may_place(self, eqn: core.JaxprEqn) -> bool:
         """Whether an op's values may be sharded otherwise than their types say."""
-        are_placeable = all(self._is_placeable(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-        return are_placeable and self._is_unconstrained(eqn.ctx)
+        types = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        unplaceable = [aval for aval in types if not self._is_placeable(aval)]
+        if unplaceable:
+            # A library's call takes empty arrays for the operands that it is not given, and a
+            # derivative saves those too.
+            facts = registry.facts_of(eqn.primitive)
+            are_empty = all(0 in getattr(aval, "shape", ()) for aval in unplaceable)
+            if not are_empty or not (facts.is_kernel or facts.control):
+                return False
+        return self._is_unconstrained(eqn.ctx)
 
     def of_op(self, eqn: core.JaxprEqn, known: tuple[Known, ...], is_free: bool) -> Options:
         """Returns the options of an op that has a rule. It runs as typed unless it `is_free`."""

@@ -51,6 +51,7 @@ def read(
         reader.graph.values[value].born = 0
         reader.graph.values[value].lasts = reader.graph.now
     reader.out.unpaired = _donate(reader.graph, inputs, outputs, donated)
+    reader.out.donated = [index for index, is_donated in enumerate(donated) if is_donated]
     return reader.out
 
 

@@ -84,6 +84,7 @@ class Reading:
         constants: What stands for each constant: its atom, or its value.
         routes: For the ops that only take a value to another mesh, the way there.
         unpaired: The indices of the donated arguments whose memory no result can reuse.
+        donated: The indices of all the donated arguments.
     """
 
     mesh: AbstractMesh
@@ -95,6 +96,7 @@ class Reading:
     constants: dict[int, "core.Atom | Constant"] = dataclasses.field(default_factory=dict)
     routes: dict[int, Route] = dataclasses.field(default_factory=dict)
     unpaired: list[int] = dataclasses.field(default_factory=list)
+    donated: list[int] = dataclasses.field(default_factory=list)
 
     def stacks_rows(self, number: int) -> bool:
         """Whether an op is a scan's result that has a row from each trip."""

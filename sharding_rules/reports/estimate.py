@@ -14,7 +14,15 @@ from sharding_rules.cost.model import Time
 from sharding_rules.diagnostics import source
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import caveats, costed_ops, largest, rewritten, scopes
+from sharding_rules.reports import (
+    caveats,
+    costed_ops,
+    fitted,
+    largest,
+    memory_uses,
+    rewritten,
+    scopes,
+)
 from sharding_rules.reports.rewritten import Rewritten
 from sharding_rules.reports.scopes import Scope
 
@@ -55,31 +63,37 @@ class Estimate:
     """One run of a program on one device.
 
     Attributes:
+        limit: The bytes that a device may hold.
         by_line: Where the time goes, the dearest line first. Hidden communication is left out.
         hidden: The seconds of that.
         flops: Its arithmetic, with at least one operation for each element that an op computes.
         repeated: The share of `flops` that it would be spared if no two devices did the same work.
         useful: The arithmetic of its products, less what a remat or another device repeats.
         memory: The bytes in use over the run, in program order: the most in each of some spans.
+        memory_by_use: What those bytes are for, by the names in `memory_uses.USES`.
         largest: The largest values at the peak.
         host_bytes: The most host memory that it holds.
         caveats: What it does not know, and what else may mislead, a sentence each.
         rewrites: Those that were taken, and those that might have saved much and were not.
         by_scope: What each named scope costs, the slowest first.
+        fitting: Sentences on what was done to make it fit, and on what else could be.
     """
 
     machine: Machine
+    limit: float
     by_line: Mapping[SourceLine, Time]
     hidden: float
     flops: float
     repeated: float
     useful: float
     memory: Sequence[int]
+    memory_by_use: Mapping[str, Sequence[int]]
     largest: Sequence[Held]
     host_bytes: int
     caveats: Sequence[str]
     rewrites: Sequence[Rewritten] = ()
     by_scope: Sequence[Scope] = ()
+    fitting: Sequence[str] = ()
 
     @property
     def mfu(self) -> float:
@@ -95,7 +109,7 @@ class Estimate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.machine.memory and self.host_bytes <= (
+        return self.peak_bytes <= self.limit and self.host_bytes <= (
             self.machine.host_memory or math.inf
         )
 
@@ -114,7 +128,9 @@ class Estimate:
             "flops": self.flops,
             "repeated_share": self.repeated,
             "peak_bytes": self.peak_bytes,
+            "memory_limit": self.limit,
             "fits": self.fits,
+            "fitting": list(self.fitting),
             "largest": [held._asdict() for held in self.largest],
         }
 
@@ -138,19 +154,30 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
         if work.is_product and "rematted_computation" not in costed.names:
             useful += own_flops * (1 - costed.repeated_share)
     timeline = program.memory.timeline
-    spans = np.array_split(timeline, min(_SPANS, len(timeline)))
+    spans = np.array_split(np.arange(len(timeline)), min(_SPANS, len(timeline)))
+    highest = [span[timeline[span].argmax()] for span in spans]
+    by_use = memory_uses.of(program)
     dearest = sorted(times, key=lambda line: -times[line].sum())
     return Estimate(
         machine=program.schedule.model.machine,
+        limit=program.schedule.model.limit,
         by_line={line: Time(*times[line].tolist()) for line in dearest},
         hidden=hidden,
         flops=flops,
         repeated=repeated / (flops or 1),
         useful=useful,
-        memory=[math.ceil(span.max()) for span in spans],
+        memory=[math.ceil(size) for size in timeline[highest]],
+        memory_by_use={
+            use: [round(size) for size in sizes[highest]] for use, sizes in by_use.items()
+        },
         largest=[Held(*entry) for entry in largest.largest_values(program, names)],
         host_bytes=program.schedule.host_memory.peak,
         caveats=caveats.of(program, found, names),
         rewrites=rewritten.of(program, found),
         by_scope=scopes.of(program, found),
+        fitting=[
+            *fitted.what_was_done(program),
+            *fitted.advice(program, names),
+            *fitted.spare_room(program, found),
+        ],
     )

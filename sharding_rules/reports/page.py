@@ -10,7 +10,7 @@ from sharding_rules.diagnostics import policy
 from sharding_rules.diagnostics.source import SourceLine
 from sharding_rules.errors import format_bytes, format_seconds
 from sharding_rules.ir.mesh import Spec, joined
-from sharding_rules.reports import text
+from sharding_rules.reports import memory_chart, text
 from sharding_rules.reports.estimate import Estimate
 from sharding_rules.reports.rows import Compiled, Move, Row, Summary
 from sharding_rules.reports.scopes import Scope
@@ -39,11 +39,13 @@ _STYLE = """
 _SIDE = 48
 _MOST_CUTS = 16
 _MOST_LINES = 8
-_CHART = (460, 160)
 
 
 def render(report: Summary) -> str:
     parts = [_forecast(report.estimate)] if report.estimate else []
+    if report.estimate and report.estimate.fitting:
+        items = "".join(f"<li>{escape(sentence)}</li>" for sentence in report.estimate.fitting)
+        parts.append(f"<p><b>Fitting</b></p><ul>{items}</ul>")
     if report.causes:
         advice = "".join(f"<li>{escape(text.advice(cause))}</li>" for cause in report.causes)
         parts.append(f'<p><b class="flag">Causes</b></p><ul>{advice}</ul>')
@@ -99,23 +101,9 @@ def _times(estimate: Estimate) -> str:
 
 
 def _memory(estimate: Estimate) -> str:
-    """Memory in program order, with the machine's as a line if the peak is near or above it."""
-    width, height = _CHART
-    peak = estimate.peak_bytes
-    capacity = estimate.machine.memory
-    top = max(peak, capacity if capacity < 2 * peak else 0, 1)
-    step = width / len(estimate.memory)
-    outline = "".join(f"V{height * (1 - size / top):.1f}h{step:.2f}" for size in estimate.memory)
-    limit = f'<path d="M0 {height * (1 - capacity / top):.1f}h{width}" stroke="#d2600f"/>'
-    chart = (
-        f'<svg width="{width}" height="{height + 30}" role="img" aria-label="Memory over the run">'
-        f'<text y="10">{format_bytes(top)}</text><g transform="translate(0 15)">'
-        f'<path d="M0 {height}{outline}V{height}z" fill="#3b7dd8"/>{limit * (capacity <= top)}'
-        f'<text y="{height + 12}">first op</text>'
-        f'<text x="{width}" y="{height + 12}" text-anchor="end">last op</text></g></svg>'
-    )
     largest = "".join(f"<small>{escape(policy.held(*entry))}</small>" for entry in estimate.largest)
     title = "<tr><th>Memory, and the largest values at its peak</th></tr>"
+    chart = memory_chart.svg(estimate)
     return f'<table class="half">{title}<tr><td>{chart}{largest}</td></tr></table>'
 
 

@@ -9,7 +9,7 @@ from sharding_rules.ir import resharding
 from sharding_rules.ir.mesh import has_subaxes
 from sharding_rules.ir.options import Role
 from sharding_rules.pipeline import Program
-from sharding_rules.reports import costed_ops, largest
+from sharding_rules.reports import costed_ops, fitted, largest
 from sharding_rules.reports.costed_ops import CostedOp
 from sharding_rules.tracing.reshards import Why
 
@@ -26,9 +26,11 @@ def program(scheduled: Program) -> None:
         moving = list(costed_ops.of(scheduled, only_moving=True))
         if not _warn_of_gathers(scheduled, moving, limit):
             _warn_of_traffic(scheduled, moving, limit)
-    if scheduled.memory.peak > schedule.model.machine.memory:
-        values = largest.largest_values(scheduled, largest.argument_names(scheduled))
-        policy.warn_of_memory(scheduled.memory.peak, schedule.model.machine, values)
+    if scheduled.memory.peak > schedule.model.limit:
+        names = largest.argument_names(scheduled)
+        values = largest.largest_values(scheduled, names)
+        advice = fitted.advice(scheduled, names)
+        policy.warn_of_memory(scheduled.memory.peak, schedule.model, values, advice)
 
 
 def _warn_of_gathers(scheduled: Program, moving: list[CostedOp], limit: float) -> bool:

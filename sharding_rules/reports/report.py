@@ -75,8 +75,18 @@ class Report(Summary):
 
     @property
     def fits(self) -> bool:
-        """Whether the machine has `peak_bytes` of memory, and `host_bytes` if it says."""
+        """Whether `peak_bytes` is within `memory_limit`, and the host has `host_bytes`."""
         return self._estimate.fits
+
+    @property
+    def memory_limit(self) -> float:
+        """The bytes that a device may hold: the mode's limit, or all that JAX gives a program."""
+        return self._estimate.limit
+
+    @property
+    def fitting(self) -> list[str]:
+        """Sentences on what was done to make the program fit, and on what else could be."""
+        return list(self._estimate.fitting)
 
     @property
     def _estimate(self) -> Estimate:

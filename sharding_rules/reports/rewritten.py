@@ -37,9 +37,8 @@ def of(program: Program, ops: Sequence[CostedOp]) -> list[Rewritten]:
     """Returns those that were taken, and then the others. `ops` are the program's."""
     callers = source.call_stack()
     counts: collections.Counter[tuple[str, SourceLine, str | None]] = collections.Counter()
-    for note in _notes(program):
-        stack = (f for eqn in note.equations for f in source.frames(eqn.source_info.traceback))
-        line = source.blame([*stack, *callers])
+    for note in notes(program):
+        line = line_of(note)
         counts[note.rewrite, line, None if note.is_taken else note.reason] += 1
     found = [Rewritten(name, line, ops, why) for (name, line, why), ops in counts.items()]
     taken = [each for each in found if not each.obstacle]
@@ -50,11 +49,18 @@ def of(program: Program, ops: Sequence[CostedOp]) -> list[Rewritten]:
     return taken + [each for each in found if each.obstacle and lost[each.source] > least]
 
 
-def _notes(program: Program) -> Iterator[Note]:
+def line_of(note: Note) -> SourceLine:
+    """Returns the user's line that a rewrite is blamed on."""
+    stack = (f for eqn in note.equations for f in source.frames(eqn.source_info.traceback))
+    return source.blame([*stack, *source.call_stack()])
+
+
+def notes(program: Program) -> Iterator[Note]:
+    """Gives those of a program, and of the bodies that it leaves closed."""
     yield from program.rewrites
     for bodies in program.inner.values():
         for body in bodies:
-            yield from _notes(body)
+            yield from notes(body)
 
 
 def _lost_by_line(

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
-from sharding_rules import garbage, private
+from sharding_rules import garbage, private, settings
 from sharding_rules.avals import to_partition_spec
 from sharding_rules.cost import devices
 from sharding_rules.cost.forecast import Forecast
+from sharding_rules.cost.model import AIM
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, MemoryWarning, format_bytes
@@ -21,18 +22,11 @@ from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading, Solution
 from sharding_rules.pipeline import Program
 from sharding_rules.private import Aval, ClosedJaxpr, Fn, Tree
-from sharding_rules.reports import calls, caveats, explain, largest
+from sharding_rules.reports import calls, caveats, explain, fitted, largest
 from sharding_rules.reports.suggestion import Leaf, Suggestion
 from sharding_rules.rewrites import driver, table
 from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.solve import alternatives, search
-
-SAFE_MEMORY = 2 / 3
-"""The part of a machine's memory that is spent by default. Among the benchmarks for H100s, the
-lowest estimate of a peak is that part of the compiler's."""
-
-RISKY_MEMORY = 0.85
-"""If a program needs more, its leanest shardings are given with a warning, up to this part."""
 
 CHEAPER = (1 / 64, 1 / 4)
 DEARER = (4, 16, 256)
@@ -65,8 +59,8 @@ def suggest(
         donate_argnums: The arguments that are state. Their leaves pair with the results in order,
             by shape and dtype, and each such result gets its argument's sharding. By default they
             are those that a jitted `fn` donates.
-        memory_limit: The bytes that a device may hold, arguments included. By default it is two
-            thirds of the machine's memory, or with a warning up to 85% if no less will do.
+        memory_limit: The bytes that a device may hold, arguments included. By default it is 85% of
+            the mode's limit, or with a warning all of that if no less will do.
 
     Raises:
         DoesNotFitError: If no shardings were found that keep within the limit.
@@ -80,7 +74,8 @@ def suggest(
     donated = [
         index for index, owner in enumerate(call.owners) if owner in owners or index in call.refs
     ]
-    with explain.resolving(), jax.set_mesh(None):
+    limited = settings.Override(memory_limit=memory_limit or settings.current().memory_limit)
+    with explain.resolving(), limited, jax.set_mesh(None):
         if not owners:
             with calls.entering(meshes[0]):
                 donated = call.donated(
@@ -134,13 +129,14 @@ class _Trial(NamedTuple):
 
 
 def _at_a_risk(least: _Trial) -> _Trial:
-    """A trial that is beyond the safe limit, under the risky one. Warns if it keeps within that."""
-    memory = least.program.schedule.model.machine.memory
-    if not (least := least._replace(limit=RISKY_MEMORY * memory)).excess:
+    """A trial that is beyond the aim, under the whole limit. Warns if it keeps within that."""
+    memory = least.program.schedule.model.limit
+    least = least._replace(limit=memory)
+    if not least.excess:
         warnings.warn(
             f"The leanest shardings that were found need about "
             f"{format_bytes(least.program.memory.peak)} of a device's {format_bytes(memory)}, and "
-            "the compiler may need half as much again. Check with explain(..., compiled=True).",
+            "the compiler may need more. Check with explain(..., compiled=True).",
             MemoryWarning,
             stacklevel=3,
         )
@@ -155,7 +151,7 @@ def _does_not_fit(least: _Trial, call: calls.Call) -> DoesNotFitError:
         f"No shardings were found that fit in {format_bytes(least.limit)} on each device. The "
         f"least is {format_bytes(peak)}, with these the largest values:\n"
         + "".join(f"  {policy.held(*entry)}\n" for entry in values)
-        + "Use more devices, a smaller batch, `jax.checkpoint` or `donate_argnums`."
+        + " ".join(fitted.advice(least.program, call.names))
         + (f" Leaves that are on a mesh, such as {kept[0]}, keep their shardings." if kept else "")
     )
 
@@ -177,7 +173,7 @@ class _MeshTrials:
         self._donated = donated
         real = mesh if isinstance(mesh, Mesh) else None
         self._model = devices.cost_model(mesh.abstract_mesh, real)
-        self._limit = limit or SAFE_MEMORY * self._model.machine.memory
+        self._limit = limit or AIM * self._model.limit
         with calls.entering(mesh):
             self._start = _typed(call, [NamedSharding(mesh, jax.P())] * len(call.arrays))
             jitted = jax.jit(call.on_arrays())
@@ -332,8 +328,8 @@ def _donated(argnums: int | Sequence[int], count: int) -> set[int]:
 
 
 def _check(call: calls.Call, mesh: Mesh | AbstractMesh | int, limit: object) -> None:
-    if limit is not None and (not isinstance(limit, numbers.Real) or not float(limit) > 0):
-        raise ValueError(f"memory_limit must be a number of bytes above zero, but is {limit!r}.")
+    if limit is not None:
+        settings.valid_limit(limit)
     if not call.arrays:
         raise TypeError("suggest found no array or jax.ShapeDtypeStruct among the arguments.")
     for name, x in zip(call.names, call.arrays, strict=True):

@@ -22,6 +22,10 @@ def render(report: Summary, width: int, limit: int | None) -> str:
         lines += [line for part in forecast(report.estimate) for line in _wrapped(part, width, 0)]
         largest = (policy.held(*entry) for entry in report.estimate.largest[:limit])
         lines += [line for entry in largest for line in _wrapped(entry, width, 2)]
+    if report.estimate and report.estimate.fitting:
+        lines += ["", "Fitting:"]
+        for sentence in report.estimate.fitting:
+            lines += _wrapped(sentence, width, 2)
     if causes := report.causes[:limit]:
         lines += ["", "Causes:", *(line for c in causes for line in _wrapped(advice(c), width, 2))]
     if report.estimate and report.estimate.rewrites:
@@ -66,7 +70,8 @@ def forecast(estimate: Estimate) -> list[str]:
         f"Work: {format_flops(estimate.flops)} on each device, of which {estimate.repeated:.0%} "
         "is repeated across devices." + f" MFU {estimate.mfu:.0%}." * (estimate.mfu >= 0.005),
         f"Memory: {format_bytes(estimate.peak_bytes)} at the peak, which "
-        f"{_fitting(estimate.peak_bytes, machine.memory)}.{host and host + '.'}",
+        f"{_fitting(estimate.peak_bytes, estimate.limit)}{policy.terms(estimate.limit, machine)}."
+        f"{host and host + '.'}",
     ]
 
 

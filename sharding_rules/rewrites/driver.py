@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sharding_rules import keys, private
 from sharding_rules.analyses.view import View
+from sharding_rules.cost.model import AIM
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.errors import ScheduleWarning
 from sharding_rules.frontend.options_cache import OptionsCache
@@ -90,6 +91,9 @@ def is_cheaper(new: Schedule, old: Schedule) -> bool:
     """Whether a rewritten program's schedule is worth taking."""
     if new.fits != old.fits:
         return new.fits
+    is_risky = new.memory.peak > max(AIM * new.model.limit, old.memory.peak)
+    if is_risky and not (new.fits and search.saves_much(new, old)):
+        return False
     # Two forms may be far apart, so a price in seconds that suits one would mislead for the other.
     # This trades the same part of the time for the same part of the memory, at any size.
     memory = max(new.memory.peak, 1) / max(old.memory.peak, 1)

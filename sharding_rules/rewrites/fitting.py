@@ -6,14 +6,15 @@ import numpy as np
 
 from sharding_rules.analyses.footprint import Footprint
 from sharding_rules.analyses.view import View
+from sharding_rules.cost.forecast import Forecast
 from sharding_rules.cost.model import AIM
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Solution
-from sharding_rules.private import ClosedJaxpr
 from sharding_rules.rewrites import driver, sweep, table
 from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.rewrites.rewrite import Dose, Remedy, Rewrite
+from sharding_rules.solve import fitted_forms
 
 MOST_STEPS = 6
 """How many remedies a program may get."""
@@ -21,14 +22,20 @@ MOST_STEPS = 6
 MOST_DOSES = 3
 """How often one remedy is tried, each time corrected by what the last trial missed."""
 
-BEAM = 2
-"""How many forms that do not fit yet are given another remedy."""
-
 WEAKEST = 0.25
 """A remedy is tried if it promises this part of what the strongest does."""
 
+NEAR_MISS = 2
+"""Up to this multiple of the aim, the solver is asked to give up time for the rest."""
+
+LEAST_LEAD = 0.03
+"""By what part of the time a form that does not fit must lead one that does, to be pursued."""
+
 LEAST_GAIN = 0.02
 """The part of the peak that a remedy must free to count."""
+
+Solve = Callable[[Form], Candidate]
+"""It solves a form, whether or not that then fits."""
 
 
 def is_needed(solution: Solution) -> bool:
@@ -40,36 +47,47 @@ def is_needed(solution: Solution) -> bool:
     return bool(arguments < schedule.model.limit)
 
 
-def fitted(
-    start: Candidate, options: OptionsCache, solve: Callable[[ClosedJaxpr], Solution]
-) -> Candidate:
+def fitted(present: Candidate, start: Candidate, options: OptionsCache, solve: Solve) -> Candidate:
     """Returns the fastest form found within `AIM` of the limit, or else the leanest.
 
     Args:
-        start: The program and its solution so far.
+        present: The program and its solution so far, which stays if nothing is better.
+        start: The form that the first remedy is for, as `solve` gives it.
         options: Those of its ops.
-        solve: Solves a form of it at the usual price on memory, whether or not it then fits.
+        solve: Solves a form of it.
     """
     search = _Search(options, solve, AIM * start.solution.schedule.model.limit)
-    best = start
-    unfinished = [Candidate(start.form, solve(start.form.jaxpr))]
+    best = search.best([present, start])
+    unfinished = [start]
     for _ in range(MOST_STEPS):
+        had_enough = not search.excess(best)
         trials = [trial for each in unfinished for trial in search.next_forms(each)]
         best = search.best([best, *trials])
-        # Another remedy only adds time.
-        seconds = np.inf if search.excess(best) else best.solution.schedule.seconds
-        hopeful = [t for t in trials if search.excess(t) and t.solution.schedule.seconds < seconds]
-        unfinished = search.leanest_of_each_kind(hopeful)[:BEAM]
-    return best
+        for strongest in search.near_misses() if search.excess(best) else ():
+            squeezed = _with_schedule(strongest, fitted_forms.squeezed)
+            # Unless it then fits, a schedule that gives up time for memory serves nothing.
+            best = search.best([best, squeezed]) if squeezed.solution.schedule.fits else best
+        if had_enough:  # one more step may find a faster form, and a second seldom does
+            break
+        # Another remedy only adds time, so a form must be well ahead to be worth one.
+        seconds = np.inf if search.excess(best) else (1 - LEAST_LEAD) * _seconds(best)
+        hopeful = (each for each in trials if search.excess(each) and _seconds(each) < seconds)
+        unfinished = search.best_of_each_kind(hopeful)
+    return best if best is present else _with_schedule(best, fitted_forms.with_less_traffic)
 
 
 class _Search:
-    def __init__(
-        self, options: OptionsCache, solve: Callable[[ClosedJaxpr], Solution], aim: float
-    ) -> None:
+    def __init__(self, options: OptionsCache, solve: Solve, aim: float) -> None:
         self._options = options
         self._solve = solve
         self._aim = aim
+        self._strongest: list[Candidate] = []
+
+    def near_misses(self) -> list[Candidate]:
+        """Returns, once, the leanest last dose of a remedy, if dearer memory could make it fit."""
+        found = [each for each in self._strongest if _peak(each) < NEAR_MISS * self._aim]
+        self._strongest = []
+        return sorted(found, key=_peak)[:1]
 
     def excess(self, candidate: Candidate) -> float:
         return max(_peak(candidate) - self._aim, 0)
@@ -81,9 +99,9 @@ class _Search:
         if least <= (limit := self._aim / AIM):
             enough = min(enough, limit)
         lean = (each for each in candidates if _peak(each) <= enough)
-        return min(lean, key=lambda each: each.solution.schedule.seconds)
+        return min(lean, key=_seconds)
 
-    def leanest_of_each_kind(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+    def best_of_each_kind(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Returns the best after each remedy, the leanest first."""
         kinds: dict[str, list[Candidate]] = {}
         for each in candidates:
@@ -102,6 +120,7 @@ class _Search:
         for promise, remedy in sorted(zip(promises, offers, strict=True), key=lambda p: -p[0]):
             trials = list(self._trials(present, remedy)) if promise >= least else []
             if trials:
+                self._strongest.append(trials[-1])
                 yield self.best(trials)
             # Once a remedy is enough, those that would need a second one are not worth a solve.
             if not all(map(self.excess, trials)):
@@ -136,7 +155,7 @@ class _Search:
         if not notes:
             return None
         form = driver.simplified(Form(view.jaxpr, present.form.notes), self._options)
-        solution = self._solve(form.jaxpr)
+        solution = self._solve(form).solution
         before = present.solution.schedule
         after = solution.schedule
         notes[0] = notes[0]._replace(schedules=(before, after))
@@ -152,3 +171,13 @@ class _Search:
 
 def _peak(candidate: Candidate) -> float:
     return candidate.solution.schedule.memory.peak
+
+
+def _seconds(candidate: Candidate) -> float:
+    """The time that its report would give."""
+    return Forecast(candidate.solution.schedule).totals.time.total
+
+
+def _with_schedule(candidate: Candidate, change: Callable[[Schedule], Schedule]) -> Candidate:
+    reading, schedule = candidate.solution
+    return Candidate(candidate.form, Solution(reading, change(schedule)))

@@ -26,6 +26,7 @@ _SHAPES = {
     "broadcast_in_dim": ("shape", -1),
     "dynamic_slice": ("slice_sizes", 0),
     "gather": ("slice_sizes", 0),
+    "order_statistic": ("slice_sizes", 0),
     "reshape": ("new_sizes", -1),
     "slice": ("limit_indices", 0),
 }

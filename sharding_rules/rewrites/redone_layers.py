@@ -73,7 +73,8 @@ class _Backward:
         return _renamed(eqn.invars, self._copies)
 
     def _may_enter(self, eqn: core.JaxprEqn) -> bool:
-        return not eqn.effects and self._view.may_rewrite(eqn)
+        is_empty = all(0 in getattr(var.aval, "shape", ()) for var in eqn.outvars)
+        return not eqn.effects and (is_empty or self._view.may_rewrite(eqn))
 
     def _remat(self, eqns: list[core.JaxprEqn], end: int) -> core.JaxprEqn:
         """One op that runs `eqns`, and gives what is read from the place `end` on."""

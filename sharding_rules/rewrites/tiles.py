@@ -151,7 +151,7 @@ def _summary(region: TileRegion, seed: core.Var, dim: int, rows: int) -> str:
     size = Tile(grain, 0, rows).size(seed.aval.shape[dim])  # type: ignore[attr-defined]
     return (
         f"Dim {dim} of {avals.short(seed.aval)} is taken in {count} tiles of {size}, each with "
-        f"rows from every shard. By hand, that is a lax.scan over {count} such slices which adds up "
+        f"rows from every shard. By hand, that is a lax.scan over such slices, which adds up "
         "their sums and gradients in f32."
     )
 

@@ -90,7 +90,6 @@ def best(
     baseline: Schedule,
     frugal: bool = False,
     start: Sequence[Strategy | None] | None = None,
-    may_squeeze: bool = True,
 ) -> Schedule:
     """Returns the solver's schedule for `graph`, or `baseline` if it finds none.
 
@@ -100,7 +99,6 @@ def best(
         frugal: Whether to take only savings that add no traffic and move no axis.
         start: For each op, its strategy in `baseline` if it has one. A large program is then only
             improved from there, and not solved anew.
-        may_squeeze: Whether the price on memory rises while the peak is too high.
     """
     graph = graph if frugal else subaxes.with_subaxes(graph)
     sets = axis_sets(graph)
@@ -122,8 +120,6 @@ def best(
     # Given a start, the baseline is of another form than this graph.
     others = [baseline] if start is None and not frugal else []
     price = memory_price(settled)
-    if not may_squeeze:
-        return min(found + others, key=lambda schedule: _cost(schedule, price))
     limit = baseline.model.limit
     ceiling = min(max(AIM * limit, baseline.memory.peak), limit)
     for rises in range(1, 1 + MOST_RISES):
@@ -139,27 +135,13 @@ def _chosen(found: Sequence[Schedule], price: float, ceiling: float) -> Schedule
     """The cheapest that fits. Above the `ceiling`, it must save a tenth of the time or bytes."""
     ranked = sorted(found, key=lambda schedule: (not schedule.fits, _cost(schedule, price)))
     safe = next((each for each in ranked if each.memory.peak <= ceiling), ranked[0])
-    is_faster = ranked[0].seconds < (1 - MARGIN) * safe.seconds
-    receives_less = ranked[0].totals.bytes < (1 - MARGIN) * safe.totals.bytes
-    return ranked[0] if is_faster or receives_less else safe
+    return ranked[0] if saves_much(ranked[0], safe) else safe
 
 
-def with_less_traffic(schedule: Schedule) -> Schedule:
-    """Returns a schedule for the same graph that receives less, if one is about as fast and fits.
-
-    A loop over tiles reads its weights on every trip, so the solver may shard them, and give each
-    trip collectives. The estimates are too rough to show that a small gain is worth those.
-    """
-    graph = schedule.graph
-    model = schedule.model
-    if not schedule.totals.bytes or not any(op.options.is_free for op in graph.ops):
-        return schedule
-    search = Search(graph, schedule.lifetimes, model, axis_sets(graph), shuns_traffic=True)
-    found = search.solved(memory_price(schedule))
-    receives_less = found.totals.bytes < (1 - MARGIN) * schedule.totals.bytes
-    is_as_fast = schedule.seconds > (1 - MARGIN) * found.seconds
-    fits = found.memory.peak <= max(AIM * model.limit, schedule.memory.peak)
-    return found if receives_less and is_as_fast and fits else schedule
+def saves_much(new: Schedule, old: Schedule) -> bool:
+    """Whether a schedule saves a tenth of another's time or bytes."""
+    is_faster = new.seconds < (1 - MARGIN) * old.seconds
+    return is_faster or new.totals.bytes < (1 - MARGIN) * old.totals.bytes
 
 
 def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:

@@ -5,6 +5,7 @@ as by putting (x, y) on the batch, and a minimum cut finds the best subset of op
 repeats until no proposal helps. Nothing depends on the clock or on the order of a hash.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -59,8 +60,8 @@ class Solver:
 
         One tries all the axes on the batch first, as FSDP has them. The other adds them singly.
         With only the first, the benchmarks' transformers receive up to a fifth more bytes.
-        It then tries to escape that local optimum: by propagating shardings, and in a small problem
-        by finding the best of all even ones.
+        It then tries to escape that local optimum: by deferring sums first, by propagating
+        shardings, and in a small problem by finding the best of all even ones.
         """
         objective = self._objective
         descents = [self.improved(start, order) for order in (self.proposals, self.proposals[::-1])]
@@ -68,12 +69,26 @@ class Solver:
         state = objective.mixture(better, other) if (better != other).any() else better
         if self._only_refines:
             return state
-        for escape in (Propagation(objective).improved, self._exactly):
+        waiting = functools.partial(self._waiting, start)
+        for escape in (waiting, Propagation(objective).improved, self._exactly):
             escaped = escape(state)
             # A gain that is too small to earn another turn is left, with the noise that it is.
             if objective.total(escaped) < (1 - LEAST_GAIN) * objective.total(state):
                 state = self.improved(escaped)
         return state
+
+    def _waiting(self, start: State, state: State) -> State:
+        """`start` with its sums deferred, if the program has a loop that could accumulate them.
+
+        A reduction on every trip is so dear that a descent may take any other way out of it first.
+        """
+        ops = self._objective.problem.graph.ops
+        deferring = [
+            p for p in self.proposals if self._changes[p.changes[0]][0] is Changes.deferred
+        ]
+        if not deferring or not any(op.trips and op.options.limits.deferring for op in ops):
+            return state
+        return self.improved(start, deferring)
 
     def _exactly(self, state: State) -> State:
         return elimination.least(self._objective, state, self._axes)

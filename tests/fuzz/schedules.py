@@ -11,11 +11,12 @@ from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.frontend import sharing
 from sharding_rules.rewrites import driver
-from sharding_rules.solve import search, subaxes
+from sharding_rules.solve import fitted_forms, search, subaxes
 from sharding_rules.solve.changes import Changes
 from sharding_rules.solve.objective import Objective
 from sharding_rules.solve.problem import Problem
 from sharding_rules.solve.solver import Solver
+from tests.fuzz import remedies
 
 
 def random_schedule(graph, baseline, frugal, seed):
@@ -55,6 +56,9 @@ def made_by(solver):
     """Every program meanwhile gets `solver(graph, baseline, frugal)`, even one of a single op."""
     with (
         mock.patch.object(search, "best", lambda *args: solver(*args[:3])),
+        mock.patch.object(
+            fitted_forms, "solved", lambda *args: solver(args[0], search.typed(*args), False)
+        ),
         mock.patch.object(search, "is_clearly_better", return_value=True),
         mock.patch.object(optimiser, "_is_alone", return_value=False),
     ):
@@ -72,12 +76,14 @@ def taking_rewrites(is_taken):
 def at_random(seed):
     """Every program that is lowered meanwhile gets a random schedule, and most of its rewrites.
 
-    For an odd seed, calls share their bodies as they do in a large program.
+    For an odd seed, calls share their bodies as they do in a large program. One in two is also
+    tiled or recomputed.
     """
     coins = random.Random(seed)
     with (
         mock.patch.multiple(sharing, LARGE=0, SMALLEST=1) if seed % 2 else contextlib.nullcontext(),
         made_by(lambda *args: random_schedule(*args, seed)),
         taking_rewrites(lambda: coins.random() < 0.8),
+        remedies.at_random(seed) if coins.random() < 0.5 else contextlib.nullcontext(),
     ):
         yield
