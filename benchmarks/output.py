@@ -24,6 +24,7 @@ BASELINES = {
     "estimates": ["compiled"],
     "estimates_h100": ["compiled"],
     "models": ["auto"],
+    "peaks_h100": ["compiled"],
     "real": ["expert", "auto"],
     "real_h100": ["expert", "auto"],
     "uneven": ["expert", "auto"],

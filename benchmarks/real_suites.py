@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import sharding_rules
-from benchmarks import cudnn_stand_in, measure, optimum, real_jobs, topologies
+from benchmarks import cudnn_stand_in, measure, optimum, random_models, real_jobs, topologies
 from benchmarks.real_jobs import XY
 from sharding_rules import pipeline, private
 from sharding_rules.ir import sharding
@@ -84,6 +84,24 @@ def real_h100(wanted, seconds):
 
 def estimates_h100(wanted, seconds):
     return _for_h100s(estimates, wanted, seconds)
+
+
+def peaks_h100(wanted, seconds):
+    """The peak that `explain` predicts of random models, and the GPU compiler's."""
+    return _for_h100s(_peaks, wanted, seconds)
+
+
+def _peaks(wanted, seconds, machine, devices):
+    mesh = measure.mesh_for("plugin", (2, 8), devices)
+    for name, step, arrays in map(random_models.drawn, range(random_models.COUNT)):
+        if wanted(name):
+            args = [
+                jax.ShapeDtypeStruct(x, d, sharding=NamedSharding(mesh, p)) for x, d, p in arrays
+            ]
+            with sharding_rules.mode("resolve", machine=machine, memory_limit=2**40):
+                report = sharding_rules.explain(step, *args, compiled=True)
+            compiled = {"peak": report.compiled.peak_memory}
+            yield name, {"plugin": {"peak": report.peak_bytes}, "compiled": compiled}
 
 
 def _for_h100s(suite, wanted, seconds):

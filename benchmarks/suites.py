@@ -10,7 +10,7 @@ import numpy as np
 from jax import P, lax
 
 import sharding_rules
-from benchmarks import algorithms, measure, real_suites, training
+from benchmarks import algorithms, fitting, measure, real_suites, training
 from benchmarks.workloads import Array, workloads
 from sharding_rules.inference.planner import plan
 from sharding_rules.ir import resharding
@@ -211,7 +211,8 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(real_suites.real, real_suites.real_h100),
-        *(real_suites.estimates, real_suites.estimates_h100, real_suites.bound),
+        *(real_suites.estimates, real_suites.estimates_h100, real_suites.peaks_h100),
+        *(real_suites.bound, fitting.fitting),
         *(real_suites.uneven, real_suites.scheduler, real_suites.suggesting),
         *(algorithms.across, algorithms.experts),
         *(overhead, planner, ops, models, scaling),

@@ -6,7 +6,7 @@ op's place must enter them again.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 
@@ -64,6 +64,12 @@ def types_in(jaxpr: ClosedJaxpr) -> Iterator[Aval]:
         yield from (atom.aval for atom in (*eqn.invars, *eqn.outvars))
 
 
+def types_of(eqn: core.JaxprEqn) -> list[Aval]:
+    """Returns the types of an op's operands and results, and of all the values in its bodies."""
+    own = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    return own + _types_within(private.bodies(eqn))
+
+
 def _types_within(bodies: Iterable[ClosedJaxpr]) -> list[Aval]:
     return [aval for body in bodies for aval in types_in(body)]
 
@@ -74,9 +80,5 @@ def context_of(eqn: core.JaxprEqn) -> Iterator[None]:
 
     The equation does not record a `shard_map`'s `check_vma`, so whoever opens that must set it.
     """
-    types: Sequence[Aval] = [
-        *(atom.aval for atom in (*eqn.invars, *eqn.outvars)),
-        *_types_within(private.bodies(eqn)),
-    ]
-    with eqn.ctx.manager, private.binding_manual_axes(), x64_for(types):
+    with eqn.ctx.manager, private.binding_manual_axes(), x64_for(types_of(eqn)):
         yield

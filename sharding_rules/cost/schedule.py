@@ -208,9 +208,10 @@ class Schedule:
         for number, copy in found.items() if not self.model.machine.torus else ():
             if copy.last > copy.first:
                 op = graph.ops[copy.last]
-                found[number] = copy._replace(last=op.region.end - 1)
+                last = op.region.inlined_into.end - 1
+                found[number] = copy._replace(last=last)
                 for use in (use for use in op.operands if use and use.value != number):
-                    ends[use.value] = max(ends[use.value], op.region.end - 1)
+                    ends[use.value] = max(ends[use.value], last)
         return list(found.values())
 
 

@@ -106,8 +106,10 @@ class Reading:
         return len(options.results[0].shape) > len(options.operands[0].shape)
 
     def maker(self, value: int) -> int:
-        """Returns the op that computes a value, beyond reshards and the ends of loops and calls."""
+        """Returns the op that computes a value, beyond the ends of loops and calls."""
         number = self.graph.values[value].producer
+        if not self.origins[number].is_boundary:  # a pin's own copy is blamed on the pin
+            return number
         seen = set()  # a carry may lead only to itself
         while self.graph.ops[number].options.role is Role.BOUNDARY and number not in seen:
             seen.add(number)

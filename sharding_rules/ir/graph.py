@@ -51,6 +51,12 @@ class Region:
         """How often a report counts it, which is once for a loop of unknown length."""
         return sum(r.count * (int(n) if n < math.inf else 1) for r, n in self.callers) or 1
 
+    @property
+    def inlined_into(self) -> "Region":
+        """The loop's body or the program that its ops are part of, once XLA has inlined calls."""
+        is_call = len(self.callers) == 1 and self.callers[0][1] == 1
+        return self.callers[0][0].inlined_into if is_call else self
+
     def dearest(self, own: Mapping["Region", float]) -> tuple[float, list["Region"]]:
         """Returns what it costs, with only the dearest branch of each cond, and those regions.
 

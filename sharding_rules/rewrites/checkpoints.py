@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import avals, private
+from sharding_rules import avals, private, staging
 from sharding_rules.analyses import residuals
 from sharding_rules.analyses.footprint import Footprint
 from sharding_rules.analyses.residuals import LoopPair
@@ -74,7 +74,8 @@ def build(pair: LoopPair, block: int, edit: Edit) -> None:
     def second_pass(*operands: Value) -> list[Value]:
         return _backward(pair, block, *util.split_list(operands, [len(forward.invars), len(own)]))
 
-    edit.replace(backward, second_pass, [*forward.invars, *own, *checkpoints])
+    with staging.x64_for(staging.types_of(forward)):
+        edit.replace(backward, second_pass, [*forward.invars, *own, *checkpoints])
 
 
 def _forward(eqn: core.JaxprEqn, kept: list[int], block: int, *operands: Value) -> list[Value]:

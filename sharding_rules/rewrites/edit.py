@@ -49,7 +49,8 @@ class Edit:
 
     def compute(self, at: core.JaxprEqn, fn: Fn, operands: Sequence[Atom], like: Aval) -> core.Var:
         """Adds `fn(*operands)` before the op `at`, and returns it as a variable of type `like`."""
-        (result,) = self.traced(at, fn, operands)
+        with staging.x64_for([like]):
+            (result,) = self.traced(at, fn, operands)
         var = core.Var(like)
         self.define(var, result, at)
         return var

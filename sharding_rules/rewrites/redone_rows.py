@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sharding_rules import private
+from sharding_rules import private, staging
 from sharding_rules.analyses.residuals import LoopPair
 from sharding_rules.analyses.view import Atom, View
 from sharding_rules.private import Value, core, util
@@ -120,4 +120,5 @@ class _Rewriter:
             return loops.scan(backward, step, init, [whole[key] for key in stepped])
 
         init = backward.invars[consts : consts + carries]
-        self._edit.replace(backward, loop, [*init, *shared.values()])
+        with staging.x64_for(staging.types_in(redo)):
+            self._edit.replace(backward, loop, [*init, *shared.values()])

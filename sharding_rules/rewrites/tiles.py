@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from sharding_rules import avals
+from sharding_rules import avals, staging
 from sharding_rules.analyses import tile_regions
 from sharding_rules.analyses.footprint import Footprint, Live
 from sharding_rules.analyses.tile_regions import TileRegion
@@ -161,7 +161,8 @@ def build(region: TileRegion, rows: int, edit: Edit) -> None:
     inputs = region.inputs
     outputs = region.outputs
     at = next(eqn for eqn in region.eqns if id(eqn) not in region.fills)
-    results = edit.traced(at, functools.partial(_loop, region, rows, inputs, outputs), inputs)
+    with staging.x64_for(aval for eqn in region.eqns for aval in staging.types_of(eqn)):
+        results = edit.traced(at, functools.partial(_loop, region, rows, inputs, outputs), inputs)
     for var, atom in zip(outputs, results, strict=True):
         edit.define(var, atom, at)
     for eqn in region.eqns:
