@@ -16,6 +16,7 @@ from sharding_rules.analyses.footprint import Footprint
 from sharding_rules.analyses.residuals import LoopPair
 from sharding_rules.analyses.view import View
 from sharding_rules.private import Tree, Value, core, util
+from sharding_rules.rewrites import loops
 from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.rewrite import Dose, Remedy, Site
 from sharding_rules.tracing import replicas, reshards
@@ -107,7 +108,7 @@ def _backward(
         carry, stacks = state
         # The last block is in no loop, where XLA would merge it with its first run.
         if size < block:
-            carry, saved = lax.optimization_barrier((carry, saved))
+            carry, saved = loops.barrier((carry, saved))
         again = _trips(forward, [*first_fixed, *saved, *_rows(first_xs, start, size)], size)
         others = iter([*fixed, *carry, *_rows(xs, start, size)])
         slots = range(len(backward.invars))

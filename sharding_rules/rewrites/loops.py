@@ -1,11 +1,12 @@
-"""Traces a scan again, round a body of a rewrite's."""
+"""Helps a rewrite to trace loops round bodies of its own."""
 
 from collections.abc import Callable, Sequence
 
+import jax
 from jax import lax
 
-from sharding_rules.private import ClosedJaxpr, Value, core
-from sharding_rules.tracing import reshards
+from sharding_rules.private import Aval, ClosedJaxpr, Tree, Value, core
+from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
 Step = Callable[[list[Value], list[Value]], list[Value]]
@@ -27,3 +28,13 @@ def scan(like: core.JaxprEqn, step: Step, init: list[Value], xs: list[Value]) ->
 def evaluated(body: ClosedJaxpr, args: Sequence[Value]) -> list[Value]:
     """Binds the ops of a body on some arguments, which may be sharded otherwise than its own."""
     return core.jaxpr_as_fun(body)(*reshards.match_tree(list(args), body.in_avals, Why.CARRY))
+
+
+def barrier(tree: Tree) -> Tree:
+    """As `optimization_barrier`, but in a `shard_map` each value varies only as it did before."""
+
+    def as_before(new: Value, old: Value) -> Value:
+        aval: Aval = core.typeof(old)
+        return replicas.marked(new, aval.mat.varying)
+
+    return jax.tree.map(as_before, lax.optimization_barrier(tree), tree)

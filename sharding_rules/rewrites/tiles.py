@@ -18,7 +18,7 @@ from sharding_rules.analyses.tile_regions import TileRegion
 from sharding_rules.analyses.view import View
 from sharding_rules.kernels import windows
 from sharding_rules.private import Aval, Value, core
-from sharding_rules.rewrites import on_tile
+from sharding_rules.rewrites import loops, on_tile
 from sharding_rules.rewrites.edit import Edit
 from sharding_rules.rewrites.on_tile import OnTile, Tile
 from sharding_rules.rewrites.rewrite import Dose, Match, Remedy, Site
@@ -198,7 +198,7 @@ def _loop(
     )
     if rest:
         # Without a barrier, XLA could hold the last tile's values while the loop runs.
-        totals, start = lax.optimization_barrier((totals, jnp.int32(trips * rows)))
+        totals, start = loops.barrier((totals, jnp.int32(trips * rows)))
         totals = one(totals, Tile(grain, start, rest))
     return [output.end(total) for output, total in zip(gathered, totals, strict=True)]
 

@@ -150,6 +150,14 @@ class ValuesTest(FittingTest):
             self.assertSame(fn, (W, floats(2, 12, 8)), (P(), P("x", "y")))
         self.assertIn(kind.__name__, remedies.TAKEN)
 
+    def test_rows_that_are_left_over_in_a_shard_map(self):
+        def fn(x):
+            rows = lax.iota(int, len(x))[:, None]
+            return jnp.sort(jnp.where(rows < 40, x, 0) + jnp.tile(x, (1, 99)).max(1, keepdims=True))
+
+        with mode("resolve", memory_limit=9000):
+            self.assertSame(on_replicas(fn, True), [floats(2, 4 * 67, 2)], [P("x", "y")])
+
     def test_a_mesh_of_one_device_counts(self):
         with jax.set_mesh(make_mesh((1, 1))):
             args = [jax.device_put(x, P()) for x in (W, floats(512, 8))]
