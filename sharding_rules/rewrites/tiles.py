@@ -5,7 +5,7 @@ That gives microbatches, a loss in chunks, attention by blocks and per-example g
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -96,10 +96,8 @@ def remedies(footprint: Footprint, wanted: float) -> list[Remedy]:
 
 def _choices(footprint: Footprint) -> Iterator[_Choice]:
     at_peak = footprint.at_peak()
-    made = (live for live in at_peak if live.view.direct_maker(live.var))
-    kinds = {live.var.aval: live for live in reversed(list(made))}
     seen = set()
-    for live in sorted(kinds.values(), key=lambda live: -live.bytes)[:MOST_SEEDS]:
+    for live in _seeds(footprint, at_peak):
         aval: Aval = live.var.aval
         for dim in range(getattr(aval, "ndim", 0)):
             shards = footprint.shard_count(live.view, live.var, dim)
@@ -116,6 +114,20 @@ def _choices(footprint: Footprint) -> Iterator[_Choice]:
                 if tiled and key not in seen:
                     seen.add(key)
                     yield _Choice(live, seed, region, tiled, footprint.limit)
+
+
+def _seeds(footprint: Footprint, at_peak: list[Live]) -> list[Live]:
+    """The largest kinds of value at the peak, and the largest result of each op round it."""
+    kinds: dict[Hashable, Live] = {}
+    for live in at_peak:
+        if live.view.direct_maker(live.var):
+            kinds.setdefault((live.var.aval, id(live.view.jaxpr)), live)
+    found = list(kinds.values())[:MOST_SEEDS]
+    for view, eqn in footprint.peak_ops():
+        results = [Live(view, var, footprint.bytes(view, var)) for var in eqn.outvars]
+        if view.bodies(eqn) and results and not any(live.view is view for live in found):
+            found.append(max(results, key=lambda live: live.bytes))
+    return found
 
 
 def _dose(choice: _Choice, wanted: float) -> Dose:

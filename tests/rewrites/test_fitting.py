@@ -119,6 +119,7 @@ class FittingTest(RewriteTest):
 
 class ValuesTest(FittingTest):
     @parameterized.named_parameters((name, name) for name in STEPS)
+    @pytest.mark.slow
     def test_it_fits_and_keeps_its_values(self, name):
         step, x, specs = STEPS[name], floats(8 * 67, 8), (P(None, XY), P(XY))
         placed = list(map(jax.device_put, (W, x), specs))
