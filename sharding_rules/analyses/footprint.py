@@ -72,7 +72,14 @@ class Footprint:
     def peak_ops(self) -> Iterator[tuple[View, core.JaxprEqn]]:
         """Gives the op at which the peak is, after each of those round it, with their views."""
         origins = self._reading.origins
-        origin = origins[min(self._schedule.memory.peak_times[0], len(origins) - 1)]
+        time = min(self._schedule.memory.peak_times[0], len(origins) - 1)
+        origin = origins[time]
+        # What a loop reads is held until the op after it, and is the loop's to free.
+        before = origins[time - 1]
+        has_just_ended = len(before.outer) > len(origin.outer) or before.is_boundary
+        starts_region = origin.is_boundary or len(before.outer) < len(origin.outer)
+        if has_just_ended and not starts_region:
+            origin = before
         chain = [*origin.outer, origin.eqn]
         views = [self.program]
         for eqn in filter(None, chain):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jax import lax
+from jax.sharding import AbstractMesh
 
 from sharding_rules import avals, private, registry
 from sharding_rules.frontend import normal_form, op_options, sharing
@@ -178,8 +179,9 @@ class View:
             loose = [var for var in eqn.outvars if op_options.has_no_mesh(var.aval)]
             if not loose:
                 continue
-            is_opaque = not registry.rule_of(eqn.primitive) and not is_copy(eqn)
-            takes_sharded = is_opaque and avals.explicit_mesh(avals.of_equation(eqn)[0])
+            takes_sharded = _is_opaque(eqn, self.options.mesh) and avals.explicit_mesh(
+                avals.of_equation(eqn)[0]
+            )
             if takes_sharded or any(x in found for x in eqn.invars if isinstance(x, core.Var)):
                 found.update(loose)
         return found
@@ -238,6 +240,15 @@ def is_copy(eqn: core.JaxprEqn) -> bool:
         return before.dtype == after.dtype and _is_plain_move(eqn)
     only_moves = registry.facts_of(eqn.primitive).only_moves
     return only_moves and _is_plain_move(eqn) and not pins.is_pin(eqn)
+
+
+def _is_opaque(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:
+    """Whether an op has no rule, or is a region that holds one such."""
+    if normal_form.is_region(eqn, mesh):
+        inside = (op for body in private.bodies(eqn) for op in private.opened(body).eqns)
+        return any(_is_opaque(op, mesh) for op in inside)
+    is_constant = eqn.primitive is normal_form.constant_p
+    return not (registry.rule_of(eqn.primitive) or is_copy(eqn) or is_constant)
 
 
 def _is_plain_move(eqn: core.JaxprEqn) -> bool:

@@ -16,7 +16,7 @@ from sharding_rules.rewrites.driver import Candidate, Form
 from sharding_rules.rewrites.rewrite import Dose, Remedy, Rewrite
 from sharding_rules.solve import fitted_forms
 
-MOST_STEPS = 6
+MOST_STEPS = 7
 """How many remedies a program may get."""
 
 MOST_DOSES = 3
@@ -115,10 +115,18 @@ class _Search:
         footprint = Footprint(View(present.form.jaxpr, self._options), present.solution)
         wanted = self.excess(present)
         offers = [each for remedies in table.REMEDIES for each in remedies(footprint, wanted)]
-        promises = [min(remedy(wanted).freed, wanted) for remedy in offers]
+        doses = [remedy(wanted) for remedy in offers]
+        for dose in (
+            dose for dose in doses if dose.is_free and dose.freed > LEAST_GAIN * self._aim
+        ):
+            trial = self._trial(present, dose)
+            if trial and _peak(trial) < _peak(present):
+                yield trial
+                return
+        promises = [0 if dose.is_free else min(dose.freed, wanted) for dose in doses]
         least = WEAKEST * max(promises, default=0)
         for promise, remedy in sorted(zip(promises, offers, strict=True), key=lambda p: -p[0]):
-            trials = list(self._trials(present, remedy)) if promise >= least else []
+            trials = list(self._trials(present, remedy)) if promise and promise >= least else []
             if trials:
                 self._strongest.append(trials[-1])
                 yield self.best(trials)

@@ -69,12 +69,14 @@ class Dose(NamedTuple):
         match: As a `Rewrite`'s.
         sites: The ops to match, one after another, each as its primitive and its first result.
         freed: The bytes that it is expected to free at the peak.
+        is_free: Whether it takes no time, and so comes before any other.
     """
 
     name: str
     match: Callable[[View, core.JaxprEqn], Match]
     sites: Sequence[tuple[core.Primitive, core.Var]]
     freed: float
+    is_free: bool = False
 
 
 Remedy = Callable[[float], Dose]

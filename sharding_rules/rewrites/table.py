@@ -16,6 +16,7 @@ from sharding_rules.rewrites import (
     real_fft,
     recompute,
     shards_first,
+    sunk_broadcasts,
     tiles,
     uneven_split,
     unflatten,
@@ -43,7 +44,7 @@ REWRITES: list[Rewrite] = [
     waiting_sums.REWRITE,
 ]
 
-REMEDIES = [tiles.remedies, recompute.remedies, checkpoints.remedies]
+REMEDIES = [tiles.remedies, recompute.remedies, checkpoints.remedies, sunk_broadcasts.remedies]
 """Each gives those that it has for a program's footprint, to free so many bytes at its peak."""
 
 LAST: list[Rewrite] = [nested_loops.REWRITE]

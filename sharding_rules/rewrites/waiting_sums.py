@@ -4,6 +4,7 @@ Experts' rows are then summed once for each token, after they have met their gat
 value has two more dims in front: for the shards of the groups, and for those of the contracted dim.
 """
 
+import collections
 import functools
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from sharding_rules.analyses import summands
 from sharding_rules.analyses.summands import Parts, Step
 from sharding_rules.analyses.view import Atom, View
 from sharding_rules.frontend.op_options import Known
+from sharding_rules.frontend.structure import Solution
 from sharding_rules.ir.mesh import Axes, Grid, Spec, with_dim, without
 from sharding_rules.kernels import blocks
 from sharding_rules.private import core
@@ -48,7 +50,42 @@ def match(view: View, eqn: core.JaxprEqn) -> Match:
     steps = summands.steps(view, products)
     if not any(any(step.operands) for step in steps):
         return None
+    is_dense = eqn.primitive is lax.dot_general_p
+    if is_dense and view.solutions and not _may_pay(view, steps):
+        return None
     return Site(functools.partial(_build, steps, products.keys()))
+
+
+def _may_pay(view: View, steps: Sequence[Step]) -> bool:
+    """Whether the sums that remain are well below what a device now receives for the product.
+
+    Nearly every product of a sharded model is a site, and each trial costs a solve.
+    """
+    inside = {id(step.eqn) for step in steps}
+    grid = avals.grid_of(view.options.mesh)
+    summed = 0.0
+    for var in (var for step in steps for var in step.eqn.outvars):
+        if any(id(reader) not in inside for reader, _ in view.readers(var)):
+            tensor = avals.tensor_of(var.aval)  # type: ignore[arg-type]
+            summed += tensor.nbytes / grid.shards(tensor.sharding.spec)
+    received = _received(view, view.solutions[-1])
+    return 2 * summed < sum(received.get(step.eqn.outvars[0], 0) for step in steps)
+
+
+def _received(view: View, solution: Solution) -> dict[core.Var, float]:
+    """By its first result, the bytes of each op's collectives, with the reshards on both sides."""
+    if view.outer:
+        return _received(view.outer, solution)
+    reading, schedule = solution
+    if (_received, schedule) not in view.memo:
+        found = collections.defaultdict[core.Var, float](float)
+        for row in (row for row in schedule.table.rows if row.bytes):
+            makers = [schedule.graph.values[row.reshard.value].producer] if row.reshard else []
+            for eqn in (reading.origins[number].eqn for number in (row.op, *makers)):
+                if eqn and eqn.outvars:
+                    found[eqn.outvars[0]] += row.bytes
+        view.memo[_received, schedule] = found
+    return view.memo[_received, schedule]
 
 
 def _parts(view: View, eqn: core.JaxprEqn) -> Parts | None:

@@ -5,6 +5,8 @@ import functools
 import random
 from unittest import mock
 
+from jax import lax
+
 from sharding_rules.analyses import residuals, tile_regions
 from sharding_rules.analyses.footprint import Footprint
 from sharding_rules.analyses.view import View
@@ -14,6 +16,7 @@ from sharding_rules.rewrites import (
     fitting,
     redone_layers,
     redone_rows,
+    sunk_broadcasts,
     sweep,
     tiles,
 )
@@ -70,7 +73,12 @@ def nested(rng, footprint, view, eqn):
             return functools.partial(checkpoints.build, pair, block)
 
 
-KINDS = tiled, in_loops, in_layers, nested
+def sunk(rng, footprint, view, eqn):
+    site = eqn.primitive is lax.scan_p and sunk_broadcasts.match(0, view, eqn)
+    return site and site.build
+
+
+KINDS = tiled, in_loops, in_layers, nested, sunk
 
 
 def fitted(rng, kinds, present, start, options, solve):

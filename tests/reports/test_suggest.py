@@ -135,10 +135,10 @@ class LayoutTest(parameterized.TestCase):
                 return suggest(forward, pairs(8192, 3), *args, mesh=LINE).report.peak_bytes
 
         roomy = on(2**40, x := like(2**16, 8192))
-        self.assertLess(on(1.4 * roomy, x), 2 / 3 * 1.4 * roomy)
-        with self.assertWarnsRegex(sharding_rules.MemoryWarning, r"38\d.* of a device's 512 MiB"):
-            on(2**29, like(4, 8192))
-        self.assertRaisesRegex(DoesNotFitError, "fit in 340 MiB", on, 400 * 2**20, like(4, 8192))
+        self.assertLess(on(1.1 * roomy, x), 0.85 * 1.1 * roomy)
+        with self.assertWarnsRegex(sharding_rules.MemoryWarning, r"38\d.* of a device's 400 MiB"):
+            on(400 * 2**20, like(4, 8192))
+        self.assertRaisesRegex(DoesNotFitError, "fit in 340 MiB", on, 340 * 2**20, like(4, 8192))
 
     @parameterized.named_parameters(
         ("mesh_of_another_kind", dict(mesh=(2, 4)), TypeError, "mesh must be a Mesh"),

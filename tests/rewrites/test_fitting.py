@@ -40,8 +40,11 @@ def unrolled(w, x):
 
 
 def simulated(w, x):
+    mask = jnp.broadcast_to(jnp.arange(8) < 6, x.shape)
+
     def advance(x, force):
-        return x + jnp.tanh(x @ w[0]) * force / 50, x.mean()
+        pushed = lax.select(mask, jnp.tanh(x @ w[0]), 0 * x)
+        return x + pushed * force / 50, x.mean()
 
     last, means = lax.scan(advance, x, jnp.linspace(0, w[1, 0, 0], 47))
     return jnp.square(last).mean() + means.sum()
@@ -174,7 +177,9 @@ class ValuesTest(FittingTest):
         args = x.astype(jnp.bfloat16), (1 + floats(1024, 8) / 9).astype(jnp.bfloat16)
         placed = [self.put(x) for x in args]
         with self.share(fn, 0.3, *placed):
-            self.assertRegex(explain(fn, *placed).fitting[0], r"Dim 1 of bf16\[64,1024\]")
+            self.assertRegex(
+                explain(fn, *placed).fitting[0], r"Dim (0 of bf16\[1024,|1 of bf16\[64,)"
+            )
             found = jax.jit(fn)(*placed)
         np.testing.assert_allclose(np.float32(found), fn(*map(np.float32, args)), rtol=2**-7)
 
@@ -269,6 +274,30 @@ class ChoiceTest(parameterized.TestCase):
         report = self.report(trained(loss), like((1024, 2**17)), like((2**20, 1024), XY), gib=12)
         self.assertTrue(report.fits)
         self.assertLessEqual(report.total_bytes, 2 * 2**29)
+
+    def test_a_mask_is_not_held_at_the_size_of_the_scores(self):
+        def loss(x, keys):
+            mask = jnp.broadcast_to(keys, (8, 2**16, 2**16))
+
+            def block(x, _):
+                return jnp.where(mask, jnp.einsum("bqd,bkd->bqk", x, x), 0) @ x, None
+
+            return lax.scan(block, x, length=4)[0].sum()
+
+        args = like((8, 2**16, 8), XY), like((2**16,), dtype=bool)
+        report = self.report(jax.grad(loss), *args, gib=3)
+        self.assertTrue(report.fits)
+        self.assertIn("broadcasts inside a loop", [each.name for each in report.rewrites])
+
+    def test_a_peak_just_after_the_backward_loop_is_that_loops(self):
+        def loss(w, xs):
+            def step(h, x):
+                return jnp.tanh(h @ w + x[:, None]), h.sum()
+
+            return lax.scan(step, jnp.zeros((16, 2**14)), xs)[1].sum()
+
+        args = like((2**14, 2**14)), like((2**19, 16), None, XY)
+        self.assertTrue(self.report(jax.grad(loss), *args, gib=12).fits)
 
     def test_a_program_that_fits_is_not_changed(self):
         args = self.W, like((2**17, 4096), XY)

@@ -96,6 +96,10 @@ class LoopsApartTest(RewriteTest):
         ("random", jax.vmap(drawn), np.arange(512), P(XY)),
     )
     def test_no_device_waits(self, fn, x, spec):
+        if x.dtype != np.float32 and jax.__version_info__ < (0, 11):
+            self.skipTest(
+                "jax 0.10 draws in a call that states its shardings, and so stays closed."
+            )
         self.assertEqual(self.run_both(fn, x, spec), ({}, [None]))
 
     def test_a_loop_that_only_reduces_over_the_dim_is_no_mapped_one(self):
