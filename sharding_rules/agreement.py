@@ -61,7 +61,8 @@ def _settings_of_process(machine: Machine) -> dict[str, str]:
     return {
         "mode": current.mode,
         "schedule": str(current.schedule),
-        "the limit on memory": str(current.memory_limit or machine.usable_memory),
+        "memory_limit": str(current.memory_limit),
+        "machine.usable_memory": str(machine.usable_memory),
         **{f"machine.{field}": _text(value) for field, value in vars(machine).items()},
         "sharding_rules": _source_digest(),
         "jax": jax.__version__,

@@ -10,7 +10,7 @@ from absl.testing import absltest
 from tests.helpers import ROOT
 
 WORKER = """
-import sys, jax, numpy as np
+import os, sys, jax, numpy as np
 import sharding_rules, sharding_rules.install
 from jax.experimental.multihost_utils import sync_global_devices
 
@@ -52,6 +52,9 @@ in_turn("stray:", lambda: lower(total))
 in_turn("mended:", lambda: lower(total, machine="cpu"))
 in_turn("another:", lambda: lower(total, machine="v5p"))
 in_turn("typed:", lambda: lower(jax.numpy.min, machine="cpu", schedule=bool(index)))
+in_turn("limit:", lambda: lower(jax.numpy.sin, machine="cpu", memory_limit=2**30 + index))
+os.environ["XLA_CLIENT_MEM_FRACTION"] = ["0.5", "0.25"][index]
+in_turn("pool:", lambda: lower(jax.numpy.cos, machine="h100"))
 with sharding_rules.mode("resolve", machine="cpu"):
     print("total:", jax.jit(total)(x))
 """
@@ -70,7 +73,7 @@ class AgreementTest(absltest.TestCase):
             )
             self.addCleanup(workers[-1].kill)
         first, second = (worker.communicate(timeout=300)[0] for worker in workers)
-        self.assertEqual(first.count("passes"), 4)
+        self.assertEqual(first.count("passes"), 6)
         self.assertIn(
             "stray: Process 1 would schedule jit(total) otherwise than process 0, and the job "
             "would hang: machine.name is 'h100' here, and 'cpu' there Give",
@@ -79,5 +82,7 @@ class AgreementTest(absltest.TestCase):
         self.assertIn("mended: passes", second)
         self.assertIn("another: passes", second)
         self.assertRegex(second, "typed: .* schedule is True here, and False there")
+        self.assertRegex(second, "limit: .* memory_limit is 1073741825.0 here")
+        self.assertRegex(second, f"pool: .* machine.usable_memory is {20 * 2**30}.0 here")
         for output in (first, second):
             self.assertIn("total: 8.0", output)
