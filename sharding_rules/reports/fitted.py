@@ -17,6 +17,7 @@ from sharding_rules.pipeline import Program
 from sharding_rules.private import core
 from sharding_rules.reports import memory_uses, rewritten
 from sharding_rules.reports.costed_ops import CostedOp
+from sharding_rules.rewrites.fitting import LEAST_GAIN
 
 LEAST_SHARE = 0.05
 """The part of the peak, or of the time, that some advice must be about."""
@@ -29,10 +30,11 @@ def what_was_done(program: Program) -> Iterator[str]:
             peaks = [format_bytes(each.memory.peak) for each in note.schedules]
             before, after = (Forecast(each).totals.time.total for each in note.schedules)
             cost = f"for {format_seconds(after - before)} more" if after > before else "in no more"
-            yield (
-                f"{rewritten.line_of(note)}: by {note.rewrite}, the peak falls from {peaks[0]} to "
-                f"{peaks[1]}, {cost} time. {note.summary}"
-            )
+            effect = f"the peak falls from {peaks[0]} to {peaks[1]}"
+            if note.schedules[1].memory.peak >= (1 - LEAST_GAIN) * note.schedules[0].memory.peak:
+                effect = f"one of several peaks of {peaks[0]} is lowered"
+            line = rewritten.line_of(note)
+            yield f"{line}: by {note.rewrite}, {effect}, {cost} time. {note.summary}"
 
 
 def advice(program: Program, names: Sequence[str]) -> list[str]:
@@ -156,11 +158,8 @@ def _offloading(program: Program, names: Sequence[str]) -> Iterator[str]:
     if machine.host_link is None:
         return
     by_use = memory_uses.by_use(program)
-    state = {
-        i: b
-        for i, b in _arguments(program).items()
-        if b in by_use["state"] and i in program.reading.donated
-    }
+    donated = {i: b for i, b in _arguments(program).items() if i in program.reading.donated}
+    state = {index: buffer for index, buffer in donated.items() if buffer in by_use["state"]}
     at_peak = set(program.memory.at_peak())
     saved = [buffer for buffer in by_use["saved values"] if buffer in at_peak]
     for buffers in (list(state.values()), saved):
