@@ -261,8 +261,10 @@ def is_drawn_by_place(eqn: core.JaxprEqn) -> bool:
 
 def _with_types(eqn: core.JaxprEqn, op: TiledOp) -> TiledOp | None:
     """An op with a grain under which its types, and so its pins, also hold for a tile."""
-    pairs = zip(_types(eqn), op.dims, strict=True)
-    counts = (avals.shard_count(aval, dim) for aval, dim in pairs if dim is not None)
+    tiled = [(x, dim) for x, dim in zip(_types(eqn), op.dims, strict=True) if dim is not None]
+    if any(aval.shape[dim] >= 2**31 for aval, dim in tiled):  # a tile's start is an int32
+        return None
+    counts = (avals.shard_count(aval, dim) for aval, dim in tiled)
     grain = op.grain.shared(Grain(op.grain.size, math.lcm(*counts)))
     return grain and op._replace(grain=grain)
 

@@ -32,7 +32,8 @@ def remedies(footprint: Footprint, wanted: float) -> Iterator[Remedy]:
     """Gives one for each pair of loops round the peak. Every length of a block takes as long."""
     for view, peak in footprint.peak_ops():
         for pair in residuals.loop_pairs(view, peak):
-            if residuals.may_redo(view, pair.forward):
+            is_countable = pair.forward.params["length"] < 2**31
+            if is_countable and residuals.may_redo(view, pair.forward):
                 yield functools.partial(_dose, footprint, view, pair)
 
 

@@ -46,6 +46,10 @@ class RegionTest(parameterized.TestCase):
     def test_a_loop_is_left_out_if_its_body_couples_the_examples_by(self, body):
         self.assertIsNone(region_of(lambda x: lax.fori_loop(0, 3, lambda _, x: body(x), x), self.X))
 
+    def test_a_dim_that_an_int32_cannot_count_is_left_whole(self):
+        self.assertIsNone(region_of(jnp.exp, like((2**34,), XY), primitive="exp"))
+        self.assertEqual(region_of(jnp.exp, like((2**30,), XY), primitive="exp"), ["exp"])
+
     def test_a_sum_in_a_loop_must_start_from_zero(self):
         def fn(start, x):
             return lax.fori_loop(0, 3, lambda _, c: (c[0] * 2, c[1] + c[0].sum()), (x, start))
