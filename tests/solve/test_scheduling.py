@@ -310,7 +310,7 @@ class MachineTest(MeshTest):
         with mode("resolve", machine=self.machine(memory=2**20, name="tiny")):
             with self.assertWarnsRegex(
                 sharding_rules.MemoryWarning,
-                r"(?s)'tiny' has 1 MiB.*8 MiB: f32\[4096@x,4096@y\], the argument x",
+                r"(?s)'tiny' it has 1 MiB.*8 MiB: f32\[4096@x,4096@y\], the argument x",
             ):
                 jax.jit(lambda x: jnp.sin(x).sum(0)).lower(self.f32((4096, 4096), "x", "y"))
 
