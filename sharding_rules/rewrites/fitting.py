@@ -56,7 +56,8 @@ def fitted(present: Candidate, start: Candidate, options: OptionsCache, solve: S
         options: Those of its ops.
         solve: Solves a form of it.
     """
-    search = _Search(options, solve, AIM * start.solution.schedule.model.limit)
+    aim = AIM * start.solution.schedule.model.limit
+    search = _Search(options, solve, aim)
     best = search.best([present, start])
     unfinished = [start]
     for _ in range(MOST_STEPS):
@@ -64,7 +65,7 @@ def fitted(present: Candidate, start: Candidate, options: OptionsCache, solve: S
         trials = [trial for each in unfinished for trial in search.next_forms(each)]
         best = search.best([best, *trials])
         for strongest in search.near_misses() if search.excess(best) else ():
-            squeezed = _with_schedule(strongest, fitted_forms.squeezed)
+            squeezed = _with_schedule(strongest, lambda each: fitted_forms.squeezed(each, aim))
             # Unless it then fits, a schedule that gives up time for memory serves nothing.
             best = search.best([best, squeezed]) if squeezed.solution.schedule.fits else best
         if had_enough:  # one more step may find a faster form, and a second seldom does

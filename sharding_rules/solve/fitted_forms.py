@@ -20,9 +20,11 @@ from sharding_rules.solve.search import (
 def solved(graph: Graph, model: CostModel) -> Schedule:
     """Returns a schedule that need not fit, since the program may yet be tiled or recomputed.
 
-    Memory has the price that it will have then, and no more.
+    Memory has the price that it will have then. It is dearer only if the solver would hold more
+    than both the aim and the typed schedule, since no remedy undoes that.
     """
     found = typed(graph, model)
+    ceiling = max(AIM * model.limit, (1 + MARGIN) * found.memory.peak)
     graph = subaxes.with_subaxes(graph)
     if not _has_choices(graph):
         return found
@@ -30,7 +32,7 @@ def solved(graph: Graph, model: CostModel) -> Schedule:
     for is_thorough in (True, False):  # the typed time may be far from the solver's
         peak = min(found.memory.peak, AIM * model.limit)
         found = search.solved(MEMORY_PRICE * found.seconds / max(peak, 1), is_thorough)
-    return found
+    return squeezed(found, ceiling)
 
 
 def with_less_traffic(schedule: Schedule) -> Schedule:
@@ -51,18 +53,18 @@ def with_less_traffic(schedule: Schedule) -> Schedule:
     return found if receives_less and is_as_fast and fits else schedule
 
 
-def squeezed(schedule: Schedule) -> Schedule:
-    """Returns the leanest schedule found at rising prices on memory, which stop within the aim."""
+def squeezed(schedule: Schedule, ceiling: float) -> Schedule:
+    """Returns the leanest schedule found at rising prices on memory, which stop at a ceiling."""
     graph = schedule.graph
     model = schedule.model
-    if not _has_choices(graph):
+    if schedule.memory.peak <= ceiling or not _has_choices(graph):
         return schedule
     search = Search(graph, schedule.lifetimes, model, axis_sets(graph))
     search.state = search.objective.state(schedule.chosen)
     search.peaks.append(schedule.memory.peak_times)
     best = schedule
     for rises in range(1, 1 + MOST_RISES):
-        if best.memory.peak > AIM * model.limit:
+        if best.memory.peak > ceiling:
             found = search.solved(PRICE_RISE**rises * memory_price(best), is_thorough=False)
             best = min(best, found, key=lambda each: each.memory.peak)
     return best
