@@ -13,8 +13,8 @@ from sharding_rules.frontend import mapped_loops, op_options, sharing
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Constant
 from sharding_rules.inference import foreign_primitives
-from sharding_rules.private import Aval, ClosedJaxpr, Param, core, source_info_util
-from sharding_rules.tracing import reshards
+from sharding_rules.private import Aval, ClosedJaxpr, Param, Value, core, source_info_util
+from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
 alias_p = registry.OwnPrimitive("alias")
@@ -24,10 +24,16 @@ constant_p = registry.OwnPrimitive("inlined_constant")
 """Gives a constant of a call that has been inlined."""
 
 # The reader turns both into plain values. To a rewrite that traces them again they are functions.
-alias_p.bind = lambda x, *, aval: reshards.match(x, aval, Why.RESULT)  # type: ignore[method-assign,misc]
+alias_p.bind = lambda x, *, aval: _retyped(x, aval)  # type: ignore[method-assign,misc]
 constant_p.bind = lambda *, constant, aval: constant.value  # type: ignore[method-assign,misc]
 alias_p.def_abstract_eval(lambda x, *, aval: aval)
 constant_p.def_abstract_eval(lambda *, constant, aval: aval)
+
+
+def _retyped(x: Value, aval: Aval) -> Value:
+    if type(aval) is core.ShapedArray:
+        x = replicas.marked(x, aval.mat.varying)
+    return reshards.match(x, aval, Why.RESULT)
 
 
 def normalised(jaxpr: ClosedJaxpr, options: OptionsCache) -> ClosedJaxpr:

@@ -133,13 +133,14 @@ class OnTile:
         )
 
     def _typed(self, x: Value, var: core.Var, dim: int | None) -> Value:
-        """A result with the sharding that it has when it is whole."""
+        """A result with the sharding and the manual axes that it has when it is whole."""
         if type(var.aval) is not core.ShapedArray:
             return x
         wanted = self._tile.type(var.aval, dim)
         if np.shape(x) != wanted.shape:
             raise TypeError(f"A tile of {avals.short(var.aval)} has the shape {np.shape(x)}.")
-        return reshards.match(_wide(x) if var in self._parts else x, wanted, Why.RESULT)
+        x = replicas.marked(_wide(x) if var in self._parts else x, wanted.mat.varying)
+        return reshards.match(x, wanted, Why.RESULT)
 
     def _results(
         self, eqn: core.JaxprEqn, op: TiledOp | None, operands: list[Value]

@@ -72,6 +72,14 @@ class ShardMapTest(ContextTest):
             expected, scale = jax.grad(loss)(0.5, x), jnp.float32(0.5)
         assert_same_values(jax.jit(jax.grad(loss))(scale, placed), expected)
 
+    def test_the_gradient_of_a_conv_with_batch_groups(self):
+        def conv(x, w):
+            numbers = lax.ConvDimensionNumbers((0, 1, 2), (1, 2, 0), (1, 0, 2))
+            return lax.conv_general_dilated(x, w, (1,), [(3, 0)], None, None, numbers, 1, 8)
+
+        fn = gradient(on_replicas(conv, True, False), (0, 1))
+        self.assertSame(fn, [floats(2, 8, 12, 1), floats(3, 32, 12) / 9], [P("x", "y"), P()])
+
     def test_an_operand_keeps_the_place_of_an_axis_of_size_one(self):
         def fn(x):
             return on_replicas(jnp.sin, True)(x)[:, 1:] + jnp.cumsum(x, 1)[:, 1:]

@@ -35,7 +35,7 @@ def unrolled(w, x):
 
 
 def simulated(w, x):
-    mask = jnp.broadcast_to(jnp.arange(8) < 6, x.shape)
+    mask = jnp.broadcast_to(x[0] < 0.5, x.shape)
 
     def advance(x, force):
         pushed = lax.select(mask, jnp.tanh(x @ w[0]), 0 * x)

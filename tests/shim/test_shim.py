@@ -146,7 +146,15 @@ class CoverageTest(absltest.TestCase):
     def test_imports_run_one_way(self):
         order = [
             *("errors", "garbage", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
-            *("cost.measuring", "cost.machine", "settings", "staging", "agreement", "cost"),
+            *(
+                "cost.pool",
+                "cost.measuring",
+                "cost.machine",
+                "settings",
+                "staging",
+                "agreement",
+                "cost",
+            ),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
             *("frontend", "analyses", "rewrites", "backend", "optimiser", "pipeline"),
             *("reports", "shim", "reports.explain"),

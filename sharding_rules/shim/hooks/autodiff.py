@@ -216,7 +216,8 @@ def transpose_conv(stock: Fn, cotangent: Value, lhs: Value, rhs: Value, **params
             jax.eval_shape(lambda: stock(cotangent, lhs, rhs, **params))
             return stock(cotangent, lhs, rhs, **params)
         no_mesh = NamedSharding(jax.sharding.AbstractMesh((), ()), PartitionSpec())
-        lhs = ad.UndefinedPrimal(lhs.aval.update(sharding=no_mesh))
+        # Only its shape is read, and a type with no mesh cannot vary along a manual axis.
+        lhs = ad.UndefinedPrimal(private.varying(lhs.aval, frozenset()).update(sharding=no_mesh))
     return stock(cotangent, lhs, rhs, **params)
 
 
