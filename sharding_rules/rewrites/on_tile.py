@@ -151,6 +151,8 @@ class OnTile:
         if eqn.primitive is normal_form.alias_p and (op or is_part):
             return operands
         params = dict(eqn.params)
+        if registry.rule_of(eqn.primitive):  # a tangent that replicas share may meet their primal
+            operands = replicas.alike(*operands)
         if is_part:
             operands = _widen(eqn, op, operands, params)
             if eqn.primitive in _SCATTERS:  # its parameters have a function for the narrow dtype
