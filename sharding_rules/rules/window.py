@@ -37,9 +37,10 @@ def general(*operands: ShapedArray, results: Results, **params: Param) -> Rule:
     """A windowed dim needs a halo of every operand."""
     count = len(results)
     pooling = _pooling(operands[0], results[0], params, trips=(1,) * count)
-    return Rule(
-        [pooling.dims] * count + [[]] * count, [pooling.dims] * count, pooling.reduce_general
-    )
+    described = [pooling.dims] * count + [[]] * count
+    # XLA fills a halo's padding with the init, which need not be the reducer's identity.
+    windowed = [pooling.dims[dim] for dim in pooling.geometries]
+    return Rule(described, [pooling.dims] * count, pooling.reduce_general, no_auto=windowed)
 
 
 @register(_windowed("select_and_gather_add"))

@@ -39,6 +39,10 @@ def pooled(x):
     return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 1, 1), "SAME")
 
 
+def summed_from_one(x):
+    return lax.reduce_window(x, 1.0, lax.add, (1, 5, 1), (1, 1, 1), "SAME")
+
+
 class AutoAxisTest(MeshTest):
     @property
     def mesh(self):
@@ -55,6 +59,7 @@ class AutoAxisTest(MeshTest):
         ("strided_gradient", gradient(lambda x: x[:, 1::3]), X),
         ("fft_gradient", gradient(lambda x: jnp.fft.fft(x).real), X),
         ("initial_value", lambda x: lax.reduce(x, np.float32(5), lax.add, (1,)), X),
+        ("initial_value_of_a_window", summed_from_one, X),
         ("own_reducer", lambda x: lax.reduce(x, np.float32(0), jnp.hypot, (1,)), X),
         ("complex_max", lambda x: (x * (1 + 1j)).max(1), X),
         ("xor", lambda x: lax.reduce_xor((9 * x).astype(int), (1,)), X),
