@@ -115,7 +115,9 @@ class PlainScan:
             args[self._consts + index] = value
         for (reader, _, block), value in zip(self._reads, read, strict=True):
             (aval,) = avals.of_equation(reader)[1]
-            args.append(reshards.match(block.as_window(value, aval.shape), aval, Why.SCAN))
+            args.append(block.as_window(value, aval.shape))
+        # A row that was cut from a reshaped array may have its axes on other dims.
+        args = reshards.match_tree(args, self.body.in_avals, Why.SCAN)
         results = core.jaxpr_as_fun(self.body)(*args)
         return dict(zip(self.carried, results, strict=False)), results[len(self.carried) :]
 

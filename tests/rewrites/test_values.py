@@ -132,6 +132,14 @@ class ValuesTest(RewriteTest):
             loop_on_shards.REWRITE, with_gradient(fn), [floats(64, 3)], [P(XY)]
         )
 
+    def test_rows_with_an_axis_of_size_one_pass_jaxs_own_checks(self):
+        def fn(x):
+            return lax.map(jnp.sin, x)
+
+        self.context_mesh = jax.make_mesh((8, 1), XY)
+        with jax.set_mesh(self.context_mesh), jax.enable_checks(True):
+            self.assertSameWhenTaken(loop_on_shards.REWRITE, fn, [floats(64, 1)], [P("x", "y")])
+
     def test_with_no_mesh_set(self):
         def fn(x, pages):
             def step(i, carry):
