@@ -21,7 +21,7 @@ from sharding_rules.ir.rule import Kind, Rule, RuleError
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.kernels import bits
 from sharding_rules.kernels.shards import Bind, Shards
-from sharding_rules.private import Aval, ClosedJaxpr, Params, Tree, Value, core
+from sharding_rules.private import Aval, Params, Tree, Value, core
 from sharding_rules.registry import RuleFn
 from sharding_rules.rules import arithmetic
 from sharding_rules.tracing import replicas, reshards, shardable_call
@@ -119,9 +119,12 @@ def _run(
             ),
         )
         derivatives.define()
-        typed = functools.partial(_as_typed, strategy, manual)
+        tracers = [x for x in traced.consts if isinstance(x, core.Tracer)]
+        typed = functools.partial(_as_typed, strategy, manual, tracers)
+        # This is outside the call, as its rules know nothing of a sum over a user's replicas.
+        operands = replicas.on_each_replica(operands)
         try:
-            values = _bound(typed, description, operands, traced)
+            values = shardable_call.call(typed, description, operands)
         except NotImplementedError as error:
             if not any(map(avals.type_of, traced.consts)):
                 raise
@@ -130,25 +133,6 @@ def _run(
                 "leading positional arguments, and add it to the rule."
             ) from error
         return jax.tree.unflatten(jax.tree.structure(shapes), values)
-
-
-def _bound(
-    typed: Bind, description: Description, operands: Sequence[Value], traced: ClosedJaxpr
-) -> list[Value]:
-    """Binds a call, in each replica of any `shard_map` round it."""
-    closes_over_tracers = any(isinstance(x, core.Tracer) for x in traced.consts)
-    if not (closes_over_tracers and jax.sharding.get_abstract_mesh().manual_axes):
-        return replicas.on_each_replica(
-            lambda *xs: shardable_call.call(typed, description, xs), operands
-        )
-    # What it closes over may vary among the replicas too, or need its gradient summed over them.
-    jaxpr = staging.jaxpr_of(typed, *operands)
-    count = len(jaxpr.consts)
-
-    def evaluate(*values: Value) -> list[Value]:
-        return core.eval_jaxpr(private.opened(jaxpr), values[:count], *values[count:])
-
-    return replicas.on_each_replica(evaluate, [*jaxpr.consts, *operands])
 
 
 def _is_plain(rule: Rule) -> bool:
@@ -200,7 +184,9 @@ def _accepts(
     return inspection.has_whole_tiles(jaxpr)
 
 
-def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value]:
+def _as_typed(
+    strategy: Strategy, manual: set[str], closed_over: Sequence[Value], *given: Value
+) -> list[Value]:
     """Runs a typed strategy in ops that JAX can differentiate, which the executor's are not."""
     rule = strategy.op.rule
     mesh = jax.sharding.get_abstract_mesh()
@@ -224,13 +210,14 @@ def _as_typed(strategy: Strategy, manual: set[str], *given: Value) -> list[Value
         return [x[None] if summed else x for x in values]
 
     if manual:
-        values = jax.shard_map(
+        values = replicas.shard_map(
             on_device,
+            operands,
+            closed_over,
             in_specs=specs,
             out_specs=[to_partition_spec(lead + inner.spec) for inner in strategy.inner_results],
             axis_names=manual,
-            check_vma=False,
-        )(*operands)
+        )
         if mesh.auto_axes and strategy.op.hidden:
             # jax 0.10 does not state a `vmap`'s axes on these, and XLA would take them off.
             values = [jax.reshard(x, core.typeof(x).sharding) for x in values]

@@ -81,15 +81,14 @@ def _summed_later(
     others = set(strategy.op.axes) - set(axes)
     specs = [inner.spec for inner in strategy.inner_operands]
     moved = [_moved(x, avals.tagged(s), mesh) for x, s in zip(args, specs, strict=True)]
-    stacked = jax.shard_map(
+    (terms,) = replicas.shard_map(
         lambda *blocks: [primitive.bind(*blocks, **params)[None]],
+        moved,
         mesh=mesh,
         in_specs=tuple(avals.tagged(without(spec, others)) for spec in specs),
         out_specs=jax.P(axes),
         axis_names=set(axes),
-        check_vma=False,
     )
-    (terms,) = replicas.on_each_replica(stacked, moved)
     spec = avals.tagged(avals.spec_of(core.typeof(terms))[1:], unreduced=axes)
     total = jax.lax.reduce_sum(terms, (0,), out_sharding=jax.NamedSharding(mesh, spec))
     return reshards.match(total, result, Why.RESULT)

@@ -61,7 +61,23 @@ class ShardMapTest(ContextTest):
         fn = gradient(on_replicas(layer, True, False, check_vma=check_vma), (0, 1))
         self.assertSame(fn, [floats(2, 16, 8), floats(8, 8)], [P("x", "y"), P()])
 
-    def test_so_is_that_of_what_a_shardable_closes_over(self):
+    @parameterized.product(
+        layer=[product, lambda x, w: jax.vmap(product, (0, None))(x[:, None], w)[:, 0]],
+        wrap=[lambda fn: fn, jax.jit, partial(jax.checkpoint, policy=lambda *_, **__: True)],
+    )
+    def test_what_each_replica_saves_is_not_typed_as_replicated(self, layer, wrap):
+        fn = on_replicas(wrap(lambda x, w: layer(jnp.sin(x), w)), True, False)
+        x, w = floats(2, 16, 8), floats(8, 8)
+        with jax.set_mesh(None):
+            y, pull = jax.vjp(fn, x, w)
+            expected = pull(y)
+
+        y, pull = jax.jit(partial(jax.vjp, fn))(self.put(x, "x", "y"), self.put(w))
+        # The host reads one copy of what is replicated, as a schedule may.
+        pull = jax.tree.map(lambda saved: jax.device_put(np.array(saved), saved.sharding), pull)
+        assert_same_values(jax.jit(lambda pull, y: pull(y))(pull, y), expected)
+
+    def test_the_gradient_of_what_a_shardable_closes_over_is_summed(self):
         def loss(scale, x):
             layer = shardable("m n -> m n")(lambda x: x * scale)
             return jnp.sin(on_replicas(layer, True)(x)).sum()
@@ -71,6 +87,13 @@ class ShardMapTest(ContextTest):
         with jax.set_mesh(None):
             expected, scale = jax.grad(loss)(0.5, x), jnp.float32(0.5)
         assert_same_values(jax.jit(jax.grad(loss))(scale, placed), expected)
+
+    def test_so_it_is_where_a_vmap_has_the_other_axes(self):
+        def layer(x, w):
+            return jax.vmap(shardable("k -> k", whole="k")(lambda row: jnp.tanh(row @ w)))(x)
+
+        fn = gradient(on_replicas(layer, True, False), (0, 1))
+        self.assertSame(fn, [floats(2, 16, 8), floats(8, 8) / 3], [P("x", "y"), P()])
 
     def test_the_gradient_of_a_conv_with_batch_groups(self):
         def conv(x, w):

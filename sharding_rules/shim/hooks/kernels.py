@@ -68,10 +68,9 @@ def batch(
     mapped = jax.vmap(functools.partial(call, **{**params, "out_avals": results}), tuple(dims))
     specs = tuple(jax.P() if dim is None else jax.P(*[None] * dim, axes) for dim in dims)
     with core.remove_explicit_mesh_axis_names(axes), jax.sharding.use_abstract_mesh(mesh):
-        on_shards = jax.shard_map(
-            mapped, in_specs=specs, out_specs=jax.P(axes), axis_names=set(axes), check_vma=False
+        values = replicas.shard_map(
+            mapped, args, in_specs=specs, out_specs=jax.P(axes), axis_names=set(axes)
         )
-        values = replicas.on_each_replica(on_shards, args)
     return values, (0,) * len(values)
 
 

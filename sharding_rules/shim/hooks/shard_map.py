@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from sharding_rules import avals, settings, staging
+from sharding_rules import avals, private, settings, staging
 from sharding_rules.avals import to_spec
 from sharding_rules.ir.mesh import Spec, without
 from sharding_rules.private import Aval, Fn, Param, Tree, Value, core, mlir
-from sharding_rules.tracing import reshards
+from sharding_rules.tracing import replicas, reshards
 from sharding_rules.tracing.reshards import Why
 
 _manual_axes: contextvars.ContextVar[Set[str]] = contextvars.ContextVar("manual_axes")
@@ -65,6 +65,24 @@ def _argument_spec(
     reduced = own.reduced - manual
     unreduced = own.unreduced - manual
     return avals.tagged(tuple(spec), reduced | wanted.reduced, unreduced | wanted.unreduced)
+
+
+def block_type(
+    stock: Fn, mesh: AbstractMesh, manual: Set[str], check_vma: Param, spec: jax.P, aval: Aval
+) -> Aval:
+    """Hooks `_shard_shaped_array`. In a `shard_map` of ours, nothing varies along a user's axes."""
+    block = stock(mesh, manual, check_vma, spec, aval)
+    if isinstance(check_vma, replicas.Unchecked):
+        return private.varying(block, frozenset())
+    return block
+
+
+def result_type(stock: Fn, mesh: AbstractMesh, check_vma: Param, spec: jax.P, aval: Aval) -> Aval:
+    """Hooks `_unshard_shaped_array`. All that leaves a `shard_map` of ours varies along them."""
+    result = stock(mesh, check_vma, spec, aval)
+    if isinstance(check_vma, replicas.Unchecked):
+        return private.varying(result, result.mat.varying | check_vma.axes)
+    return result
 
 
 def transpose(stock: Fn, cotangents: Sequence[Value], *args: Tree, **params: Param) -> Tree:
