@@ -16,7 +16,7 @@ from jax import Array, lax
 from sharding_rules import avals, registry
 from sharding_rules.analyses import parallel_dims
 from sharding_rules.ir.mesh import Shape
-from sharding_rules.kernels import blocks
+from sharding_rules.kernels import bits, blocks
 from sharding_rules.private import core
 from sharding_rules.tracing.order_statistic import order_statistic_p
 
@@ -195,9 +195,14 @@ class Order(NamedTuple):
 
     def _by_shard(self, x: Array, dim: int) -> Array:
         """`x` with a dim split into shards and rows. It is padded at its end for that."""
-        if spare := -x.shape[dim] % self.shards:
-            padding = [(0, spare * (d == dim), 0) for d in range(x.ndim)]
-            x = lax.pad(x, blocks.zero(x), padding)
+        spare = -x.shape[dim] % self.shards
+
+        def padded(data: Array) -> Array:
+            padding = [(0, spare * (d == dim), 0) for d in range(data.ndim)]
+            return lax.pad(data, blocks.zero(data), padding)
+
+        if spare:
+            x = bits.on_key_data(padded, x)  # jax 0.10 cannot pad keys
         rows = x.shape[dim] // self.shards
         return x.reshape(*x.shape[:dim], self.shards, rows, *x.shape[dim + 1 :])
 

@@ -36,6 +36,11 @@ class OrderTest(parameterized.TestCase):
         if order.has_sorted_shards:
             np.testing.assert_array_equal(order.places(places), expected)
 
+    def test_keys_that_the_shards_do_not_divide(self):
+        keys = jax.random.split(jax.random.key(0), 7)
+        stored = plain(3, 4).stored(keys, 0)
+        self.assertTrue((stored == keys[np.array([3, 0, 4, 1, 5, 2, 6])]).all())
+
 
 def layers(x, drops=False, wrap=lambda f: f):
     def layer(x, row):
