@@ -119,6 +119,7 @@ HOOKS = (
     Hook("api:_check_ema_unmapped_args", "ema args_flat in_axes_flat", batching.check_unmapped),
     Hook("interpreters.batching:broadcast", "x sz axis mesh_axis", batching.broadcast),
     Hook("core:_unmap_shaped_array", "size axis explicit_mesh_axis aval", batching.unmapped_type),
+    Hook("dispatch:_device_put_batcher", "batched_args batch_dims **params", batching.device_put),
     Hook("lax.convolution:_conv_general_dilated_batch_rule",
          f"axis_data batched_args batch_dims * {_CONV} batch_group_count ...", batching.conv),
 

@@ -213,6 +213,13 @@ class VmapTest(ContextTest):
         args = floats(2, 4, 8), floats(8, 8), floats(4)
         self.assertSame(mapped, args, [P("x"), P("y"), P("y")])
 
+    @parameterized.parameters((None, XY), ("x", "y"), (XY, None))
+    def test_the_gradient_of_a_device_put_moves_nothing(self, *spec):
+        fn = gradient(jax.vmap(jax.device_put), 0)
+        x = floats(8 if spec[0] else 3, 8)
+        self.assertSame(fn, [x], [P(*spec)])
+        self.assertEmpty(collectives(fn, self.put(x, *spec)))
+
     def test_an_argument_that_is_no_array(self):
         stages = jax.vmap(lambda x, name: x * len(name), (0, None))
         self.assertSame(lambda x: stages(x, "train"), [floats(8, 8)], [P(XY)])

@@ -30,6 +30,9 @@ from tests.helpers import FAST_LINKS
 LONGEST = 300
 """The seconds after which a program counts as a hang."""
 
+AXIS_IS_TAKEN = "to be a subset of mesh.axis_names", "vmapped away explicit mesh axis"
+"""How JAX refuses a `shard_map` over an axis that a `vmap` round it has."""
+
 
 def specs(tree):
     """Beside an Auto axis, JAX takes jit's result types from XLA, which shards nothing empty."""
@@ -55,7 +58,7 @@ def check_in_contexts(program):
     try:
         return check(program)
     except (AssertionError, TypeError, ValueError) as error:
-        if "to be a subset of mesh.axis_names" in str(error):
+        if any(words in str(error) for words in AXIS_IS_TAKEN):
             return "skip: its shard_map wants an axis that its vmap has"
         if is_refused_on_auto_axes_too(program, error):
             return "skip: stock JAX raises the same error on Auto axes"

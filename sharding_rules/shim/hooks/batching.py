@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding
 
 from sharding_rules import avals, private, registry
 from sharding_rules.inference import op_types
@@ -69,6 +70,21 @@ def unmapped_type(stock: Fn, size: Param, dim: Param, axes: Param, aval: core.Sh
             aval, mesh, without(avals.spec_of(aval), (axes,) if isinstance(axes, str) else axes)
         )
     return stock(size, dim, axes, aval)
+
+
+def device_put(stock: Fn, args: Sequence[Value], dims: Sequence[Param], **params: Param) -> Tree:
+    """Hooks the batching rule of `device_put`, which leaves each source without the mapped dim.
+
+    The transpose would put a cotangent there, with its axes on the wrong dims.
+    """
+    sources = []
+    for x, dim, source in zip(args, dims, params["srcs"], strict=True):
+        aval = avals.type_of(x)
+        if aval and dim is not None and isinstance(source, NamedSharding):
+            if source.mesh.abstract_mesh == aval.sharding.mesh:
+                source = source.update(spec=aval.sharding.spec)
+        sources.append(source)
+    return stock(args, dims, **{**params, "srcs": tuple(sources)})
 
 
 REDUCERS: dict[str, Fn] = {
