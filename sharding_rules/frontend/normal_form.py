@@ -24,13 +24,14 @@ constant_p = registry.OwnPrimitive("inlined_constant")
 """Gives a constant of a call that has been inlined."""
 
 # The reader turns both into plain values. To a rewrite that traces them again they are functions.
-alias_p.bind = lambda x, *, aval: _retyped(x, aval)  # type: ignore[method-assign,misc]
+alias_p.bind = lambda x, *, aval: retyped(x, aval)  # type: ignore[method-assign,misc]
 constant_p.bind = lambda *, constant, aval: constant.value  # type: ignore[method-assign,misc]
 alias_p.def_abstract_eval(lambda x, *, aval: aval)
 constant_p.def_abstract_eval(lambda *, constant, aval: aval)
 
 
-def _retyped(x: Value, aval: Aval) -> Value:
+def retyped(x: Value, aval: Aval) -> Value:
+    """Returns `x` with the sharding of a type, and varying along the same manual axes."""
     if type(aval) is core.ShapedArray:
         x = replicas.marked(x, aval.mat.varying)
     return reshards.match(x, aval, Why.RESULT)

@@ -117,9 +117,8 @@ class _Search:
         wanted = self.excess(present)
         offers = [each for remedies in table.REMEDIES for each in remedies(footprint, wanted)]
         doses = [remedy(wanted) for remedy in offers]
-        for dose in (
-            dose for dose in doses if dose.is_free and dose.freed > LEAST_GAIN * self._aim
-        ):
+        free = [dose for dose in doses if dose.is_free and dose.freed > LEAST_GAIN * self._aim]
+        for dose in free:
             trial = self._trial(present, dose)
             if trial and _peak(trial) < _peak(present):
                 yield trial

@@ -139,8 +139,7 @@ class OnTile:
         wanted = self._tile.type(var.aval, dim)
         if np.shape(x) != wanted.shape:
             raise TypeError(f"A tile of {avals.short(var.aval)} has the shape {np.shape(x)}.")
-        x = replicas.marked(_wide(x) if var in self._parts else x, wanted.mat.varying)
-        return reshards.match(x, wanted, Why.RESULT)
+        return normal_form.retyped(_wide(x) if var in self._parts else x, wanted)
 
     def _results(
         self, eqn: core.JaxprEqn, op: TiledOp | None, operands: list[Value]

@@ -58,9 +58,8 @@ class _Rewriter:
         """The values of the forward body that its loop is given, or stacks anyway."""
         consts, carries = private.scan_counts(self._forward.params)
         found = {}
-        for atom, stack in list(zip(self._body.outvars, self._forward.outvars, strict=True))[
-            carries:
-        ]:
+        rows = self._body.outvars[carries:]
+        for atom, stack in zip(rows, self._forward.outvars[carries:], strict=True):
             if isinstance(atom, core.Var):
                 found[atom] = _Operand(stack, True)
         for slot, var in enumerate(self._body.invars):

@@ -26,11 +26,14 @@ LEAST_GROWTH = 4
 def remedies(footprint: Footprint, wanted: float) -> Iterator[Remedy]:
     """Gives one for each body round the peak whose loops read such a broadcast."""
     for view, _ in footprint.peak_ops():
-        scans = [eqn for eqn in view.ops([lax.scan_p]) if _broadcasts(view, eqn)]
-        values = {id(op.outvars[0]) for eqn in scans for op in _broadcasts(view, eqn).values()}
+        sites = []
+        values = set[int]()
+        for scan in view.ops([lax.scan_p]):
+            if makers := _broadcasts(view, scan):
+                sites.append((scan.primitive, scan.outvars[0]))
+                values.update(id(maker.outvars[0]) for maker in makers.values())
         freed = sum(x.bytes for x in footprint.at_peak() if id(view.origin(x.var)) in values)
         if freed:
-            sites = [(eqn.primitive, eqn.outvars[0]) for eqn in scans]
             dose = Dose(NAME, functools.partial(match, freed), sites, freed, is_free=True)
             yield lambda _, dose=dose: dose  # type: ignore[misc]
 
