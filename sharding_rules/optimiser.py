@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 
@@ -12,6 +13,7 @@ from sharding_rules.cost.schedule import Schedule
 from sharding_rules.errors import ScheduleError, ScheduleWarning
 from sharding_rules.frontend.options_cache import OptionsCache
 from sharding_rules.frontend.structure import Reading, Solution
+from sharding_rules.ir.mesh import Cuts
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.private import ClosedJaxpr
 from sharding_rules.rewrites import driver, fitting, loops_apart, table
@@ -96,24 +98,26 @@ class Optimiser:
         best = self._improved(start, table.REWRITES)
         if not fitting.is_needed(best.solution):
             return best
-        forms = [self._solved_for_fitting(best.form)]
+        solve = functools.partial(self._solved_for_fitting, best.solution.schedule.graph.grid.cuts)
+        forms = [solve(best.form)]
         if best.solution is not start.solution:
             # Rewrites that do little for the peak may hold more than a fitted form has room for.
-            plain = self._solved_for_fitting(start.form)
+            plain = solve(start.form)
             peaks = [each.solution.schedule.memory.peak for each in (forms[0], plain)]
             forms.insert(peaks[0] < (1 - search.MARGIN) * peaks[1], plain)
         rewritten = best.form
         for first in forms:
-            fitted = fitting.fitted(best, first, self._options, self._solved_for_fitting)
+            fitted = fitting.fitted(best, first, self._options, solve)
             if fitted is not best:
                 best = fitted if first.form is rewritten else self._improved(fitted, table.REWRITES)
             if best.solution.schedule.fits:
                 break
         return best
 
-    def _solved_for_fitting(self, form: Form) -> Candidate:
+    def _solved_for_fitting(self, cuts: Cuts, form: Form) -> Candidate:
         reading = self._read(form.jaxpr)
-        return Candidate(form, _solution(reading, fitted_forms.solved(reading.graph, self._model)))
+        schedule = fitted_forms.solved(reading.graph, self._model, cuts)
+        return Candidate(form, _solution(reading, schedule))
 
     def _first_solution(self, reading: Reading) -> Solution:
         """The solver's schedule for `reading`, or the typed one if there is nothing to solve."""
@@ -123,12 +127,13 @@ class Optimiser:
         free = [options for options in own if options.is_free]
         if not free:
             return baseline
-        # A lone op has the strategy that typing chose for it. Only another variant can improve it.
+        # A lone op has the strategy that typing chose for it. Only another variant can improve it,
+        # or sub-axes, which no type has.
         is_alone = _is_alone(len(free), self.typed.solution.schedule)
         if is_alone and not (len(free[0].variants) > 1 and free[0].typed.transfers):
             return baseline
         found = search.best(reading.graph, baseline.schedule, self._is_frugal)
-        if found is baseline.schedule or (is_alone and _has_first_variants(found)):
+        if found is baseline.schedule or (is_alone and _could_be_typed(found)):
             return baseline
         return _solution(reading, found)
 
@@ -161,7 +166,9 @@ def _is_alone(free_ops: int, typed: Schedule) -> bool:
     return free_ops == 1 and not typed.reshards
 
 
-def _has_first_variants(schedule: Schedule) -> bool:
+def _could_be_typed(schedule: Schedule) -> bool:
+    if schedule.graph.grid.cuts:
+        return False
     pairs = zip(schedule.graph.ops, schedule.chosen, strict=True)
     return not any(strategy.variant in op.options.variants[1:] for op, strategy in pairs)
 

@@ -39,6 +39,7 @@ class Facts(NamedTuple):
             rule may state no sharding, and has then chosen none.
         names_axes: Its author's code is given the mesh's axes, so it cannot run on sub-axes.
         is_foreign: Nothing is known of what it costs.
+        calls_host: XLA gathers its operands on one device, unless it is `partitioned`.
         sees_batch: Under `vmap`, an example's result may depend on the others in its batch.
         collective: The collective that it is, inside a `shard_map`.
         only_moves: Its result is its operand, and its purpose is the sharding that it states.
@@ -64,6 +65,7 @@ class Facts(NamedTuple):
     is_kernel: bool = False
     names_axes: bool = False
     is_foreign: bool = False
+    calls_host: bool = False
     sees_batch: bool = False
     collective: str | None = None
     only_moves: bool = False

@@ -53,6 +53,10 @@ class Network:
         self._near = near
         self._slice = math.prod(n for each in levels.values() for link, n in each if link is near)
 
+    def hosts_along(self, axis: str) -> int:
+        """Returns how many hosts or slices a line of devices along a mesh axis crosses."""
+        return math.prod(size for _, size in self._levels.get(axis, ())[1:])
+
     def seconds(self, kind: str, axes: Axes, received: float) -> float:
         """Returns the time of a collective in which a device receives so many bytes.
 

@@ -12,8 +12,12 @@ from sharding_rules.cost.links import Levels, Link, Network, Torus
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-RATES = ("8bit", "float32", "high", "highest", "float64")
-"""The kinds of arithmetic other than 16-bit products, fastest first."""
+RATES = {
+    "8bit": None, "fp8": "8bit", "int8": "8bit",
+    "float32": None, "high": "float32", "highest": "high", "float64": "highest",
+}  # fmt: skip
+"""The kinds of arithmetic other than 16-bit products, each with the one whose rate it has if a
+machine states none for it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -34,9 +38,12 @@ class Machine:
         name: What reports call it.
         efficiency: The share of `flops` that it reaches.
         memory_efficiency: The share of `memory_bandwidth` that it reaches.
-        rates: As multiples of `flops`, its peak in "8bit", in "float32" at the default precision,
-            at "high" and at "highest", and in "float64". One that is left out is the one before.
+        rates: As multiples of `flops`, its peak in "float32" at the default precision, at "high"
+            and at "highest", and in "float64"; one that is left out is the one before. Also its
+            peak in "fp8" and in "int8", or in "8bit" for both.
+        trip_seconds: What each trip of a loop takes to start.
         overlap: The share of a collective's time that arithmetic hides, where it can.
+        overlap_flags: The `XLA_FLAGS` that it needs for that, if they are off by default.
         fragmentation: The part by which its compiler's heap exceeds the temporary values in it.
         has_pool: Whether a program gets only JAX's pool, as on a GPU. That is 75% of `memory`,
             unless `XLA_CLIENT_MEM_FRACTION` says otherwise.
@@ -57,7 +64,9 @@ class Machine:
     efficiency: float = 1
     memory_efficiency: float = 1
     rates: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    trip_seconds: float = 0
     overlap: float = 0
+    overlap_flags: str = ""
     fragmentation: float = 0
     has_pool: bool = False
     torus: Torus | None = None
@@ -79,10 +88,13 @@ class Machine:
         require(
             self.host_memory is None or _is_amount(self.host_memory), "host_memory", "above zero"
         )
+        is_time = self.trip_seconds == 0 or _is_amount(self.trip_seconds)
+        require(is_time, "trip_seconds", "zero or more")
+        require(isinstance(self.overlap_flags, str), "overlap_flags", "a string")
         require(isinstance(self.axes, Mapping), "axes", "a dict of Links by axis name")
         are_rates = isinstance(self.rates, Mapping) and set(self.rates) <= set(RATES)
         are_rates = are_rates and all(map(_is_amount, self.rates.values()))
-        require(are_rates, "rates", f"a dict from some of {RATES} to numbers above zero")
+        require(are_rates, "rates", f"a dict from some of {tuple(RATES)} to numbers above zero")
         for field in ("axes", "rates"):
             object.__setattr__(self, field, dict(getattr(self, field)))
         links = {
@@ -122,9 +134,10 @@ class Machine:
 
     @staticmethod
     def measure(mesh: "Mesh", *, progress: bool = True) -> "Machine":
-        """Times products, copies and each axis's collectives on a mesh's devices.
+        """Times products, copies, loops and each axis's collectives on a mesh's devices.
 
-        It takes under a minute. Every process must call it, and all get the same machine.
+        It takes under a minute. Every process must call it, and all get the same machine. What it
+        does not time, such as the link to host memory, has the built-in machine's figure.
 
         Args:
             mesh: A mesh of real devices.
@@ -133,10 +146,12 @@ class Machine:
         figures = measuring.figures(mesh, progress)
         kind = mesh.devices.flat[0].device_kind
         nominal = Machine.of_device(kind)
-        unmeasured = "memory", "has_pool", "link", "overlap", "fragmentation"
-        known = {name: getattr(nominal, name) for name in unmeasured}
-        rates = {k: v for k, v in nominal.rates.items() if k == "8bit"} | figures.pop("rates")
-        return Machine(**{**known, **figures}, rates=rates, name=f"{kind}, measured")
+        rates = {k: v for k, v in nominal.rates.items() if k in ("fp8", "int8")}
+        rates |= figures.pop("rates")
+        # The times are of real collectives, so no model of a torus is laid over them.
+        as_timed = {"efficiency": 1, "memory_efficiency": 1, "torus": None, "stands_in_for": None}
+        name = f"{kind}, measured"
+        return dataclasses.replace(nominal, **as_timed, **figures, rates=rates, name=name)
 
     @property
     def usable_memory(self) -> float:
@@ -145,8 +160,9 @@ class Machine:
 
     def rate(self, kind: str | None) -> float:
         """Returns the operations a second that it reaches in one of `RATES`, or else in bf16."""
-        slower = RATES[1 : RATES.index(kind) + 1] if kind in RATES[1:] else (kind or "",)
-        share = next((self.rates[each] for each in slower[::-1] if each in self.rates), 1)
+        while kind and kind not in self.rates:
+            kind = RATES[kind]
+        share = self.rates[kind] if kind else 1
         return self.flops * self.efficiency * share
 
     def network_of(self, sizes: Mapping[str, int], slices: Mapping[str, int] | None) -> Network:

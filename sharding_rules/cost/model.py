@@ -55,12 +55,14 @@ class Seconds(NamedTuple):
         touching: For reading and writing device memory.
         collectives: For communication between devices.
         offloading: For transfers to and from host memory.
+        looping: For starting the trips of a loop, whatever they compute.
     """
 
     computing: float = 0
     touching: float = 0
     collectives: float = 0
     offloading: float = 0
+    looping: float = 0
 
     @property
     def time(self) -> Time:
@@ -109,6 +111,7 @@ class CostModel:
 
     def __init__(self, machine: Machine, network: Network, limit: float | None = None) -> None:
         self.machine = machine
+        self.network = network
         self.limit = limit or machine.usable_memory
         self._collective = functools.cache(network.seconds)
         self._bandwidth = machine.memory_bandwidth * machine.memory_efficiency

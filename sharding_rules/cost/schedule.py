@@ -85,7 +85,8 @@ class Schedule:
         rows = []
         known: dict[Hashable, CostRow] = {}  # layers repeat their ops
         for number, op in enumerate(self.graph.ops):
-            key = self.chosen[number], self.lifetimes.shares[number], self.own_transfers[number]
+            shares = self.lifetimes.shares[number]
+            key = self.chosen[number], shares, self.own_transfers[number], op.starts_trips
             row = known.get(key)
             if row is None:
                 row = known[key] = self._row_of(number)
@@ -101,7 +102,10 @@ class Schedule:
         cost = self.model.op(op.options, self.chosen[number])
         shares = self.lifetimes.shares[number]
         sent = self.own_transfers[number]
-        seconds = cost.seconds._replace(collectives=self.model.communication(sent))
+        seconds = cost.seconds._replace(
+            collectives=self.model.communication(sent),
+            looping=op.starts_trips * self.model.machine.trip_seconds,
+        )
         charged = Seconds(*map(operator.mul, seconds, shares))
         return CostRow(
             number, op.region, charged, _bytes(sent), sent, cost.flops * shares.computing
@@ -167,6 +171,11 @@ class Schedule:
                     spec = strategy.inner_operands[index].spec
                     size = tensor.nbytes / strategy.op.grid.shards(spec)
                     yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, "copy")
+            for transfer in op.options.collectives:
+                if transfer.operand is not None and (use := op.operands[transfer.operand]):
+                    tensor = op.options.operands[transfer.operand]
+                    gathered = Sharding(((),) * len(tensor.shape))
+                    yield Buffer(use.value, gathered, tensor.nbytes, number, number, "copy")
             if (size := op.options.work.expanded) and not (
                 strategy.assignment or self.model.machine.torus
             ):

@@ -147,7 +147,20 @@ def without_rule(mesh: AbstractMesh, eqn: core.JaxprEqn) -> Options:
     with staging.context_of(eqn):
         typed = op_types.strategy_of(eqn.primitive, operands, results, eqn.params)
     sides = _sides(mesh, operands, results)
-    return Options(*sides, Role.HEAVY, typed, collectives=_written_collective(eqn))
+    collectives = _written_collective(eqn) + _gathers_for_host(eqn, *sides[:2])
+    return Options(*sides, Role.HEAVY, typed, collectives=collectives)
+
+
+def _gathers_for_host(eqn: core.JaxprEqn, grid: Grid, operands: list[Tensor]) -> list[Transfer]:
+    """What XLA gathers for a callback, which gets its arrays whole."""
+    if not registry.facts_of(eqn.primitive).calls_host or eqn.params.get("partitioned"):
+        return []
+    found = []
+    for index, tensor in enumerate(operands):
+        axes = grid.splitting(sum(tensor.sharding.spec, ()))
+        if size := tensor.nbytes * (1 - 1 / grid.count(axes)):
+            found.append(Transfer(resharding.ALL_GATHER, axes, size, index))
+    return found
 
 
 def _written_collective(eqn: core.JaxprEqn) -> list[Transfer]:

@@ -61,6 +61,8 @@ class RegionReader:
             for ref, aval in zip(outputs[carries:], self._results[carries:], strict=True)
         ]
         self._hold(entries)
+        unroll = params["unroll"] or params["length"]  # 0 unrolls all of it
+        self._note_trips(entries, math.ceil(params["length"] / unroll))
         return self._done({"jaxpr": inner.body}, carried + stacked)
 
     def while_loop(self, operands: list[Ref]) -> list[int]:
@@ -86,6 +88,7 @@ class RegionReader:
         outputs = self._read(step, [values[0] for values in inputs[first:]])
         carried = self._close(entries[second:], outputs, step)
         self._hold(entries)
+        self._note_trips(entries, 1)
         return self._done({"cond_jaxpr": test.body, "body_jaxpr": step.body}, carried)
 
     def cond(self, operands: list[Ref]) -> list[int]:
@@ -146,6 +149,10 @@ class RegionReader:
     def _done(self, bodies: Bodies, results: list[int]) -> list[int]:
         self._scope.body.steps.append(Control(self._eqn, self._entries, bodies, results))
         return results
+
+    def _note_trips(self, entries: list[int], trips: int) -> None:
+        if entries:  # a loop that reads nothing is a constant
+            self._graph.ops[entries[0]].starts_trips = trips
 
     def _branches(
         self, operands: list[Ref], scopes: list[Scope], is_shared: bool = False

@@ -121,6 +121,8 @@ class Op:
     Attributes:
         nonzero_literals: The indices of the operands that are literals other than zero.
         trips: For a loop's carry, the loop's length; infinite if that is unknown.
+        starts_trips: For a loop's first boundary, how many trips the compiled loop makes; 1 if that
+            is unknown.
         same_as: For a boundary of a shared call, the op at the first call, whose strategy it has.
     """
 
@@ -130,6 +132,7 @@ class Op:
     region: Region
     nonzero_literals: frozenset[int] = frozenset()
     trips: float = 0
+    starts_trips: int = 0
     same_as: int | None = None
 
 

@@ -1,6 +1,7 @@
 """The axes of a mesh, and lists of them on the dims of an array."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -11,15 +12,19 @@ Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]
 Shape = tuple[int, ...]
 
+Cuts = Mapping[str, tuple[int, ...]]
+"""For each axis that is in parts, the size of all that is before each cut. An axis of 64 with the
+cuts (4, 8) has parts of 4, 2 and 8."""
+
 
 class SubAxis(str):
-    """The major or the minor part of a mesh axis, as an axis of its own.
+    """A part of a mesh axis, as an axis of its own.
 
     It is named as in Shardy: "y:(2)4" has size 4, and follows a part of y of size 2.
 
     Attributes:
         axis: The mesh axis.
-        before: The size of the part that it follows, or 1.
+        before: The size of the parts that it follows, or 1.
         size: Its own size.
         stride: How many places along the mesh axis one step along it is.
     """
@@ -47,14 +52,23 @@ def mesh_axis(axis: str) -> str:
 
 
 def joined(axes: Axes) -> Axes:
-    """`axes` with a whole axis wherever its two parts follow each other in order."""
+    """`axes` with a whole axis wherever all its parts follow each other in order."""
     found: list[str] = []
+    start = 0  # in `found`, of the latest parts that begin an axis
+    reached = None  # that axis, and the size of those parts
     for axis in axes:
-        is_minor = isinstance(axis, SubAxis) and axis.stride == 1
-        if is_minor and found and mesh_axis(found[-1]) == mesh_axis(axis):
-            found[-1] = mesh_axis(axis)
-        else:
-            found.append(axis)
+        found.append(axis)
+        if not isinstance(axis, SubAxis):
+            reached = None
+            continue
+        if axis.before == 1:
+            start = len(found) - 1
+        elif reached != (axis.axis, axis.before):
+            reached = None
+            continue
+        reached = axis.axis, axis.before * axis.size
+        if axis.stride == 1:
+            found[start:] = [axis.axis]
     return tuple(found)
 
 
@@ -68,9 +82,10 @@ class Grid:
 
     Args:
         sizes: The size of each axis.
-        cuts: For each axis that a schedule has in two parts, the size of the major one.
+        cuts: Where a schedule has some of them in parts.
 
     Attributes:
+        mesh_sizes: The size of each axis.
         sizes: The size of each axis, or of each of its parts.
         devices: The product of those.
         count: The number of shards that some axes make.
@@ -78,14 +93,16 @@ class Grid:
         shards: The number of shards that a spec makes.
     """
 
-    def __init__(self, sizes: Mapping[str, int], cuts: Mapping[str, int] | None = None) -> None:
-        self._given = dict(sizes), dict(cuts or {})
+    def __init__(self, sizes: Mapping[str, int], cuts: Cuts = {}) -> None:
+        self.mesh_sizes = dict(sizes)
+        self.cuts = dict(cuts)
         parts: dict[str, Axes] = {}
         known = dict(sizes)
-        for axis, major in self._given[1].items():
-            minor = sizes[axis] // major
-            pair = parts[axis] = SubAxis(axis, 1, major, minor), SubAxis(axis, major, minor, 1)
-            known |= {part: part.size for part in pair}
+        for axis, places in cuts.items():
+            ends = itertools.pairwise([1, *places, sizes[axis]])
+            own = [SubAxis(axis, start, end // start, sizes[axis] // end) for start, end in ends]
+            parts[axis] = tuple(own)
+            known |= {part: part.size for part in own}
         self.sizes = {part: known[part] for axis in sizes for part in parts.get(axis, (axis,))}
         self.devices = math.prod(sizes.values())
         self._key = tuple(self.sizes.items())
@@ -97,8 +114,8 @@ class Grid:
         )
         self.shards = functools.lru_cache(4096)(lambda spec: count(sum(spec, ())))
 
-    def __reduce__(self) -> tuple[type, tuple[dict[str, int], ...]]:
-        return Grid, self._given
+    def __reduce__(self) -> tuple[type, tuple[Mapping[str, int], Cuts]]:
+        return Grid, (self.mesh_sizes, self.cuts)
 
     def __hash__(self) -> int:
         return self._hash

@@ -65,7 +65,8 @@ class Options:
         rules: The rule of each variant, first the one that typed it. With none, it runs as typed.
         limits: What its dtypes and primitive allow.
         work: What it computes.
-        collectives: Those that the op itself is, in a user's `shard_map`.
+        collectives: Those that the op itself is, in a user's `shard_map`, or that XLA makes of its
+            operands.
 
     Attributes:
         factors: Those that can be sharded, of the variant that relates most dims.

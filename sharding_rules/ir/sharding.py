@@ -63,7 +63,7 @@ class Sharding(NamedTuple):
     def stored(self, grid: Grid, shape: Shape) -> tuple[Shape, Spec]:
         """Returns the shape and spec of the evenly sharded JAX array that holds the blocks.
 
-        Partial results stack on a last dim. A mesh axis that is used as two sub-axes goes on the
+        Partial results stack on a last dim. A mesh axis that is used as sub-axes goes on the
         dim of the first, since a type has no sub-axes.
         """
         block = self.block(grid, shape)

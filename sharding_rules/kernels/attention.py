@@ -256,7 +256,10 @@ class _Chunks:
 
 
 def ring(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> list[Array]:
-    """Passes the keys round the shards, and their gradients after them."""
+    """Passes the keys round the shards, and their gradients one turn behind them.
+
+    What a turn sends is ready when it starts, so it travels while cuDNN runs.
+    """
     if not shards.axes(factor):
         return shards.bind(*operands)
     call = _Attention(op, factor, shards, operands)
@@ -266,20 +269,29 @@ def ring(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> lis
     keys = chunks.split(call.keys)
     rotated = functools.partial(jax.tree.map, functools.partial(shards.rotate, factor))
 
-    def step(turn: Value, sums: list[Rows], keys: list[Rows], passed: list[Rows]) -> Tree:
+    def step(turn: Value, sums: list[Rows], keys: list[Rows], behind: list[Rows] | None) -> Tree:
+        """`behind` has the gradients so far of the keys that were here on the turn before."""
+        arriving = rotated(behind)
         sums, by_key = chunks.other(queries, sums, keys, (call.index - turn) % call.count, rows)
-        return sums, rotated(_added(passed, by_key))  # type: ignore[arg-type]
+        return sums, by_key if behind is None else _added(arriving, by_key)  # type: ignore[arg-type]
 
-    def prefetching(turn: Array, carry: Tree) -> Tree:
-        """The next keys travel while these are in use."""
-        sums, passed = step(turn, *carry)
-        return sums, rotated(carry[1]), passed
+    def prefetching(turn: Value, carry: Tree) -> Tree:
+        following = rotated(carry[1])
+        sums, behind = step(turn, *carry)
+        return sums, following, behind
 
     sums, own = chunks.own(queries, keys, rows)
-    carry = sums, rotated(keys), jax.tree.map(jnp.zeros_like, own)
-    carry = lax.fori_loop(1, call.count - 1, prefetching, carry) if call.count > 2 else carry
-    sums, passed = step(call.count - 1, *carry)
-    return call.results(chunks.joined(sums), chunks.joined(_added(own, passed)))  # type: ignore[arg-type]
+    last = call.count - 1
+    first = 1
+    carry: Tree = sums, rotated(keys), None if op.is_backward else own
+    # The first turn has no gradients to pass on, and the last no keys, so both stand apart.
+    if op.is_backward and first < last:
+        carry = prefetching(first, carry)
+        first += 1
+    if first < last:
+        carry = lax.fori_loop(first, last, prefetching, carry)
+    sums, behind = step(last, *carry)
+    return call.results(chunks.joined(sums), chunks.joined(_added(own, rotated(behind))))  # type: ignore[arg-type]
 
 
 def on_all_keys(op: Attention, factor: Factor, shards: Shards, *operands: Array) -> list[Array]:

@@ -1,5 +1,6 @@
 """What a report does not know of a program, and what else in it may mislead."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from sharding_rules import registry
@@ -17,6 +18,13 @@ def of(program: Program, ops: Sequence[CostedOp], names: Sequence[str]) -> list[
     if machine.stands_in_for:
         stand_in = f"The device {machine.stands_in_for!r} is unknown, and {machine.name} stands in"
         found.insert(0, f"{stand_in} for it. Machine.measure times the real one.")
+    given = os.environ.get("XLA_FLAGS", "").split()
+    lacking = [flag for flag in machine.overlap_flags.split() if flag not in given]
+    if lacking and any(costed.hidden for costed in ops):
+        found.append(
+            f"On {machine.name}, arithmetic hides communication only with these in XLA_FLAGS: "
+            f"{' '.join(lacking)}"
+        )
     if sentence := unpaired([names[index] for index in program.reading.unpaired]):
         found.append(sentence)
     return list(dict.fromkeys(found))

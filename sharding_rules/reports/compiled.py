@@ -1,12 +1,14 @@
 """Sets what XLA made of a program beside what the plans predict."""
 
 import collections
+import ctypes
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
+from sharding_rules import private
 from sharding_rules.diagnostics.source import SourceLine, blame
 from sharding_rules.reports import hlo
 from sharding_rules.reports.rows import Compiled, Instruction, Row
@@ -15,6 +17,42 @@ _SLACK = 1.1
 """How many times the predicted bytes a line may receive, before the rest is XLA's doing."""
 
 _ASKED_BY = {"convert": ("convert_element_type",), "copy": ("copy", "transpose", "device_put")}
+
+_NEEDS_CUDNN = (
+    "compiled=True on cuDNN's attention needs a mesh of GPUs. With none at hand, use the devices "
+    "of a GPU topology, and put cuDNN and libcuda.so.1 on LD_LIBRARY_PATH, as docs/benchmarks.md "
+    'shows under "Compiling for GPUs without one". Or leave compiled=False, which needs neither.'
+)
+
+
+def of(traced: jax.stages.Traced) -> jax.stages.Compiled:
+    """Compiles a program for the present mesh. cuDNN's attention needs no GPU, but its library."""
+    names = (eqn.primitive.name for eqn in private.equations(traced.lojax.jaxpr))
+    uses_cudnn = any(name.startswith("dot_product_attention") for name in names)
+    if not uses_cudnn or jax.default_backend() == "gpu":
+        return traced.lower().compile()
+    try:
+        lowered = traced.lower()
+    except NotImplementedError as error:
+        if "dot_product_attention" not in str(error):
+            raise
+        raise ValueError(_NEEDS_CUDNN) from None
+    if "__cudnn" not in lowered.as_text():  # the backend has a lowering of its own
+        return lowered.compile()
+    if not has_cudnn():
+        raise ValueError(_NEEDS_CUDNN)
+    mode = "CUDNN_DEVICELESS_COMPILATION_ALWAYS"
+    return lowered.compile({"xla_gpu_cudnn_deviceless_compilation_mode": mode})
+
+
+def has_cudnn() -> bool:
+    """Returns whether the libraries load that XLA needs to compile a call of cuDNN."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        ctypes.CDLL("libcudnn.so.9")
+    except OSError:
+        return False
+    return True
 
 
 def read(program: jax.stages.Compiled, rows: Sequence[Row], large_bytes: int) -> Compiled:

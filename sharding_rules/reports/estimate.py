@@ -20,9 +20,11 @@ from sharding_rules.reports import (
     fitted,
     largest,
     memory_uses,
+    repeated_work,
     rewritten,
     scopes,
 )
+from sharding_rules.reports.repeated_work import Repeat
 from sharding_rules.reports.rewritten import Rewritten
 from sharding_rules.reports.scopes import Scope
 
@@ -77,6 +79,7 @@ class Estimate:
         rewrites: Those that were taken, and those that might have saved much and were not.
         by_scope: What each named scope costs, the slowest first.
         fitting: Sentences on what was done to make it fit, and on what else could be.
+        repeats: Why work is repeated.
     """
 
     machine: Machine
@@ -94,6 +97,7 @@ class Estimate:
     rewrites: Sequence[Rewritten] = ()
     by_scope: Sequence[Scope] = ()
     fitting: Sequence[str] = ()
+    repeats: Sequence[Repeat] = ()
 
     @property
     def mfu(self) -> float:
@@ -127,6 +131,7 @@ class Estimate:
             "by_scope": [scope._asdict() for scope in self.by_scope],
             "flops": self.flops,
             "repeated_share": self.repeated,
+            "repeats": [{**r._asdict(), "source": str(r.source)} for r in self.repeats],
             "peak_bytes": self.peak_bytes,
             "memory_limit": self.limit,
             "fits": self.fits,
@@ -175,6 +180,7 @@ def estimate(program: Program, names: Sequence[str]) -> Estimate:
         caveats=caveats.of(program, found, names),
         rewrites=rewritten.of(program, found),
         by_scope=scopes.of(program, found),
+        repeats=repeated_work.of(found),
         fitting=[
             *fitted.what_was_done(program),
             *fitted.advice(program, names),

@@ -62,7 +62,7 @@ def explain(
                 "compiled=True needs real devices, but the mesh is abstract. Shard the arguments "
                 "on a mesh from jax.make_mesh, or leave compiled=False."
             )
-        program = compiled_programs.read(traced.lower().compile(), report.rows, large_bytes)
+        program = compiled_programs.read(compiled_programs.of(traced), report.rows, large_bytes)
         return dataclasses.replace(report, compiled=program)
 
 

@@ -46,8 +46,8 @@ def render(report: Summary) -> str:
     if report.estimate and report.estimate.fitting:
         items = "".join(f"<li>{escape(sentence)}</li>" for sentence in report.estimate.fitting)
         parts.append(f"<p><b>Fitting</b></p><ul>{items}</ul>")
-    if report.causes:
-        advice = "".join(f"<li>{escape(text.advice(cause))}</li>" for cause in report.causes)
+    if causes := text.causes(report):
+        advice = "".join(f"<li>{escape(cause)}</li>" for cause in causes)
         parts.append(f'<p><b class="flag">Causes</b></p><ul>{advice}</ul>')
     if report.estimate and report.estimate.rewrites:
         items = "".join(f"<li>{escape(str(each))}</li>" for each in report.estimate.rewrites)

@@ -4,6 +4,7 @@ import shutil
 
 from sharding_rules.reports import page, text
 from sharding_rules.reports.estimate import Estimate
+from sharding_rules.reports.repeated_work import Repeat
 from sharding_rules.reports.rewritten import Rewritten
 from sharding_rules.reports.rows import Summary
 from sharding_rules.reports.scopes import Scope
@@ -67,6 +68,11 @@ class Report(Summary):
     def repeated_share(self) -> float:
         """The part of `flops` that is spent because several devices do the same work."""
         return self._estimate.repeated
+
+    @property
+    def repeats(self) -> list[Repeat]:
+        """The chief reasons for `repeated_share`, each with an op and its line."""
+        return list(self._estimate.repeats)
 
     @property
     def peak_bytes(self) -> int:

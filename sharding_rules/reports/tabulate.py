@@ -149,12 +149,12 @@ def _reason(costed: CostedOp, operands: Sequence[Aval], results: Sequence[Aval])
     if costed.origin.is_boundary:
         return f"The value passes through the {eqn.primitive.name} in another sharding."
     if not strategy.variant:
-        is_written = registry.facts_of(eqn.primitive).collective
-        return (
-            "It is written in a shard_map."
-            if is_written
-            else "The op takes its operands as stated."
-        )
+        facts = registry.facts_of(eqn.primitive)
+        if facts.collective:
+            return "It is written in a shard_map."
+        if facts.calls_host and costed.program.schedule.own_transfers[costed.number]:
+            return "A callback gets its arrays whole, on one device."
+        return "The op takes its operands as stated."
     only_moves = registry.facts_of(eqn.primitive).only_moves
     if strategy.choice and not only_moves:
         before, after = (

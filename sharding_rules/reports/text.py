@@ -26,8 +26,8 @@ def render(report: Summary, width: int, limit: int | None) -> str:
         lines += ["", "Fitting:"]
         for sentence in report.estimate.fitting:
             lines += _wrapped(sentence, width, 2)
-    if causes := report.causes[:limit]:
-        lines += ["", "Causes:", *(line for c in causes for line in _wrapped(advice(c), width, 2))]
+    if found := causes(report)[:limit]:
+        lines += ["", "Causes:", *(line for cause in found for line in _wrapped(cause, width, 2))]
     if report.estimate and report.estimate.rewrites:
         lines += ["", "Rewrites:"]
         for rewrite in report.estimate.rewrites[:limit]:
@@ -79,7 +79,13 @@ def _fitting(size: float, memory: float) -> str:
     return f"{'fits' if size <= memory else 'DOES NOT FIT'} in {format_bytes(memory)}"
 
 
-def advice(cause: Cause) -> str:
+def causes(report: Summary) -> list[str]:
+    """Sentences on why work is repeated, and on the shardings that cost the most."""
+    repeats = report.estimate.repeats if report.estimate else ()
+    return [*map(str, repeats), *map(_advice, report.causes)]
+
+
+def _advice(cause: Cause) -> str:
     fewer = f" and {format_bytes(cause.bytes)} of traffic" if cause.bytes > 0 else ""
     more = f", for {format_bytes(cause.memory)} more memory" if cause.memory > 0 else ""
     return (

@@ -94,10 +94,7 @@ def is_cheaper(new: Schedule, old: Schedule) -> bool:
     is_risky = new.memory.peak > max(AIM * new.model.limit, old.memory.peak)
     if is_risky and not (new.fits and search.saves_much(new, old)):
         return False
-    # Two forms may be far apart, so a price in seconds that suits one would mislead for the other.
-    # This trades the same part of the time for the same part of the memory, at any size.
-    memory = max(new.memory.peak, 1) / max(old.memory.peak, 1)
-    return new.seconds * memory**search.MEMORY_PRICE < (1 - LEAST_GAIN) * old.seconds
+    return search.relative_cost(new, old) < 1 - LEAST_GAIN
 
 
 def attempted(

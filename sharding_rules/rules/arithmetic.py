@@ -33,8 +33,11 @@ def rate(operands: Sequence[Aval], precision: Param, is_product: bool) -> str | 
     size = max((dtype.itemsize for dtype in dtypes), default=2)
     if not is_product or (size > 2 and all(jnp.issubdtype(d, jnp.integer) for d in dtypes)):
         return "highest"
-    if size <= 2:
-        return "8bit" if size == 1 else None
+    if size == 1:
+        kinds = {"int8" if jnp.issubdtype(dtype, jnp.integer) else "fp8" for dtype in dtypes}
+        return kinds.pop() if len(kinds) == 1 else None  # a mixed pair is widened
+    if size == 2:
+        return None
     stated = (
         {each.name.lower() for each in precision}
         if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm)
@@ -44,7 +47,7 @@ def rate(operands: Sequence[Aval], precision: Param, is_product: bool) -> str | 
 
 
 _ALGORITHMS = {
-    "F64": "float64", "F8": "8bit", "_X3": "high", "_X": "highest", "TF32": "float32",
+    "F64": "float64", "F8": "fp8", "_X3": "high", "_X": "highest", "TF32": "float32",
     "F32_F32_F32": "highest",
 }  # fmt: skip
 """The rate of a `DotAlgorithmPreset`, by the first of these parts that its name has."""

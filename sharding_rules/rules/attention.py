@@ -48,6 +48,52 @@ def _is_causal(params: Params) -> bool:
     )
 
 
+def described(params: Params) -> Attention:
+    """Returns what the kernels need to know of a call that is not in fp8."""
+    return Attention(
+        dim=_length_dim(params),
+        is_backward="is_training" not in params,
+        is_causal=_is_causal(params),
+        is_padded="PADDING" in params["mask_type"].name,
+        has_bias=params["variadic_args"][0],
+        window=params["sliding_window_length"],
+    )
+
+
+def may_divide_length(op: Attention, operands: Sequence[ShapedArray], params: Params) -> bool:
+    """Returns whether some kernel takes a call's queries in shards, if their sizes suit it."""
+    is_square = operands[0].shape[op.dim] == operands[1].shape[op.dim]
+    # cuDNN does not say how it aligns any other mask.
+    is_aligned = is_square if op.is_causal else not op.window
+    return is_aligned and not _mixes_rows(operands, params)
+
+
+def divisible_length(op: Attention, length: int, count: int) -> int:
+    """Returns the least length, from `length` up, that the kernels take in `count` shards."""
+    if op.is_causal:  # each shard is two chunks
+        count *= 2
+    rows = max(-(-length // count), LEAST_KEYS)
+    if op.has_bias and not op.is_causal:  # cuDNN takes a bias only for even lengths
+        rows += rows % 2
+    return rows * count
+
+
+def _goes_by_place(params: Params) -> bool:
+    """Dropout, ALiBi and a `score_mod` go by an element's place in the whole array."""
+    has_mod = params.get("score_mod") or params.get("score_mod_jaxpr")
+    return bool(params["dropout_rate"] or params["mask_type"].name == "ALIBI" or has_mod)
+
+
+def _is_packed(operands: Sequence[ShapedArray]) -> bool:
+    return operands[6].ndim == 2
+
+
+def _mixes_rows(operands: Sequence[ShapedArray], params: Params) -> bool:
+    """A packed call's logsumexp goes by the whole batch's segments. Any page may be any row's."""
+    is_paged = operands[8].ndim == 4
+    return _goes_by_place(params) or _is_packed(operands) or is_paged
+
+
 class _Dims:
     """The factors of an attention's arrays. Query heads are key heads, and then a group of each."""
 
@@ -75,48 +121,41 @@ class _Dims:
 def attention(*operands: ShapedArray, results: Results, **params: Param) -> Iterator[Rule]:
     """Batch and heads are parallel. The length takes a ring, gathered keys, or a window's halo."""
     query, key, _, bias = operands[:4]
-    mask = params["mask_type"].name
-    is_backward = "is_training" not in params
-    dim = _length_dim(params)
-    is_packed = operands[6].ndim == 2
-    is_paged = operands[8].ndim == 4
-    # Dropout, ALiBi and a `score_mod` go by an element's place in the whole array. The rows of a
-    # packed call's logsumexp go by the segments of the whole batch, and any page may be any row's.
-    is_placed = params["dropout_rate"] or mask == "ALIBI"
-    is_placed = is_placed or params.get("score_mod") or params.get("score_mod_jaxpr")
-    is_mixed = is_placed or is_packed or is_paged
-    splits_heads = not is_placed and not (is_packed and params.get("inner"))
+    op = described(params)
+    dim = op.dim
+    is_backward = op.is_backward
+    is_packed = _is_packed(operands)
+    is_mixed = _mixes_rows(operands, params)
+    splits_heads = not _goes_by_place(params) and not (is_packed and params.get("inner"))
     kinds = [Kind.PARALLEL if splits else Kind.WHOLE for splits in (not is_mixed, splits_heads)]
     dims = _Dims(query, key, dim, kinds)
-    op = Attention(
-        dim, is_backward, _is_causal(params), "PADDING" in mask, params["variadic_args"][0],
-        params["sliding_window_length"],
-    )  # fmt: skip
 
     def rule(length: Factor, shares_keys: bool, local: Param) -> Rule:
         queries = dims.queries(length)
         keys = dims.keys(length if shares_keys else whole())
         totals = [whole() if is_packed else dims.batch, dims.heads, length]
-        described: list[Sequence[Dim]] = [whole_dims(x.ndim) for x in operands]
-        described[:3] = queries, keys, keys
+        taken: list[Sequence[Dim]] = [whole_dims(x.ndim) for x in operands]
+        taken[:3] = queries, keys, keys
         if op.has_bias:
             batch = dims.batch if bias.shape[0] == query.shape[0] else whole()
             heads = dims.heads if bias.shape[1] == query.shape[3 - dim] else whole()
-            described[3] = [batch, heads, length, whole()]
+            taken[3] = [batch, heads, length, whole()]
         if op.is_padded and not is_mixed:
-            described[4:6] = [dims.batch], [dims.batch]
+            taken[4:6] = [dims.batch], [dims.batch]
         if is_backward:
-            described[10:13] = totals, queries, queries
-        gives = described[: len(results)] if is_backward else [queries, totals][: len(results)]
+            taken[10:13] = totals, queries, queries
+        gives = taken[: len(results)] if is_backward else [queries, totals][: len(results)]
         like = {i: i for i in range(len(results))} if is_backward else {0: 0}
         return Rule(
-            described, gives, local and partial(local, op, length), leader=0, native=True,
+            taken, gives, local and partial(local, op, length), leader=0, native=True,
             partial=list(range(1, len(results))) * is_backward,
             like={i: j for i, j in like.items() if results[i].shape == operands[j].shape},
         )  # fmt: skip
 
-    rules = [] if is_mixed else [rule(*way) for way in _ways(op, operands, results)]
-    yield from rules or [rule(whole(), False, None)]
+    if may_divide_length(op, operands, params):
+        yield from (rule(*way) for way in _ways(op, operands, results))
+    else:
+        yield rule(whole(), False, None)
 
 
 def _ways(
@@ -127,8 +166,6 @@ def _ways(
     queries = operands[0].shape[op.dim]
     keys = key.shape[op.dim]
     heads = key.shape[3 - op.dim]
-    if (op.is_causal and queries != keys) or (op.window and not op.is_causal):
-        return  # cuDNN does not say how it aligns such masks
 
     def factor(name: str, moved: Param) -> Factor:
         def rows(count: int) -> list[float] | None:

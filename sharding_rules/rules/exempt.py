@@ -80,12 +80,12 @@ register(
     NoRule("It is half of a TPU's asynchronous write, whose future no strategy can hold."),
 )
 
-_FOREIGN = "call_exported cudnn_fusion ffi_call io_callback mpmd_map pure_callback"
-register(
-    built_in(_FOREIGN, is_foreign=True),
-    NoRule("It runs code that only its author can describe; `shardable` takes that description."),
+_FOREIGN = NoRule(
+    "It runs code that only its author can describe; `shardable` takes that description."
 )
-register(
-    built_in("debug_callback debug_print inspect_sharding"),
-    NoRule("It shows its operands to the host, as they are typed."),
-)
+register(built_in("call_exported cudnn_fusion ffi_call mpmd_map", is_foreign=True), _FOREIGN)
+register(built_in("io_callback pure_callback", is_foreign=True, calls_host=True), _FOREIGN)
+
+_SHOWN = NoRule("It shows its operands to the host, as they are typed.")
+register(built_in("debug_callback debug_print", calls_host=True), _SHOWN)
+register(built_in("inspect_sharding"), _SHOWN)

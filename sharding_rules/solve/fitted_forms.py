@@ -4,6 +4,7 @@ from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import AIM, CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.mesh import Cuts
 from sharding_rules.solve import subaxes
 from sharding_rules.solve.search import (
     MARGIN,
@@ -17,15 +18,16 @@ from sharding_rules.solve.search import (
 )
 
 
-def solved(graph: Graph, model: CostModel) -> Schedule:
+def solved(graph: Graph, model: CostModel, cuts: Cuts) -> Schedule:
     """Returns a schedule that need not fit, since the program may yet be tiled or recomputed.
 
     Memory has the price that it will have then. It is dearer only if the solver would hold more
-    than both the aim and the typed schedule, since no remedy undoes that.
+    than both the aim and the typed schedule, since no remedy undoes that. `cuts` are those of
+    the program's first schedule.
     """
     found = typed(graph, model)
     ceiling = max(AIM * model.limit, (1 + MARGIN) * found.memory.peak)
-    graph = subaxes.with_subaxes(graph)
+    graph = subaxes.with_subaxes(graph, cuts)
     if not _has_choices(graph):
         return found
     search = Search(graph, Lifetimes(graph), model, axis_sets(graph))

@@ -1,14 +1,16 @@
 """The schedule of a program: the solver's, under a price on memory."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from sharding_rules.cost.forecast import Forecast
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import AIM, CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import LARGE, Graph, Op
-from sharding_rules.ir.mesh import Axes
+from sharding_rules.ir.mesh import Axes, Cuts
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import subaxes
 from sharding_rules.solve.objective import Objective, State
@@ -100,7 +102,37 @@ def best(
         start: For each op, its strategy in `baseline` if it has one. A large program is then only
             improved from there, and not solved anew.
     """
-    graph = graph if frugal else subaxes.with_subaxes(graph)
+    if frugal:
+        return _on_its_grid(graph, baseline, frugal, start)
+    cut = subaxes.with_subaxes(graph, baseline.graph.grid.cuts)
+    found = _on_its_grid(cut, baseline, frugal, start)
+    # Later forms keep the cuts of the first, since a search for each would double the wait.
+    if start is not None or not (cuts := wanted_cuts(found)):
+        return found
+    finer = _on_its_grid(subaxes.with_subaxes(graph, cuts), baseline, frugal, start)
+    return finer if _is_worth_a_change(finer, found) and finer.fits >= found.fits else found
+
+
+def wanted_cuts(schedule: Schedule) -> Cuts:
+    """Returns the cuts of a finer grid, if a schedule loses enough time to be worth a search."""
+    sets = axis_sets(schedule.graph)
+    cuts = subaxes.finer_cuts(schedule, sets[0]) if sets else {}
+    if not cuts or cuts == schedule.graph.grid.cuts:
+        return {}
+    time = Forecast(schedule).totals.time
+    devices = schedule.graph.grid.count(sets[0])
+    repeated = 0.0
+    for row, strategy in zip(schedule.table.rows, schedule.chosen, strict=False):
+        if strategy.variant:
+            share = max(1 - strategy.shards / devices, 0)
+            repeated += share * row.region.count * row.seconds.time.arithmetic
+    return cuts if time.communication + repeated > MARGIN * time.total else {}
+
+
+def _on_its_grid(
+    graph: Graph, baseline: Schedule, frugal: bool, start: Sequence[Strategy | None] | None
+) -> Schedule:
+    """As `best`, with the sub-axes that `graph` has."""
     sets = axis_sets(graph)
     if not sets or not any(op.options.is_free for op in graph.ops):
         return baseline
@@ -109,14 +141,14 @@ def best(
     if start and len(graph.ops) > SMALL and graph.grid == baseline.graph.grid:
         price = memory_price(baseline)
         search.resume(list(map(_resumed, graph.ops, start)), price)
-        found = []
+        # One descent from another form's strategies may be trapped, but a second costs a solve.
+        found = [search.solved(price, is_thorough=len(graph.ops) <= LARGE)]
     else:
         # The baseline's time and memory may be far from the solver's, and so its price.
         found = [search.solved(memory_price(baseline))]
-        price = memory_price(found[0])
-    # One descent from another form's strategies may be trapped, but a second costs a solve.
-    settled = search.solved(price, is_thorough=not found and len(graph.ops) <= LARGE)
-    found.append(settled)
+        found.append(search.solved(memory_price(found[0]), is_thorough=False))
+        found += [] if frugal else _with_cheaper_memory(search, found[-1])
+    settled = found[-1]
     # Given a start, the baseline is of another form than this graph.
     others = [baseline] if start is None and not frugal else []
     price = memory_price(settled)
@@ -129,6 +161,41 @@ def best(
         found.append(search.solved(dearer, is_thorough=False))
         found[-1].is_squeezed = not settled.fits
     return _chosen(found + others, price, ceiling)
+
+
+def _with_cheaper_memory(search: Search, present: Schedule) -> list[Schedule]:
+    """A schedule that spends memory to save communication, if the price has hidden such a one.
+
+    The price goes by a schedule's own seconds for each byte. So one that is slow and lean makes
+    memory dear, and is then the best at its own price, though a faster one is better at any other.
+    """
+    time = present.totals.time
+    if time.communication <= time.arithmetic or present.memory.peak >= AIM * present.model.limit:
+        return []
+    state = search.state
+    found = search.solved(memory_price(present) / PRICE_RISE, is_thorough=False)
+    if _is_worth_a_change(found, present):
+        return [found, search.solved(memory_price(found), is_thorough=False)]
+    search.state = state
+    search.peaks.pop()
+    return []
+
+
+def _is_worth_a_change(new: Schedule, old: Schedule) -> bool:
+    """Whether a schedule saves a tenth of another's time, and that pays for its memory."""
+    return new.seconds < (1 - MARGIN) * old.seconds and relative_cost(new, old) < 1
+
+
+def relative_cost(new: Schedule, old: Schedule) -> float:
+    """Returns one schedule's time and memory as a multiple of another's.
+
+    Two may be far apart, so a price in seconds that suits one would mislead for the other. This
+    trades the same part of the time for the same part of the memory, at any size.
+    """
+    if not old.seconds:
+        return math.inf
+    memory = max(new.memory.peak, 1) / max(old.memory.peak, 1)
+    return new.seconds / old.seconds * memory**MEMORY_PRICE
 
 
 def _chosen(found: Sequence[Schedule], price: float, ceiling: float) -> Schedule:

@@ -1,5 +1,6 @@
 """Fused attention, with plain JAX standing in for cuDNN, and windows in the default one."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -13,12 +14,13 @@ from jax.sharding import AbstractMesh, AxisType
 
 import sharding_rules
 from benchmarks import cudnn_stand_in
-from sharding_rules.testing import ConformanceTest, assert_traffic
-from tests.helpers import XY, abstract, collectives, floats, make_mesh
+from sharding_rules.testing import ConformanceTest, assert_traffic, poisoned_padding
+from tests.helpers import FAST_LINKS, XY, abstract, collectives, floats, make_mesh
 
 fused = partial(jax.nn.dot_product_attention, implementation="cudnn")
 causal = partial(fused, is_causal=True)
 BATCH, HEADS, LENGTH, LONG = P(XY), P("x", None, "y"), P("x", "y"), P(None, XY)
+DEAR_ARITHMETIC = dataclasses.replace(FAST_LINKS, flops=1e8)
 
 
 def halves(*shape, seed=0):
@@ -38,10 +40,14 @@ def padded(fn, queries, keys):
     return partial(fn, **{name: n and np.int32(n) for name, n in lengths.items()})
 
 
-def methods(fn, args, specs, mesh):
+def gradient_report(fn, args, specs, mesh):
     types = [abstract(mesh, x.shape, *s, dtype=x.dtype) for x, s in zip(args, specs, strict=True)]
     gradient = jax.grad(lambda *xs: jnp.sin(fn(*xs))[0, 0, 0, 0], range(len(args)))
-    rows = sharding_rules.explain(gradient, *types).rows
+    return sharding_rules.explain(gradient, *types)
+
+
+def methods(fn, args, specs, mesh):
+    rows = gradient_report(fn, args, specs, mesh).rows
     return " ".join(row.method for row in rows if "attention" in row.op)
 
 
@@ -161,6 +167,42 @@ class FusedTest(ConformanceTest):
         args, spec = [x.swapaxes(1, 2) for x in qkv(1, 24, 1)], P(None, None, XY)
         self.assertConforms(fn, args, [spec] * 3, spec, mesh=make_mesh(shape), transforms=["grad"])
 
+    @parameterized.named_parameters(
+        ("unmasked", fused, qkv(1, 62, 1)),
+        ("causal", causal, qkv(1, 62, 1)),
+        ("odd_shards", causal, qkv(1, 56, 1)),
+        ("other_keys", fused, qkv(1, 62, 1, keys=38)),
+        ("window", partial(causal, local_window_size=(4, 0)), qkv(1, 62, 1)),
+        ("lengths", padded(fused, [62, 21, 3], [1, 30, 62]), qkv(3, 62, 1)),
+        ("causal_lengths", padded(causal, [62, 21, 3], [1, 30, 62]), qkv(3, 62, 1)),
+        ("bias", fused, [*qkv(1, 58, 1), halves(1, 1, 58, 58)]),
+        ("causal_bias", causal, [*qkv(1, 58, 1), halves(1, 1, 58, 58)]),
+    )
+    @pytest.mark.slow
+    def test_any_length_is_padded(self, fn, args):
+        specs = [P(None, None, None, XY)] * 3 + [P()] * (len(args) - 3)
+        with sharding_rules.mode("resolve", machine=DEAR_ARITHMETIC), poisoned_padding():
+            report = gradient_report(fn, args, specs, self.mesh)
+            self.assertIn("attention on a padded length", [r.name for r in report.rewrites])
+            self.assertLess(report.repeated_share, 0.05)
+            self.assertConforms(fn, args, specs, transforms=["grad"])
+
+    def test_an_odd_length_is_padded(self):
+        """JAX takes no gradient at one."""
+        with sharding_rules.mode("resolve", machine=DEAR_ARITHMETIC), poisoned_padding():
+            self.assertConforms(fused, qkv(1, 61, 1), [P(None, None, None, XY)] * 3, transforms=[])
+
+    @parameterized.parameters(fused, causal)
+    @pytest.mark.slow
+    def test_one_axis_serves_the_batch_the_length_and_the_heads(self, fn):
+        mesh, args = make_mesh((1, 8)), qkv(2, 36, 2)
+        specs = [P(None, None, None, "y")] * 3
+        with sharding_rules.mode("resolve", machine=DEAR_ARITHMETIC):
+            report = gradient_report(fn, args, specs, mesh)
+            self.assertIn("y:(4)2", report.to_text(1000))
+            self.assertLess(report.repeated_share, 0.01)
+            self.assertConforms(fn, args, specs, mesh=mesh, transforms=["grad"])
+
     def test_a_scheduled_ring_holds_half_as_much_on_twice_the_devices(self):
         def scratch(count):
             x = abstract(make_mesh((1, count)), (1, 8192, 2, 64), None, "y", dtype=jnp.bfloat16)
@@ -247,6 +289,17 @@ class PlanTest(ConformanceTest):
     def test_the_mask_decides_the_arithmetic(self, fn, share):
         flops = 4 * 2**32 * 32 * 128 / 64 * share
         self.assertAlmostEqual(self.plan(fn, 2**16).flops / flops, 1, delta=0.02)
+
+    @parameterized.parameters((64, 104_400), (64, 104_399), (48, 75_600), (128, 104_400))
+    def test_one_long_axis_divides_a_video_models_attention(self, devices, length):
+        x = abstract(
+            AbstractMesh((devices,), ("x",), (AxisType.Explicit,)),
+            (4, length, 40, 384), None, None, None, "x", dtype=jnp.bfloat16,
+        )  # fmt: skip
+        with sharding_rules.mode("resolve", machine="h100"):
+            report = sharding_rules.explain(lambda x: fused(*jnp.split(x, 3, -1)), x)
+        self.assertLess(report.repeated_share, 0.01)
+        self.assertLess(report.seconds, 1.4 * report.arithmetic_seconds)
 
     def test_a_real_trace_still_asks_for_cudnn(self):
         self.plan(causal, 2**10)

@@ -19,12 +19,19 @@ from sharding_rules.solve.solver import Solver
 from tests.fuzz import remedies
 
 
+def random_cuts(grid, seed):
+    """For one seed in three, every axis whose size is a power of two is in parts of 2."""
+    powers = {axis: size for axis, size in grid.sizes.items() if size in (4, 8) and seed % 3 == 2}
+    return {axis: (2, 4)[: size // 4] for axis, size in powers.items()}
+
+
 def random_schedule(graph, baseline, frugal, seed):
     """Some of the solver's proposals, each taken by a random part of its ops, whatever it costs.
 
     In half of the schedules, every sum along some axes then waits for as long as it may.
     """
-    graph = graph if frugal else subaxes.with_subaxes(graph)
+    if not frugal:
+        graph = subaxes.with_subaxes(graph, random_cuts(graph.grid, seed))
     rng, lifetimes, sets = np.random.default_rng(seed), Lifetimes(graph), search.axis_sets(graph)
     if not sets or not any(op.options.is_free for op in graph.ops):
         return baseline
@@ -57,7 +64,7 @@ def made_by(solver):
     with (
         mock.patch.object(search, "best", lambda *args: solver(*args[:3])),
         mock.patch.object(
-            fitted_forms, "solved", lambda *args: solver(args[0], search.typed(*args), False)
+            fitted_forms, "solved", lambda *args: solver(args[0], search.typed(*args[:2]), False)
         ),
         mock.patch.object(search, "is_clearly_better", return_value=True),
         mock.patch.object(optimiser, "_is_alone", return_value=False),
