@@ -19,6 +19,9 @@ from sharding_rules.errors import (
     UnsupportedJaxError,
     UntestedJaxWarning,
 )
+from sharding_rules.hosts.batches import place_batch
+from sharding_rules.hosts.meshes import make_mesh
+from sharding_rules.hosts.sharding_plan import ShardingPlan
 from sharding_rules.inference.plan import Plan, infer
 from sharding_rules.ir.rule import Factor, Kernel, Kind, Rule, RuleError, parallel_dims
 from sharding_rules.kernels.shards import Shards
@@ -35,6 +38,8 @@ __all__ = [  # noqa: RUF022
     "enable", "disable", "is_enabled", "mode", "Machine", "Link", "Torus",
     # Choosing shardings, and seeing what moves.
     "suggest", "Suggestion", "explain", "Report", "infer", "Plan",
+    # From a plan to a job.
+    "ShardingPlan", "make_mesh", "place_batch",
     # Rules of your own.
     "register", "lookup", "Entry", "shardable", "Rule", "Factor", "Kind", "parallel_dims",
     "Kernel", "Shards",

@@ -64,14 +64,14 @@ def _settings_of_process(machine: Machine) -> dict[str, str]:
         "memory_limit": str(current.memory_limit),
         "machine.usable_memory": str(machine.usable_memory),
         **{f"machine.{field}": _text(value) for field, value in vars(machine).items()},
-        "sharding_rules": _source_digest(),
+        "sharding_rules": source_digest(),
         "jax": jax.__version__,
         "jaxlib": jaxlib.__version__,
     }
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Tells apart two versions of the package, even clones that state the same number."""
     digest = hashlib.sha256()
     for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")):

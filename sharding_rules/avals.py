@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from sharding_rules import private
@@ -13,6 +14,9 @@ from sharding_rules.ir.mesh import Grid, Spec, without
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.variant import Tensor
 from sharding_rules.private import Aval, Param, Params, Value, core
+
+ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
+"""The leaves of a function's arguments that get a sharding."""
 
 OUT_SHARDING_PARAMS = ("out_sharding", "sharding", "dst_sharding")
 """The parameters by which the caller of a primitive states its result's sharding."""

@@ -61,6 +61,9 @@ Aval: TypeAlias = Any
 Value: TypeAlias = Any
 """What JAX binds an op on: an array, a tracer, a NumPy array or a Python scalar."""
 
+Device: TypeAlias = Any
+"""A `jax.Device`, or one of a topology that can only be compiled for."""
+
 Tree: TypeAlias = Any
 """A pytree, such as a function's arguments or results. A primitive gives a value or a list."""
 

@@ -63,7 +63,7 @@ class Forecast:
 
     def _collectives(self) -> Iterator[Hideable]:
         graph = self._schedule.graph
-        slack = Slack(graph)
+        slack = self._schedule.lifetimes.slack
         for index, row in enumerate(self._schedule.table.rows):
             if not row.reshard:
                 yield from self._of_op(row, slack)

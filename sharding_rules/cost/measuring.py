@@ -17,6 +17,7 @@ from jax.sharding import AxisType, Mesh
 
 from sharding_rules.cost import pool
 from sharding_rules.cost.links import Link
+from sharding_rules.hosts import meshes
 
 LONG_ENOUGH = 0.03
 """The seconds that a timed run should take, to outlast the jitter of its launch."""
@@ -40,6 +41,7 @@ def figures(mesh: Mesh, progress: bool) -> dict[str, Any]:
     tasks: dict[str, Callable[[], Any]] = {
         **{f"{k} products": functools.partial(timer.product, *v) for k, v in products.items()},
         "copies": timer.copy,
+        "loops": timer.trip,
         **{f"axis {axis}": functools.partial(timer.link, axis) for axis in axes},
     }
     found = {}
@@ -54,9 +56,31 @@ def figures(mesh: Mesh, progress: bool) -> dict[str, Any]:
         "flops": flops,
         "rates": {kind: _rounded(found[f"{kind} products"] / flops) for kind in list(products)[1:]},
         "memory_bandwidth": found["copies"],
-        **({"axes": links, "link": min(links.values())} if links else {}),
+        "trip_seconds": found["loops"],
+        **(_by_hosts(mesh, links) if links else {}),
         **({"memory": memory} if memory else {}),
     }
+
+
+def _by_hosts(mesh: Mesh, links: dict[str, Link]) -> dict[str, Any]:
+    """The links of a mesh's axes, and the slowest of those within a host and of those between."""
+    hosts = np.vectorize(meshes.host_of)(mesh.devices)
+    near = []
+    far = []
+    for axis, link in links.items():
+        crosses = np.diff(hosts, axis=mesh.axis_names.index(axis)) != 0
+        if not crosses.any():
+            near.append(link)
+        elif crosses.all():  # an axis that has both kinds of link shows neither
+            far.append(link)
+    found: dict[str, Any] = {"axes": links}
+    if near:
+        found["link"] = min(near)
+    if far:
+        found["network"] = min(far)
+    if (count := len(np.unique(hosts))) > 1:
+        found["host_size"] = mesh.size // count
+    return found
 
 
 def stated_memory(mesh: Mesh, may_differ: bool = False) -> float:
@@ -96,6 +120,15 @@ class _Timer:
         """Returns the bytes a second that a device reads and writes."""
         size, seconds = self._grown(lambda x: -x, jnp.float32, 512)
         return _rounded(8 * size**2 / seconds)
+
+    def trip(self) -> float:
+        """Returns the seconds of a loop's trip that computes next to nothing."""
+        trips = 128
+
+        def over_rows(x: jax.Array) -> jax.Array:
+            return lax.scan(lambda last, row: (last + row, last), x[0], x)[1]
+
+        return _rounded(self._seconds(over_rows, jnp.float32, trips) / trips)
 
     def link(self, axis: str) -> Link:
         """Returns the link along an axis, from all-reduces of two sizes."""

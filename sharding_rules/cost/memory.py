@@ -1,11 +1,14 @@
 """Which values take memory on a device, and for how long."""
 
+import bisect
+import functools
 import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sharding_rules.cost.model import FUSED_SHARE, GENERATED_SHARE, weights
+from sharding_rules.cost.overlap import Slack
 from sharding_rules.ir.graph import Graph, Op, Use
 from sharding_rules.ir.options import Role
 from sharding_rules.ir.sharding import Sharding
@@ -27,6 +30,7 @@ class Lifetimes:
     """
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         consumers: list[list[int]] = [[] for _ in graph.values]
         for number, op in enumerate(graph.ops):
             for use in filter(None, op.operands):
@@ -57,6 +61,24 @@ class Lifetimes:
         own = sorted({*own, *copies})
         self.held = [number for number in own if not graph.values[number].is_on_host]
         self.offloaded = [number for number in own if graph.values[number].is_on_host]
+
+    @functools.cached_property
+    def slack(self) -> Slack:
+        """Which values no heavy op waits for."""
+        return Slack(self._graph)
+
+    def prefetched_from(self, value: int, needed: int) -> int:
+        """Returns when a copy of a value is started, if the product before its use is to hide it."""
+        earlier = bisect.bisect_left(self._products, needed)
+        if not earlier or not self.slack.is_early[value]:
+            return needed
+        product = self._products[earlier - 1]
+        is_beside = self._graph.ops[product].region is self._graph.values[value].region
+        return product if is_beside else needed
+
+    @functools.cached_property
+    def _products(self) -> list[int]:
+        return [number for number, op in enumerate(self._graph.ops) if op.options.work.is_product]
 
 
 def _fuses(graph: Graph, number: int, consumers: list[int]) -> bool:

@@ -9,6 +9,7 @@ from sharding_rules.cost.model import CostModel, Seconds, block_bytes
 from sharding_rules.cost.table import CostRow, Reshard, Table, Totals
 from sharding_rules.ir.graph import Graph
 from sharding_rules.ir.options import Role
+from sharding_rules.ir.resharding import ALL_GATHER, ALL_TO_ALL
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy, Transfer
 
@@ -146,45 +147,60 @@ class Schedule:
 
     def _buffers(self) -> Iterator[Buffer]:
         graph = self.graph
-        grid = self.graph.grid
         ends = list(self.lifetimes.ends)
         renamed = set[tuple[int, int]]()  # a boundary's result takes over its operand's memory
         for number, (op, strategy) in enumerate(zip(graph.ops, self.chosen, strict=True)):
-            if op.options.role is Role.BOUNDARY and op.results and op.operands:
-                use = op.operands[0]
-                result = graph.values[op.results[-1]]
-                if (
-                    use
-                    and result.holds_memory
-                    and not (strategy.transfers or op.options.work.offloaded)
-                ):
+            if op.options.role is not Role.BOUNDARY:
+                if strategy.transfers or op.options.collectives or op.options.work.expanded:
+                    yield from self._within(number)
+            elif op.results and op.operands and (use := op.operands[0]):
+                is_plain = not (strategy.transfers or op.options.work.offloaded)
+                if is_plain and graph.values[op.results[-1]].holds_memory:
                     renamed.add((use.value, number))
-                    if (
-                        ends[use.value] == number
-                        and self.sharding(use.value) == strategy.operands[0]
-                    ):
+                    is_in_place = self.sharding(use.value) == strategy.operands[0]
+                    if is_in_place and ends[use.value] == number:
                         ends[use.value] -= 1
-            for index in strategy.moved_operands if strategy.transfers else ():
-                if (use := op.operands[index]) and op.options.role is not Role.BOUNDARY:
-                    # A typed op holds what it has resharded.
-                    tensor = strategy.op.operands[index]
-                    spec = strategy.inner_operands[index].spec
-                    size = tensor.nbytes / strategy.op.grid.shards(spec)
-                    yield Buffer(use.value, Sharding.of(grid, spec), size, number, number, "copy")
-            for transfer in op.options.collectives:
-                if transfer.operand is not None and (use := op.operands[transfer.operand]):
-                    tensor = op.options.operands[transfer.operand]
-                    gathered = Sharding(((),) * len(tensor.shape))
-                    yield Buffer(use.value, gathered, tensor.nbytes, number, number, "copy")
-            if (size := op.options.work.expanded) and not (
-                strategy.assignment or self.model.machine.torus
-            ):
-                yield Buffer(op.results[0], strategy.results[0], size, number, number, "scratch")
         yield from self._haloed(ends)
         yield from self._values(self.lifetimes.held, ends)
+        is_gpu = self.model.machine.overlap and not self.model.machine.torus
         for edge in self.reshards:
+            first = edge.first
             last = edge.last - ((edge.value, edge.last) in renamed)
-            yield Buffer(edge.value, edge.target, edge.cost.held, edge.first, last, "copy")
+            kinds = [transfer.collective for transfer in edge.cost.transfers] if is_gpu else []
+            # To hide a weight's gather, XLA starts it before the product ahead of its own.
+            if ALL_GATHER in kinds:
+                first = self.lifetimes.prefetched_from(edge.value, first)
+            yield Buffer(edge.value, edge.target, edge.cost.held, first, last, "copy")
+            # An all-to-all has a send buffer, which can stand in for a value that ends there.
+            if ALL_TO_ALL in kinds and ends[edge.value] > edge.last:
+                yield Buffer(edge.value, edge.source, edge.cost.held, first, first, "scratch")
+
+    def _within(self, number: int) -> Iterator[Buffer]:
+        """What an op holds only while it runs."""
+        op = self.graph.ops[number]
+        strategy = self.chosen[number]
+        # A typed op holds what it has resharded, and a callback what XLA gathers for it.
+        for index in strategy.moved_operands:
+            if use := op.operands[index]:
+                spec = strategy.inner_operands[index].spec
+                size = strategy.op.operands[index].nbytes / strategy.op.grid.shards(spec)
+                moved = Sharding.of(self.graph.grid, spec)
+                yield Buffer(use.value, moved, size, number, number, "copy")
+        for transfer in op.options.collectives:
+            if transfer.operand is not None and (use := op.operands[transfer.operand]):
+                tensor = op.options.operands[transfer.operand]
+                gathered = Sharding(((),) * len(tensor.shape))
+                yield Buffer(use.value, gathered, tensor.nbytes, number, number, "copy")
+        if (size := op.options.work.expanded) and not (
+            strategy.assignment or self.model.machine.torus
+        ):
+            yield Buffer(op.results[0], strategy.results[0], size, number, number, "scratch")
+        if strategy.is_widened:  # the parts of its sum
+            result = strategy.op.results[0]
+            inner = strategy.inner_results[0]
+            itemsize = result.itemsize * strategy.op.widening(strategy.assignment)
+            size = block_bytes(strategy.op.grid, result.shape, itemsize, inner)
+            yield Buffer(op.results[0], inner, size, number, number, "scratch")
 
     def _haloed(self, ends: list[int]) -> list[Buffer]:
         """The blocks that convs read with their halos. XLA makes each once, and keeps it.

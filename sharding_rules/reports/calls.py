@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from sharding_rules import private, staging
+from sharding_rules.avals import ARRAYS
 from sharding_rules.private import Fn, Params, Tree, Value
 
-_ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref
 
 
 class Call:
@@ -24,15 +23,16 @@ class Call:
         arrays: The arrays among the arguments' leaves. A ref stands there as the type of its array.
         refs: The indices of those.
         names: The name of each, such as `params['embed']`.
-        owners: For each, the position or the keyword of its argument.
+        titles: The name of each positional argument.
+        owners: For each array, the position or the keyword of its argument.
     """
 
     def __init__(self, fn: Fn, args: Sequence[Tree], kwargs: Params) -> None:
         self._fn = fn
         found, self._structure = jax.tree.flatten_with_path((args, kwargs))
         self._leaves = [leaf for _, leaf in found]
-        paths = [path for path, leaf in found if isinstance(leaf, _ARRAYS)]
-        self.arrays: list[Any] = [leaf for leaf in self._leaves if isinstance(leaf, _ARRAYS)]
+        paths = [path for path, leaf in found if isinstance(leaf, ARRAYS)]
+        self.arrays: list[Any] = [leaf for leaf in self._leaves if isinstance(leaf, ARRAYS)]
         self.refs = [
             i
             for i, x in enumerate(self.arrays)
@@ -44,7 +44,8 @@ class Call:
                 ref.shape, ref.dtype, sharding=ref.sharding if mesh_of(ref) else None
             )
         self.owners = [path[1].key if path[0].idx else path[1].idx for path in paths]
-        titles = dict[Any, str](enumerate(itertools.islice(_parameters(fn), len(args))))
+        self.titles = list(itertools.islice(_parameters(fn), len(args)))
+        titles = dict[Any, str](enumerate(self.titles))
         self.names = [
             f"{titles.get(owner, owner)}{jax.tree_util.keystr(path[2:])}"
             for owner, path in zip(self.owners, paths, strict=True)
@@ -88,7 +89,7 @@ class Call:
 
     def _rebuilt(self, values: Sequence[Value], other: Callable[[Any], Any]) -> Tree:
         rest = iter(values)
-        leaves = [next(rest) if isinstance(x, _ARRAYS) else other(x) for x in self._leaves]
+        leaves = [next(rest) if isinstance(x, ARRAYS) else other(x) for x in self._leaves]
         return jax.tree.unflatten(self._structure, leaves)
 
 

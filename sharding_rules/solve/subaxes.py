@@ -53,7 +53,7 @@ def with_subaxes(graph: Graph, cuts: Cuts = {}) -> Graph:
     return finer
 
 
-def finer_cuts(schedule: Schedule, used: Axes) -> Cuts:
+def finer_cuts(schedule: Schedule, used: Axes, most_parts: int = MOST_PARTS) -> Cuts:
     """Returns a schedule's own cuts, with others of the axes `used` that might serve it.
 
     Those are at the edge of a host, and where the dims of the dearest products end.
@@ -65,7 +65,7 @@ def finer_cuts(schedule: Schedule, used: Axes) -> Cuts:
     at_dims = (cut for options in _products(schedule.graph) for cut in _at_dims(options, sizes))
     cuts = dict(grid.cuts)
     for axis, before in itertools.chain(at_hosts, at_dims):
-        if len(sizes) + sum(map(len, cuts.values())) >= MOST_PARTS:
+        if len(sizes) + sum(map(len, cuts.values())) >= most_parts:
             break
         places = sorted({before, *cuts.get(axis, ())})
         are_nested = all(b % a == 0 for a, b in itertools.pairwise([*places, sizes[axis]]))

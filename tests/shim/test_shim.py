@@ -147,6 +147,7 @@ class CoverageTest(absltest.TestCase):
         order = [
             *("errors", "garbage", "private", "keys", "ir", "avals", "cost.links", "cost.chips"),
             *(
+                "hosts.meshes",
                 "cost.pool",
                 "cost.measuring",
                 "cost.machine",
@@ -157,8 +158,8 @@ class CoverageTest(absltest.TestCase):
             ),
             *("solve", "kernels", "registry", "rules", "inference", "diagnostics", "tracing"),
             *("frontend", "analyses", "rewrites", "backend", "optimiser", "pipeline"),
-            *("reports", "shim", "reports.explain"),
-            *("reports.suggestion", "reports.suggest"),
+            *("hosts", "reports", "shim", "reports.explain"),
+            *("reports.trials", "reports.suggestion", "reports.suggest"),
         ]
 
         def rank(module):

@@ -1,0 +1,1 @@
+"""`python -m sharding_rules check`, which compares the devices at hand with one of them."""

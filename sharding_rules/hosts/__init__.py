@@ -1,0 +1,1 @@
+"""What a job on several hosts needs before its first step: a mesh, shardings and its data."""
