@@ -97,7 +97,9 @@ def _measure(sizes: dict[str, int]) -> None:
     devices = jax.devices()[:count]
     near = meshes.host_size(devices)
     shape = sizes or {"hosts": count // near, "local": near}
-    machine = Machine.measure(meshes.make_mesh(tuple(shape.values()), tuple(shape), devices=devices))
+    machine = Machine.measure(
+        meshes.make_mesh(tuple(shape.values()), tuple(shape), devices=devices)
+    )
     if jax.process_index() == 0:
         # With no axes named, it is for any mesh.
         print(machine if sizes else dataclasses.replace(machine, axes={}))
@@ -118,7 +120,9 @@ def _check(names: Sequence[str]) -> None:
     chosen = [each for each in families if not names or any(name in each.name for name in names)]
     if not chosen:
         known = ", ".join(each.name for each in families)
-        sys.exit(f"sharding_rules: no family has {' or '.join(names)} in its name. There are {known}.")
+        sys.exit(
+            f"sharding_rules: no family has {' or '.join(names)} in its name. There are {known}."
+        )
     if not running.check(chosen, running.mesh_of_all()):
         sys.exit(1)
 

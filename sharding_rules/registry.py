@@ -142,10 +142,16 @@ _table: dict[str | Primitive, tuple[Entry, ...]] = {}
 
 _lock = threading.Lock()
 
+_NO_FACTS = Facts()
+
 
 def lookup(primitive: Primitive) -> Entry | None:
     """The entry in force for `primitive`, such as `jax.lax.sort_p`; None if it has none."""
     _require_primitive("lookup", primitive)
+    return _entry(primitive)
+
+
+def _entry(primitive: Primitive) -> Entry | None:
     if entries := _table.get(primitive):
         return entries[-1]
     entries = _table.get(primitive.name)
@@ -163,7 +169,8 @@ def rule_of(primitive: Primitive) -> RuleFn | None:
 
 
 def facts_of(primitive: Primitive) -> Facts:
-    return entry.facts if (entry := lookup(primitive)) else Facts()
+    entry = _entry(primitive)
+    return entry.facts if entry else _NO_FACTS
 
 
 def overrides_stock(primitive: Primitive) -> bool:

@@ -1,9 +1,12 @@
 """Inputs and measurements that the tests share."""
 
 import collections
+import concurrent.futures
 import functools
 import importlib
+import os
 import pathlib
+import socket
 import subprocess
 import sys
 import unittest
@@ -26,6 +29,17 @@ FAST_LINKS = Machine(flops=16e9, memory=2**40, memory_bandwidth=256e9, link=Link
 
 DEAR_LINKS = Machine(flops=1e15, memory=2**40, memory_bandwidth=1e15, link=Link(1e6, 0))
 """Only bytes count."""
+
+JOIN = object()
+JOINING = """
+import os, sys, jax
+sys.stdout = os.fdopen(os.dup(1), "w")
+os.dup2(2, 1)  # Gloo logs to stdout
+jax.distributed.initialize(
+    sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), cluster_detection_method="deactivate"
+)
+"""
+"""The start of a script that `in_two_processes` runs, with `JOIN` as its first argument."""
 
 
 @functools.cache
@@ -63,9 +77,30 @@ def collectives(fn, *args):
     return dict(found)
 
 
-def python(*args, **options):
+def python(*args, cwd=ROOT, **options):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=900, **options)
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=900, **options)
+
+
+def in_two_processes(*args, devices=4, cwd=ROOT, environments=({}, {})):
+    """Runs Python twice at once, on loopback. `JOIN` stands for what each needs to find the other.
+
+    Those are three arguments: the coordinator's address, the number of processes, and its index.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+        "PYTHONPATH": str(ROOT),
+    }
+
+    def run(index):
+        words = [w for arg in args for w in ((address, 2, index) if arg is JOIN else (arg,))]
+        return python(*words, cwd=cwd, env=os.environ | shared | environments[index])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
 
 
 class MeshTest(ConformanceTest):

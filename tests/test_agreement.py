@@ -1,24 +1,15 @@
 """Two processes that would schedule a program differently raise, and do not hang."""
 
-import os
-import socket
-import subprocess
-import sys
-
 from absl.testing import absltest
 
-from tests.helpers import ROOT
+from tests.helpers import JOIN, JOINING, in_two_processes
 
 WORKER = """
-import os, sys, jax, numpy as np
+import os, numpy as np
 import sharding_rules, sharding_rules.install
 from jax.experimental.multihost_utils import sync_global_devices
 
-jax.config.update("jax_num_cpu_devices", 1)
-index, address = int(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
-jax.distributed.initialize(
-    address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
-)
+index = jax.process_index()
 mesh = jax.make_mesh((2,), ("x",))
 x = jax.device_put(np.ones(8, np.float32), jax.NamedSharding(mesh, jax.P("x")))
 
@@ -62,17 +53,9 @@ with sharding_rules.mode("resolve", machine="cpu"):
 
 class AgreementTest(absltest.TestCase):
     def test_the_later_process_names_what_differs(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        workers = []
-        for index, machine in enumerate(["cpu", "h100"]):
-            command = [sys.executable, "-c", WORKER, str(index), port]
-            env = {**os.environ, "SHARDING_RULES_MACHINE": machine}
-            workers.append(
-                subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
-            )
-            self.addCleanup(workers[-1].kill)
-        first, second = (worker.communicate(timeout=300)[0] for worker in workers)
+        machines = [{"SHARDING_RULES_MACHINE": name} for name in ("cpu", "h100")]
+        runs = in_two_processes("-c", JOINING + WORKER, JOIN, devices=1, environments=machines)
+        first, second = (run.stdout for run in runs)
         self.assertEqual(first.count("passes"), 6)
         self.assertIn(
             "stray: Process 1 would schedule jit(total) otherwise than process 0, and the job "

@@ -12,9 +12,10 @@ from absl.testing import parameterized
 
 import sharding_rules
 from sharding_rules.reports import catalogue
-from tests.helpers import ROOT, needs_flax, python
+from tests.helpers import JOIN, JOINING, ROOT, in_two_processes, needs_flax, python
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs/many-hosts.md"
 
 
 @pytest.mark.slow
@@ -74,21 +75,33 @@ class ExampleTest(parameterized.TestCase):
 
 @pytest.mark.slow
 class DocsTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        (page.name, page) for page in PAGES if "```python" in page.read_text()
-    )
-    def test_the_code_runs_and_prints_what_is_shown(self, page):
+    def script(self, page, start=""):
         """A `text` block right after a `python` one is its output, with `...` for any text."""
         blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", page.read_text(), re.S)
         script = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory())) / "model.py"
-        script.write_text("".join(f"{code}print('\\0')\n" for code, _ in blocks))
-        run = python(script, env={**os.environ, "PYTHONPATH": str(ROOT)})
+        script.write_text(start + "".join(f"{code}print('\\0')\n" for code, _ in blocks))
+        return script, [shown for _, shown in blocks]
+
+    def assertPrints(self, run, outputs):
         self.assertEqual(run.returncode, 0, run.stderr[-3000:])
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-        for (_, shown), printed in zip(blocks, run.stdout.split("\0\n"), strict=False):
+        for shown, printed in zip(outputs, run.stdout.split("\0\n"), strict=False):
             self.assertTrue(
                 not shown or doctest.OutputChecker().check_output(shown, printed, flags), printed
             )
+
+    @parameterized.named_parameters(
+        (page.name, page) for page in PAGES if "```python" in page.read_text() and page != GUIDE
+    )
+    def test_the_code_runs_and_prints_what_is_shown(self, page):
+        script, outputs = self.script(page)
+        self.assertPrints(python(script, env={**os.environ, "PYTHONPATH": str(ROOT)}), outputs)
+
+    @needs_flax()
+    def test_the_guide_to_many_hosts_runs_in_two_processes(self):
+        script, outputs = self.script(GUIDE, JOINING)
+        for run in in_two_processes(script, JOIN, cwd=script.parent):
+            self.assertPrints(run, outputs)
 
     def test_the_page_of_rules_is_current(self):
         self.assertEqual((ROOT / "docs/rules.md").read_text(), catalogue.markdown())

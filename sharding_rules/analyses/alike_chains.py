@@ -234,17 +234,21 @@ class _Finder:
             return True
         if all(isinstance(atom, core.Literal) for atom in column):
             return len(set(map(_operand, column))) == 1
-        if name(column) not in self._equal:
-            makers = tuple(filter(None, map(self._view.maker, column)))
-            is_equal = len(makers) == len(column) and depth < DEEPEST
-            is_equal = is_equal and len(set(map(self._signature, makers))) == 1
-            is_equal = is_equal and name(column) in map(name, results(makers))
-            is_equal = is_equal and _can_map(self._view, makers[0])
-            given = operands(self._view, makers) if is_equal else []
-            self._equal[name(column)] = is_equal and all(
-                self._is_common(c, depth + 1) for c in given
-            )
-        return self._equal[name(column)]
+        key = name(column)
+        if key not in self._equal:
+            self._equal[key] = depth < DEEPEST and self._are_made_alike(column, depth)
+        return self._equal[key]
+
+    def _are_made_alike(self, column: Column, depth: int) -> bool:
+        """Whether some values are the same result of alike ops, on values that are equal."""
+        makers = tuple(filter(None, map(self._view.maker, column)))
+        if len(makers) < len(column) or len({(op.primitive, len(op.invars)) for op in makers}) > 1:
+            return False
+        # Most columns lead back to different arguments, which is quicker to see than a signature.
+        if not all(self._is_common(each, depth + 1) for each in operands(self._view, makers)):
+            return False
+        is_same_op = len(set(map(self._signature, makers))) == 1 and _can_map(self._view, makers[0])
+        return is_same_op and name(column) in map(name, results(makers))
 
     def _signature(self, eqn: core.JaxprEqn) -> Hashable:
         """All that decides what an op computes, but for its variables and their shardings."""

@@ -115,7 +115,7 @@ class View:
 
     def origin(self, atom: Atom) -> Atom:
         """Returns the value that `atom` is a copy of, or else `atom`."""
-        while isinstance(atom, core.Var) and atom in self._makers and is_copy(self._makers[atom]):
+        while isinstance(atom, core.Var) and atom in self._copies:
             atom = self._makers[atom].invars[0]
         return atom
 
@@ -137,7 +137,7 @@ class View:
         copies = [var]
         for copy in copies:
             for reader in self._readers.get(copy, ()):
-                if reader.eqn and is_copy(reader.eqn):
+                if reader.eqn and not self._copies.isdisjoint(reader.eqn.outvars):
                     copies += reader.eqn.outvars
                 else:
                     yield reader
@@ -214,6 +214,12 @@ class View:
         return {var: eqn for eqn in self.body.eqns for var in eqn.outvars}
 
     @functools.cached_property
+    def _copies(self) -> set[core.Var]:
+        """The variables that are copies of others."""
+        moves = (each for each in self._places if _may_copy(each))
+        return {eqn.outvars[0] for eqn in self.ops(moves) if eqn.outvars and is_copy(eqn)}
+
+    @functools.cached_property
     def _readers(self) -> dict[core.Var, list[Reader]]:
         found = collections.defaultdict(list)
         for eqn in (*self.body.eqns, None):
@@ -240,6 +246,11 @@ def is_copy(eqn: core.JaxprEqn) -> bool:
         return before.dtype == after.dtype and _is_plain_move(eqn)
     only_moves = registry.facts_of(eqn.primitive).only_moves
     return only_moves and _is_plain_move(eqn) and not pins.is_pin(eqn)
+
+
+def _may_copy(primitive: core.Primitive) -> bool:
+    is_cast = primitive in (normal_form.alias_p, lax.convert_element_type_p)
+    return is_cast or registry.facts_of(primitive).only_moves
 
 
 def _is_opaque(eqn: core.JaxprEqn, mesh: AbstractMesh) -> bool:

@@ -5,6 +5,7 @@ gradient is. One between two ops that depend on each other cannot.
 """
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,39 +16,45 @@ from sharding_rules.ir.options import Role
 
 
 class Slack:
-    """Which values of a graph no heavy op waits for, whatever the shardings.
-
-    Attributes:
-        is_early: For each value, whether it is ready when the program or its loop's trip starts.
-        is_late: For each, whether nothing heavy needs it before that ends.
-    """
+    """Which values of a graph no heavy op waits for, whatever the shardings."""
 
     def __init__(self, graph: Graph) -> None:
-        self.is_early = [False] * len(graph.values)
-        self.is_late = [True] * len(graph.values)
-        is_heavy = [
+        self._graph = graph
+        self._is_heavy = [
             op.options.role is Role.HEAVY or (op.same_as is not None and not any(op.operands))
             for op in graph.ops
         ]
-        for op, heavy in zip(graph.ops, is_heavy, strict=True):
-            are_early = not heavy and all(self.is_early[use.value] for use in op.operands if use)
+
+    @functools.cached_property
+    def is_early(self) -> list[bool]:
+        """For each value, whether it is ready when the program or its loop's trip starts."""
+        graph = self._graph
+        found = [False] * len(graph.values)
+        for op, heavy in zip(graph.ops, self._is_heavy, strict=True):
+            are_early = not heavy and all(found[use.value] for use in op.operands if use)
             for value in op.results:
                 region = graph.values[value].region
                 is_given = region is not op.region and _is_loop(region)
-                self.is_early[value] = not op.trips and (are_early or is_given)
+                found[value] = not op.trips and (are_early or is_given)
+        return found
+
+    @functools.cached_property
+    def is_late(self) -> list[bool]:
+        """For each value, whether nothing heavy needs it before the program or that trip ends."""
+        graph = self._graph
+        found = [True] * len(graph.values)
         for _ in range(2):  # a carry leads back to its loop's start
-            for op, heavy in zip(graph.ops[::-1], is_heavy[::-1], strict=True):
-                is_needed = (
-                    heavy or op.same_as is not None or not all(self.is_late[v] for v in op.results)
-                )
+            for op, heavy in zip(graph.ops[::-1], self._is_heavy[::-1], strict=True):
+                is_needed = heavy or op.same_as is not None or not all(found[v] for v in op.results)
                 for index, use in enumerate(op.operands):
                     if not use:
                         continue
                     region = graph.values[use.value].region
                     if region is op.region or not _is_loop(region):
-                        self.is_late[use.value] &= not is_needed
+                        found[use.value] &= not is_needed
                     elif op.trips and index:  # the next trip may need it
-                        self.is_late[use.value] &= self.is_late[op.results[0]]
+                        found[use.value] &= found[op.results[0]]
+        return found
 
 
 class Hideable(NamedTuple):

@@ -43,6 +43,8 @@ def place_batch(batch: Tree, shardings: Tree, *, size: int, dim: int = 0) -> Tre
         if not isinstance(number, numbers.Integral) or number < least:
             raise ValueError(f"{name} must be an integer from {least} up, but is {number!r}.")
     leaves = _leaves(batch, shardings, dim)
+    if all(leaf.rows is None for leaf in leaves):
+        raise ValueError(f"No array of the batch has a dim {dim}.")
     processes = _process_count(leaves)
     with jax.set_mesh(None), settings.Override(mode="off"):
         _check(leaves, size, dim, processes)

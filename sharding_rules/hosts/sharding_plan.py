@@ -15,7 +15,6 @@ from sharding_rules.hosts import meshes
 from sharding_rules.private import Device, Tree, Value
 
 
-
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ShardingPlan:
     """How to shard a function's arguments, with no devices in it. It prints as its own Python.
@@ -103,7 +102,9 @@ class ShardingPlan:
         lines.append("    specs={")
         for pattern in self.specs:
             remark = f"  # {remarks[pattern]}" if pattern in remarks else ""
-            lines.append(f"        {keys[pattern]:{left}} {values[pattern]:{right}}{remark}".rstrip())
+            lines.append(
+                f"        {keys[pattern]:{left}} {values[pattern]:{right}}{remark}".rstrip()
+            )
         return "\n".join([*lines, "    },", ")"])
 
     def __repr__(self) -> str:

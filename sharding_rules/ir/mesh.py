@@ -74,7 +74,7 @@ def joined(axes: Axes) -> Axes:
 
 def has_subaxes(axes: Axes) -> bool:
     """Whether `axes` hold a part of an axis that no type could state."""
-    return any(isinstance(axis, SubAxis) for axis in joined(axes))
+    return SubAxis in map(type, axes) and SubAxis in map(type, joined(axes))
 
 
 class Grid:
@@ -122,6 +122,17 @@ class Grid:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Grid) and self._key == other._key
+
+    def within(self, coarser: "Grid") -> dict[str, Axes]:
+        """Returns, for each axis or part of a grid that this one cuts further, its own there."""
+        own = iter(axis for axis, size in self.sizes.items() if size > 1)
+        found = {}
+        for axis, size in coarser.sizes.items():
+            parts: Axes = ()
+            while self.count(parts) < size:
+                parts += (next(own),)
+            found[axis] = parts
+        return found
 
     def block(self, shape: Shape, spec: Spec) -> Shape:
         """The shape that one device holds."""

@@ -15,7 +15,6 @@ from sharding_rules.avals import ARRAYS
 from sharding_rules.private import Fn, Params, Tree, Value
 
 
-
 class Call:
     """Leaves that are not arrays, such as an Equinox module's functions, stay as they are.
 

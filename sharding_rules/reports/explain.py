@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -117,15 +117,28 @@ def of_program(
 def report_on(traced: jax.stages.Traced, program: Program, names: list[str] | None) -> Report:
     """The report on a traced function, given its `scheduled` program."""
     # Stock JAX refuses an op when it is traced, even one that is dropped afterwards.
-    dropped = _refusals(traced.lojax.jaxpr)
-    for key in _refusals(program.jaxpr):
-        dropped.pop(key, None)
+    dropped = {}
+    if _may_have_dropped_refusals(traced.lojax.jaxpr, program.jaxpr):
+        dropped = _refusals(traced.lojax.jaxpr)
+        for key in _refusals(program.jaxpr):
+            dropped.pop(key, None)
     why = "Its result is not used, so it does not run."
     unused = (
         dataclasses.replace(row, method="none", reason=why, transfers=[], moves=[])
         for row in dropped.values()
     )
     return of_program(program, names, unused)
+
+
+def _may_have_dropped_refusals(traced: ClosedJaxpr, live: ClosedJaxpr) -> bool:
+    """A quick test, which spares most reports two more readings of the whole program."""
+
+    def key(eqn: core.JaxprEqn) -> Hashable:
+        return id(eqn.source_info.traceback), eqn.primitive, *(atom.aval for atom in eqn.invars)
+
+    kept = set(map(key, private.equations(live)))
+    dropped = {key(eqn): eqn for eqn in private.equations(traced) if key(eqn) not in kept}
+    return any(map(tabulate.may_be_refused, dropped.values()))
 
 
 def _refusals(jaxpr: ClosedJaxpr) -> dict[Any, Row]:

@@ -52,12 +52,12 @@ class MeshShapes:
         most = min(LARGEST_MINOR_AXIS, math.isqrt(count))
         minors = [n for n in range(2, most + 1) if count % n == 0][-3:]
         near = self._host_size(count)
-        if 1 < near < count and near not in minors:
-            minors.append(near)
+        if 1 < near < count:
+            minors = [*(n for n in minors if near % n == 0 and n < near), near]
         self.first = [self._mesh((count,)), *(self._mesh((count // n, n)) for n in minors)]
 
-    def finer(self, schedules: Sequence[Schedule]) -> list[Mesh | AbstractMesh]:
-        """Returns one mesh of three axes, if cuts of those of `first` give any.
+    def finer(self, schedules: Sequence[Schedule]) -> tuple[Mesh | AbstractMesh, Schedule] | None:
+        """Returns a mesh of three axes that cuts one of `first` further, with that one's schedule.
 
         `schedules` has the solver's for each of those, the best first. A mesh is cut where the
         scheduler would take sub-axes: at a host's edge, or where the dims of a product end.
@@ -67,15 +67,17 @@ class MeshShapes:
             cuts = subaxes.finer_cuts(schedule, tuple(sizes), len(NAMES))
             shape = tuple(Grid(sizes, cuts).sizes.values())
             if len(shape) == len(NAMES):
-                return [self._mesh(shape)]
-        return []
+                return self._mesh(shape), schedule
+        return None
 
     def _host_size(self, count: int) -> int:
         """How many of the devices have fast links to each other."""
         kind = self._devices[0].device_kind if self._devices else None
         machine = settings.current().machine or Machine.of_device(kind)
         stated = meshes.host_size(self._devices) if self._devices else count
-        return math.gcd(stated, machine.host_size) if stated > (machine.host_size or count) else stated
+        return (
+            math.gcd(stated, machine.host_size) if stated > (machine.host_size or count) else stated
+        )
 
     def _mesh(self, shape: Shape) -> Mesh | AbstractMesh:
         names = NAMES[: len(shape)]

@@ -61,7 +61,8 @@ def suggest(
                 donated = call.donated(trials.typed(call, [replicated] * len(call.arrays)))
         searches = [MeshTrials(each, call, donated, memory_limit) for each in shapes.first]
         hopes = [each.usual for each in sorted(searches, key=lambda each: each.rank)]
-        searches += [MeshTrials(each, call, donated, memory_limit) for each in shapes.finer(hopes)]
+        if finer := shapes.finer(hopes):
+            searches.append(MeshTrials(finer[0], call, donated, memory_limit, coarser=finer[1]))
         best = _best(searches)
         if best.excess and memory_limit is None:
             best = _at_a_risk(best)

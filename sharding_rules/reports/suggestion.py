@@ -61,7 +61,9 @@ class Suggestion:
     def plan(self) -> ShardingPlan:
         """The mesh's shape and the specs, to paste into a job."""
         specs = {pattern: same[0].spec for pattern, same in self._by_pattern.items()}
-        return ShardingPlan(mesh=dict(self.mesh.shape), arguments=tuple(self.arguments), specs=specs)
+        return ShardingPlan(
+            mesh=dict(self.mesh.shape), arguments=tuple(self.arguments), specs=specs
+        )
 
     def on_devices(
         self, *, devices: Iterable[Device] | None = None

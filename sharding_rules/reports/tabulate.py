@@ -40,6 +40,15 @@ def _is_refused(costed: CostedOp) -> bool:
         return False
     if costed.why:
         return costed.why is not Why.PIN
+    return _stock_refuses(eqn)
+
+
+def may_be_refused(eqn: core.JaxprEqn) -> bool:
+    """Returns whether stock JAX refuses an op, or a hook may have added it for one."""
+    return registry.facts_of(eqn.primitive).only_moves or _stock_refuses(eqn)
+
+
+def _stock_refuses(eqn: core.JaxprEqn) -> bool:
     with staging.context_of(eqn):
         return op_types.is_refused(eqn.primitive, avals.of_equation(eqn)[0], eqn.params)
 

@@ -87,8 +87,15 @@ class MeshTrials:
     """
 
     def __init__(
-        self, mesh: Mesh | AbstractMesh, call: calls.Call, donated: list[int], limit: float | None
+        self,
+        mesh: Mesh | AbstractMesh,
+        call: calls.Call,
+        donated: list[int],
+        limit: float | None,
+        coarser: Schedule | None = None,
     ) -> None:
+        """`coarser` is the solver's schedule on a mesh that this one cuts further, if any."""
+        self._coarser = coarser
         self.mesh = mesh
         self._call = call
         self._donated = donated
@@ -184,7 +191,7 @@ class MeshTrials:
         # A batch is no state, and a host loads only its part of it.
         order = sorted(self._free, key=lambda index: index in self._donated)
         free = [graph.values[self._free[index]].producer for index in order]
-        return reading, alternatives.trade_off(graph, self._model, free)
+        return reading, alternatives.trade_off(graph, self._model, free, self._coarser)
 
     @garbage.collection_paused()
     def _at(self, factor: float) -> Trial:

@@ -9,21 +9,28 @@ import numpy as np
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
-from sharding_rules.ir.graph import Graph
+from sharding_rules.ir.graph import LARGE, Graph
 from sharding_rules.ir.mesh import Axes, Grid
 from sharding_rules.solve import arguments
-from sharding_rules.solve.search import Search, axis_sets, memory_price
+from sharding_rules.solve.search import Search, axis_sets, carried_over, memory_price
 
 
-def trade_off(graph: Graph, model: CostModel, free: Sequence[int]) -> Callable[[float], Schedule]:
+def trade_off(
+    graph: Graph, model: CostModel, free: Sequence[int], coarser: Schedule | None = None
+) -> Callable[[float], Schedule]:
     """The schedule on all of the mesh's axes, as a function of a factor on the price of memory.
 
     `free` has the ops of the arguments that are free, those that it matters most to shard first.
+    `coarser` is a schedule to start from, on a mesh that this one cuts further.
     """
     search = Search(graph, Lifetimes(graph), model, _all_axes(graph.grid))
-    # The price goes by a schedule's time and memory, and the start's are those of one device.
-    usual = search.solved(memory_price(search.schedule()))
-    usual = search.solved(memory_price(usual), is_thorough=False)
+    if coarser and (start := carried_over(coarser, graph)):
+        search.resume(start, memory_price(coarser))
+        usual = search.solved(memory_price(coarser), is_thorough=len(graph.ops) <= LARGE)
+    else:
+        # The price goes by a schedule's time and memory, and the start's are those of one device.
+        usual = search.solved(memory_price(search.schedule()))
+        usual = search.solved(memory_price(usual), is_thorough=False)
     price = memory_price(usual)
     state = search.state
 

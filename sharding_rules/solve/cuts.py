@@ -41,7 +41,11 @@ def minimise(gains: np.ndarray, pairs: Pairs) -> np.ndarray:
     capacity = scipy.sparse.csr_array((np.minimum(costs, 2 * most) * scale, ends), (count + 2,) * 2)
     capacity.data = np.minimum(np.rint(capacity.data), _LARGEST).astype(np.int32)
     csgraph = scipy.sparse.csgraph
-    residual = capacity - csgraph.maximum_flow(capacity, source, sink).flow  # it stores no zeros
+    found = csgraph.maximum_flow(capacity, source, sink)
+    own = slice(*capacity.indptr[source : source + 2])
+    if found.flow_value == capacity.data[own].sum():  # every gain is offset, as it usually is
+        return np.zeros(count, bool)
+    residual = capacity - found.flow  # it stores no zeros
     reached = np.zeros(count + 2, bool)
     reached[csgraph.breadth_first_order(residual, source, return_predecessors=False)] = True
     return reached[:count]

@@ -1,7 +1,7 @@
 """The schedule of a program: the solver's, under a price on memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from sharding_rules.cost.model import AIM, CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import LARGE, Graph, Op
 from sharding_rules.ir.mesh import Axes, Cuts
+from sharding_rules.ir.options import Options
 from sharding_rules.ir.strategy import Strategy
 from sharding_rules.solve import subaxes
 from sharding_rules.solve.objective import Objective, State
@@ -103,13 +104,16 @@ def best(
             improved from there, and not solved anew.
     """
     if frugal:
-        return _on_its_grid(graph, baseline, frugal, start)
+        return _on_its_grid(graph, baseline, frugal, None)
     cut = subaxes.with_subaxes(graph, baseline.graph.grid.cuts)
-    found = _on_its_grid(cut, baseline, frugal, start)
+    is_same_grid = cut.grid == baseline.graph.grid
+    resumed = list(map(_resumed, cut.ops, start)) if start and is_same_grid else []
+    found = _on_its_grid(cut, baseline, frugal, None if start is None else resumed)
     # Later forms keep the cuts of the first, since a search for each would double the wait.
     if start is not None or not (cuts := wanted_cuts(found)):
         return found
-    finer = _on_its_grid(subaxes.with_subaxes(graph, cuts), baseline, frugal, start)
+    graph = subaxes.with_subaxes(graph, cuts)
+    finer = _on_its_grid(graph, found, frugal, carried_over(found, graph))
     return finer if _is_worth_a_change(finer, found) and finer.fits >= found.fits else found
 
 
@@ -130,17 +134,17 @@ def wanted_cuts(schedule: Schedule) -> Cuts:
 
 
 def _on_its_grid(
-    graph: Graph, baseline: Schedule, frugal: bool, start: Sequence[Strategy | None] | None
+    graph: Graph, baseline: Schedule, frugal: bool, start: Sequence[Strategy] | None
 ) -> Schedule:
-    """As `best`, with the sub-axes that `graph` has."""
+    """As `best`, with the sub-axes that `graph` has. An empty `start` says nothing of the ops."""
     sets = axis_sets(graph)
     if not sets or not any(op.options.is_free for op in graph.ops):
         return baseline
     lifetimes = baseline.lifetimes if graph is baseline.graph else Lifetimes(graph)
     search = Search(graph, lifetimes, baseline.model, sets, frugal)
-    if start and len(graph.ops) > SMALL and graph.grid == baseline.graph.grid:
+    if start and len(graph.ops) > SMALL:
         price = memory_price(baseline)
-        search.resume(list(map(_resumed, graph.ops, start)), price)
+        search.resume(start, price)
         # One descent from another form's strategies may be trapped, but a second costs a solve.
         found = [search.solved(price, is_thorough=len(graph.ops) <= LARGE)]
     else:
@@ -149,7 +153,7 @@ def _on_its_grid(
         found.append(search.solved(memory_price(found[0]), is_thorough=False))
         found += [] if frugal else _with_cheaper_memory(search, found[-1])
     settled = found[-1]
-    # Given a start, the baseline is of another form than this graph.
+    # Given a start, the baseline is of another form or grid than this graph.
     others = [baseline] if start is None and not frugal else []
     price = memory_price(settled)
     limit = baseline.model.limit
@@ -229,8 +233,26 @@ def _cost(schedule: Schedule, price: float) -> float:
     return schedule.seconds + price * schedule.memory.peak
 
 
-def _resumed(op: Op, old: Strategy | None) -> Strategy:
-    """An op's strategy that shards as `old` does. No sum waits, as the ops round it may be new."""
+def carried_over(coarser: Schedule, graph: Graph) -> list[Strategy]:
+    """Returns the strategies of a schedule for the same program on a grid with further cuts.
+
+    If the schedule is of another form of the program, it returns none.
+    """
+    if len(coarser.chosen) != len(graph.ops):
+        return []
+    parts = graph.grid.within(coarser.graph.grid)
+    known: dict[tuple[Options, Strategy], Strategy] = {}  # layers repeat their ops
+    for op, old in zip(graph.ops, coarser.chosen, strict=True):
+        if (op.options, old) not in known:
+            known[op.options, old] = _resumed(op, old, parts)
+    return [known[op.options, old] for op, old in zip(graph.ops, coarser.chosen, strict=True)]
+
+
+def _resumed(op: Op, old: Strategy | None, parts: Mapping[str, Axes] = {}) -> Strategy:
+    """An op's strategy that shards as `old` does, with `parts` for any axis that is now cut.
+
+    No sum waits, as the ops round it may be new.
+    """
     options = op.options
     if not old or not old.choice or not options.is_free:
         return options.start
@@ -238,7 +260,8 @@ def _resumed(op: Op, old: Strategy | None) -> Strategy:
     is_same_op = shapes == [tensor.shape for tensor in (*options.operands, *options.results)]
     if not is_same_op or len(old.choice.spec) != len(options.factors):
         return options.start
-    found = options.strategies(old.choice._replace(partial=()))
+    spec = tuple(sum((parts.get(axis, (axis,)) for axis in axes), ()) for axes in old.choice.spec)
+    found = options.strategies(old.choice._replace(spec=spec, partial=()))
     return old if old in found else next(iter(found), options.start)
 
 

@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, AxisType
 import sharding_rules
 from benchmarks import cudnn_stand_in
 from sharding_rules.testing import ConformanceTest, assert_traffic, poisoned_padding
-from tests.helpers import FAST_LINKS, XY, abstract, collectives, floats, make_mesh
+from tests.helpers import FAST_LINKS, XY, abstract, collectives, floats, make_mesh, python
 
 fused = partial(jax.nn.dot_product_attention, implementation="cudnn")
 causal = partial(fused, is_causal=True)
@@ -300,6 +300,15 @@ class PlanTest(ConformanceTest):
             report = sharding_rules.explain(lambda x: fused(*jnp.split(x, 3, -1)), x)
         self.assertLess(report.repeated_share, 0.01)
         self.assertLess(report.seconds, 1.4 * report.arithmetic_seconds)
+
+    def test_to_compile_it_for_cpus_says_what_is_needed(self):
+        script = """
+import jax, sharding_rules
+x = jax.ShapeDtypeStruct((1, 64, 1, 8), "float16")
+attend = lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn")
+sharding_rules.explain(attend, x, compiled=True)
+"""  # In this process, the stand-in may be there for good.
+        self.assertIn("cuDNN's attention needs a mesh of GPUs", python("-c", script).stderr)
 
     def test_a_real_trace_still_asks_for_cudnn(self):
         self.plan(causal, 2**10)

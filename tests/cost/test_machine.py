@@ -2,12 +2,8 @@
 
 import dataclasses
 import os
-import pathlib
-import socket
-import subprocess
-import sys
-import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,25 +12,19 @@ from absl.testing import parameterized
 
 import sharding_rules
 from sharding_rules import Machine
-from sharding_rules.cost import devices
+from sharding_rules.cost import devices, measuring
 from sharding_rules.ir.strategy import Transfer
-from tests.helpers import ROOT, python
+from tests.helpers import JOIN, JOINING, in_two_processes, python
 
 WORKER = """
-import sys, jax, sharding_rules
-jax.config.update("jax_num_cpu_devices", 1)
-address = f"127.0.0.1:{sys.argv[2]}"
-jax.distributed.initialize(
-    address, 2, int(sys.argv[1]), cluster_detection_method="deactivate",
-    coordinator_bind_address=address,
-)
-machine = sharding_rules.Machine.measure(jax.make_mesh((2,), ("x",)), progress=False)
-open(sys.argv[3], "w").write(repr(machine))
+import sharding_rules
+mesh = sharding_rules.make_mesh((2, 2), ("x", "y"))
+print(sharding_rules.Machine.measure(mesh, progress=False))
 """
 
 
 def parsed(text):
-    return eval(text, vars(sharding_rules))
+    return eval(text[text.index("Machine(") :], vars(sharding_rules))
 
 
 class NamedTest(parameterized.TestCase):
@@ -44,21 +34,39 @@ class NamedTest(parameterized.TestCase):
         ("NVIDIA A100-SXM4-40GB", "a100-40gb"), ("NVIDIA H100 80GB HBM3", "h100"),
         ("NVIDIA H200", "h200"), ("NVIDIA B200", "b200"), ("NVIDIA GB200", "gb200"),
         ("NVIDIA L4", "l4"), ("AMD Instinct MI300X", "mi300x"), (None, "v5p"),
+        ("NVIDIA H200 141GB HBM3e", "h200"), ("TPU7", "tpu7x"),
     )  # fmt: skip
     def test_the_machine_of_a_device(self, kind, name):
         self.assertEqual(machine := Machine.of_device(kind), Machine.named(name))
         self.assertEqual(parsed(repr(machine)), machine)
 
     @parameterized.parameters(
-        ("NVIDIA L40S", "h100"), ("NVIDIA H100 PCIe", "h100"), ("TPU v3", "v5p")
-    )
+        ("NVIDIA L40S", "h100"), ("NVIDIA H100 PCIe", "h100"), ("TPU v3", "v5p"),
+        ("NVIDIA H200 NVL", "h200"), ("NVIDIA GH200 480GB", "h100"), ("TPU8t", "tpu7x"),
+    )  # fmt: skip
     def test_another_stands_in_for_an_unknown_device(self, kind, name):
         machine = Machine.of_device(kind)
         self.assertEqual((machine.name, machine.stands_in_for), (name, kind))
 
     @parameterized.parameters(
-        ("efficiency", 1.5), ("overlap", -1), ("rates", {"fp8": 2}), ("torus", 3),
-        ("host_link", 1e9), ("host_memory", 0),
+        ("v5p", 1, 2), ("v6e", 1, 2), ("tpu7x", 2, 1), ("a100", 1, 2), ("h100", 2, 2)
+    )
+    def test_fp8_and_int8_have_their_own_rates(self, name, *expected):
+        def seconds(dtype):
+            x = jax.ShapeDtypeStruct((2**16, 2**16), dtype)
+            return sharding_rules.explain(jax.lax.dot, x, x).seconds
+
+        with sharding_rules.mode("resolve", machine=name):
+            gains = [seconds("bfloat16") / seconds(dtype) for dtype in ("float8_e4m3fn", "int8")]
+        np.testing.assert_allclose(gains, expected, rtol=0.03)
+
+    def test_one_rate_may_stand_for_both_dtypes_of_8_bits(self):
+        machine = dataclasses.replace(Machine.named("cpu"), rates={"8bit": 2, "int8": 4})
+        self.assertEqual([machine.rate(k) / machine.flops for k in ("fp8", "int8")], [2, 4])
+
+    @parameterized.parameters(
+        ("efficiency", 1.5), ("overlap", -1), ("rates", {"fp4": 2}), ("torus", 3),
+        ("host_link", 1e9), ("host_memory", 0), ("trip_seconds", -1), ("overlap_flags", 1),
     )  # fmt: skip
     def test_a_bad_field_is_named(self, field, value):
         with self.assertRaisesRegex(ValueError, f"A Machine's {field} must be"):
@@ -97,17 +105,31 @@ class MeasuredTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_two_processes_agree(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
-        commands = ([sys.executable, "-c", WORKER, i, port, folder / i] for i in "01")
-        workers = [subprocess.Popen(command, cwd=ROOT) for command in commands]
-        for worker in workers:
-            self.addCleanup(worker.kill)
-        self.assertEqual([worker.wait(300) for worker in workers], [0, 0])
-        first, second = (parsed((folder / i).read_text()) for i in "01")
+        runs = in_two_processes("-c", JOINING + WORKER, JOIN, devices=2)
+        first, second = (parsed(run.stdout) for run in runs)
         self.assertEqual(first, second)
-        self.assertEqual(list(first.axes), ["x"])
+        self.assertEqual(first.axes, {"x": first.network, "y": first.link})
+        self.assertEqual(first.host_size, 2)
+
+    @pytest.mark.slow
+    def test_the_command_joins_two_hosts_and_names_no_axis(self):
+        first, second = in_two_processes(
+            "-m", "sharding_rules", "measure", "--distributed", JOIN, devices=2
+        )
+        machine = parsed(first.stdout)
+        self.assertEqual((machine.axes, machine.host_size), ({}, 2))
+        self.assertNotEqual(machine.network, machine.link)
+        self.assertNotIn("Machine", second.stdout)
+
+    def test_what_is_not_timed_is_the_built_in_machines(self):
+        timed = {"flops": 1e14, "rates": {"float32": 0.5}}
+        chip = SimpleNamespace(device_kind="NVIDIA A100-SXM4-80GB")
+        with mock.patch.object(measuring, "figures", return_value=timed):
+            machine = Machine.measure(SimpleNamespace(devices=np.array([chip])))
+        nominal = Machine.named("a100")
+        self.assertEqual(machine.host_link, nominal.host_link)
+        self.assertEqual(machine.overlap_flags, nominal.overlap_flags)
+        self.assertEqual([machine.rate(kind) for kind in (None, "int8")], [1e14, 2e14])
 
     def test_an_abstract_mesh_is_refused(self):
         with self.assertRaisesRegex(TypeError, "needs a Mesh of real devices"):

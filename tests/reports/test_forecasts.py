@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+import os
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from absl.testing import parameterized
 from jax import P, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import io_callback, sparse
 from jax.experimental import pallas as pl
-from jax.experimental import sparse
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import sharding_rules
@@ -64,6 +66,19 @@ class ArithmeticTest(parameterized.TestCase):
         sizes = f32((64,), dtype=jnp.int32)
         args = bf16((2**16, 512), "x"), bf16((64, 512, 256)), sizes, bf16((2**16, 256), "x")
         self.assertBetween(on("h100", gradient, *args).flops / (2 * 8192 * 512 * 256), 1, 1.1)
+
+    @parameterized.parameters((1, 2**20), (8, 2**17))
+    def test_each_trip_of_a_loop_takes_time(self, unroll, trips):
+        def recurrence(xs):
+            return lax.scan(lambda c, x: (jnp.tanh(c + x), None), xs[0], xs, unroll=unroll)[0]
+
+        report = on("h100", recurrence, f32((2**20, 1024), None, "x"))
+        self.assertAlmostEqual(report.seconds / trips, Machine.named("h100").trip_seconds, 7)
+
+    def test_a_loop_in_a_shard_map_does_too(self):
+        body = lambda x: lax.fori_loop(0, 1000, lambda _, x: jnp.tanh(x), x)  # noqa: E731
+        report = on("v5p", jax.shard_map(body, out_specs=P("x")), f32((64,), "x"))
+        self.assertAlmostEqual(report.seconds, 1000 * Machine.named("v5p").trip_seconds, 5)
 
     def test_only_the_slowest_branch_counts(self):
         def branched(i, x, w):
@@ -218,3 +233,47 @@ class UnknownTest(parameterized.TestCase):
         target = NamedSharding(mesh_of(data=2, model=4), P(None, "model"))
         report = on("h100", jax.jit(jnp.sin, out_shardings=target), f32((1024, 1024), "x"))
         self.assertBetween(report.total_bytes / MIB, 7 / 8, 1.25)
+
+
+class CallbackTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("print", partial(jax.debug.print, "{}"), 7),
+        ("callback", partial(jax.debug.callback, print), 7),
+        ("io_callback", partial(io_callback, print, None), 7),
+        ("partitioned", partial(jax.debug.print, "{}", partitioned=True), 0),
+        ("in_a_shard_map", jax.shard_map(partial(jax.debug.print, "{}"), out_specs=None), 0),
+    )
+    def test_its_array_is_gathered(self, show, shards):
+        report = on("h100", lambda x: show(x), f32((8, MIB // 4), "x"))
+        self.assertEqual(report.total_bytes, shards * MIB)
+        self.assertEqual(report.peak_bytes > 8 * MIB, bool(shards))
+
+
+class GpuTest(parameterized.TestCase):
+    def layers(self, machine):
+        def fn(weights, x):
+            return jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1])
+
+        with mode("resolve", machine=machine):
+            return explain(fn, [bf16((8192, 8192), "x")] * 2, bf16((2**17, 8192), "x"))
+
+    @parameterized.parameters(("a100", True), ("l4", True), ("mi300x", True), ("h100", False))
+    def test_the_flags_for_overlap_are_named(self, machine, are_needed):
+        named = "--xla_gpu_enable_latency_hiding_scheduler=true" in "".join(
+            self.layers(machine).caveats
+        )
+        self.assertEqual(named, are_needed)
+
+    def test_flags_that_are_set_are_not_named(self):
+        with mock.patch.dict(os.environ, XLA_FLAGS=Machine.named("a100").overlap_flags):
+            self.assertEmpty(self.layers("a100").caveats)
+
+    def test_the_next_weight_is_gathered_while_one_is_in_use(self):
+        def fn(weights, x):
+            for w in weights:
+                x = x @ jax.reshard(w, P())
+            return x
+
+        args = [bf16((8192, 8192), "x")] * 3, bf16((8, 8192), "x")
+        peaks = [on(name, fn, *args).peak_bytes // (128 * MIB) for name in ("h100", "cpu")]
+        self.assertEqual(peaks, [2, 1])

@@ -97,7 +97,7 @@ class LayoutTest(parameterized.TestCase):
     def test_it_warns_if_no_leaf_is_free(self):
         with self.assertWarnsRegex(UserWarning, "nothing to choose"):
             found = suggest(jnp.sin, abstract(LINE, (64,)), mesh=LINE)
-        self.assertRegex(str(found), r"P\(\)  # as given\n\n.*import sharding_rules.install")
+        self.assertRegex(str(found), r"(?s)import sharding_rules.install.*P\(\), +# .*, as given")
 
     def test_a_leaf_that_has_a_sharding_keeps_it(self):
         x = abstract(LINE, (2**16, 128), None, "x", dtype=jnp.bfloat16)
@@ -111,17 +111,27 @@ class LayoutTest(parameterized.TestCase):
         for name in ("total_bytes", "peak_bytes", "flops"):
             self.assertEqual(getattr(found.report, name), getattr(again, name))
 
-    def test_the_table_folds_layers_and_can_be_pasted(self):
-        lines = str(suggest(forward, pairs(8192, 3), like(4, 8192), mesh=LINE)).splitlines()
-        self.assertEqual(lines[0], "Mesh: x=8.")
-        self.assertIn("layers[*]['up']    bfloat16[8192,32768] x3  P(None, 'x')", lines)
-
     def test_a_number_of_devices_compares_meshes(self):
         with sharding_rules.mode("resolve", machine="h100"):
             found = suggest(forward, pairs(8192, 2), like(8192, 8192), mesh=32)
-        self.assertCountEqual(found.compared, [(32,), (16, 2), (8, 4)])
-        self.assertEqual(found.compared[found.mesh.axis_sizes], min(found.compared.values()))
+        self.assertCountEqual(found.compared, [(32,), (16, 2), (8, 4), (4, 8), (4, 2, 4)])
+        self.assertEqual(next(iter(found.compared)), found.mesh.axis_sizes)
+        self.assertLessEqual(found.report.seconds, 1.02 * min(found.compared.values())[0])
         self.assertEqual(found.shardings[1].mesh, found.mesh)
+
+    def test_given_devices_it_makes_a_mesh_of_them(self):
+        found = suggest(forward, pairs(1024, 1), like(4096, 1024), mesh=jax.devices()[2:6])
+        self.assertCountEqual(found.mesh.devices.flat, jax.devices()[2:6])
+        self.assertEqual(found.on_devices(), (found.mesh, found.shardings))
+
+    def test_of_two_plans_that_are_as_fast_it_takes_the_leaner(self):
+        """Arithmetic hides the gathers, so to shard the weights costs next to nothing."""
+        layers = pairs(4096, 8)
+        found = suggest(forward, layers, like(2**19, 4096), mesh=LINE)
+        whole = jax.tree.map(lambda w: abstract(LINE, w.shape, dtype=w.dtype), layers)
+        fastest = explain(forward, whole, abstract(LINE, (2**19, 4096), "x", dtype=jnp.bfloat16))
+        self.assertBetween(found.report.seconds / fastest.seconds, 1.0001, 1.02)
+        self.assertLess(found.report.peak_bytes, 0.9 * fastest.peak_bytes)
 
     def test_if_nothing_fits_it_gives_the_least_and_the_largest_values(self):
         message = r"(?s)fit in 64 MiB.*least is 38\d[.\d]* MiB.*192 MiB: 3 of .*layers\[\*\]"
