@@ -79,7 +79,7 @@ def placed(family: Family, mesh: Mesh) -> list[jax.Array]:
 
 
 def _outcome(family: Family, mesh: Mesh) -> Outcome:
-    """The worst in any process. None starts on the mesh unless all can, or the others would hang."""
+    """The worst in any process. All start on the mesh or none, since some alone would hang."""
     with jax.default_matmul_precision("highest"):
         outcome = Outcome.OK
         try:

@@ -149,9 +149,8 @@ class Machine:
         rates = {k: v for k, v in nominal.rates.items() if k in ("fp8", "int8")}
         rates |= figures.pop("rates")
         # The times are of real collectives, so no model of a torus is laid over them.
-        as_timed = {"efficiency": 1, "memory_efficiency": 1, "torus": None, "stands_in_for": None}
-        name = f"{kind}, measured"
-        return dataclasses.replace(nominal, **as_timed, **figures, rates=rates, name=name)
+        figures |= {"efficiency": 1, "memory_efficiency": 1, "torus": None, "stands_in_for": None}
+        return dataclasses.replace(nominal, **figures, rates=rates, name=f"{kind}, measured")
 
     @property
     def usable_memory(self) -> float:

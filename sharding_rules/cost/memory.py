@@ -68,7 +68,7 @@ class Lifetimes:
         return Slack(self._graph)
 
     def prefetched_from(self, value: int, needed: int) -> int:
-        """Returns when a copy of a value is started, if the product before its use is to hide it."""
+        """Returns when a value's gather starts, if the product before its use is to hide it."""
         earlier = bisect.bisect_left(self._products, needed)
         if not earlier or not self.slack.is_early[value]:
             return needed

@@ -9,7 +9,7 @@ from sharding_rules.cost.model import CostModel, Seconds, block_bytes
 from sharding_rules.cost.table import CostRow, Reshard, Table, Totals
 from sharding_rules.ir.graph import Graph
 from sharding_rules.ir.options import Role
-from sharding_rules.ir.resharding import ALL_GATHER, ALL_TO_ALL
+from sharding_rules.ir.resharding import ALL_GATHER, ALL_TO_ALL, Steps
 from sharding_rules.ir.sharding import Sharding
 from sharding_rules.ir.strategy import Strategy, Transfer
 
@@ -162,21 +162,27 @@ class Schedule:
                         ends[use.value] -= 1
         yield from self._haloed(ends)
         yield from self._values(self.lifetimes.held, ends)
-        is_gpu = self.model.machine.overlap and not self.model.machine.torus
         for edge in self.reshards:
-            first = edge.first
+            first = self._started(edge.value, edge.cost.steps, edge.first)
             last = edge.last - ((edge.value, edge.last) in renamed)
-            kinds = [transfer.collective for transfer in edge.cost.transfers] if is_gpu else []
-            # To hide a weight's gather, XLA starts it before the product ahead of its own.
-            if ALL_GATHER in kinds:
-                first = self.lifetimes.prefetched_from(edge.value, first)
             yield Buffer(edge.value, edge.target, edge.cost.held, first, last, "copy")
             # An all-to-all has a send buffer, which can stand in for a value that ends there.
-            if ALL_TO_ALL in kinds and ends[edge.value] > edge.last:
+            is_exchange = any(step.kind == ALL_TO_ALL for step in edge.cost.steps)
+            if is_exchange and self._is_for_gpus and ends[edge.value] > edge.last:
                 yield Buffer(edge.value, edge.source, edge.cost.held, first, first, "scratch")
 
+    @property
+    def _is_for_gpus(self) -> bool:
+        return bool(self.model.machine.overlap) and not self.model.machine.torus
+
+    def _started(self, value: int, steps: Steps, needed: int) -> int:
+        """When a copy takes memory. To hide a weight's gather, XLA starts it one product ahead."""
+        if self._is_for_gpus and any(step.kind == ALL_GATHER for step in steps):
+            return self.lifetimes.prefetched_from(value, needed)
+        return needed
+
     def _within(self, number: int) -> Iterator[Buffer]:
-        """What an op holds only while it runs."""
+        """What an op holds only for its own sake."""
         op = self.graph.ops[number]
         strategy = self.chosen[number]
         # A typed op holds what it has resharded, and a callback what XLA gathers for it.
@@ -185,7 +191,8 @@ class Schedule:
                 spec = strategy.inner_operands[index].spec
                 size = strategy.op.operands[index].nbytes / strategy.op.grid.shards(spec)
                 moved = Sharding.of(self.graph.grid, spec)
-                yield Buffer(use.value, moved, size, number, number, "copy")
+                first = self._started(use.value, strategy.operand_steps[index], number)
+                yield Buffer(use.value, moved, size, first, number, "copy")
         for transfer in op.options.collectives:
             if transfer.operand is not None and (use := op.operands[transfer.operand]):
                 tensor = op.options.operands[transfer.operand]

@@ -11,7 +11,7 @@ from sharding_rules.frontend import normal_form, op_options, other_mesh, sharing
 from sharding_rules.frontend.builder import Builder, Ref, Scope
 from sharding_rules.frontend.op_options import Known
 from sharding_rules.frontend.options_cache import OptionsCache
-from sharding_rules.frontend.regions import RegionReader, SharedCall
+from sharding_rules.frontend.regions import RegionReader, SharedCall, compiled_trips
 from sharding_rules.ir.options import Options
 from sharding_rules.private import Aval, ClosedJaxpr, core
 from sharding_rules.registry import Facts
@@ -145,6 +145,8 @@ class EquationReader(Builder):
         else:
             options = op_options.without_rule(self.mesh, eqn)
         values = self._step(options, operands, results, eqn, scope)
+        if facts.control in ("scan", "while"):
+            self.graph.ops[-1].starts_trips = compiled_trips(eqn)
         if is_unplaced or avals.explicit_mesh(types):
             self._note_unplaced(values)
         return values

@@ -61,8 +61,7 @@ class RegionReader:
             for ref, aval in zip(outputs[carries:], self._results[carries:], strict=True)
         ]
         self._hold(entries)
-        unroll = params["unroll"] or params["length"]  # 0 unrolls all of it
-        self._note_trips(entries, math.ceil(params["length"] / unroll))
+        self._note_trips(entries)
         return self._done({"jaxpr": inner.body}, carried + stacked)
 
     def while_loop(self, operands: list[Ref]) -> list[int]:
@@ -88,7 +87,7 @@ class RegionReader:
         outputs = self._read(step, [values[0] for values in inputs[first:]])
         carried = self._close(entries[second:], outputs, step)
         self._hold(entries)
-        self._note_trips(entries, 1)
+        self._note_trips(entries)
         return self._done({"cond_jaxpr": test.body, "body_jaxpr": step.body}, carried)
 
     def cond(self, operands: list[Ref]) -> list[int]:
@@ -150,9 +149,9 @@ class RegionReader:
         self._scope.body.steps.append(Control(self._eqn, self._entries, bodies, results))
         return results
 
-    def _note_trips(self, entries: list[int], trips: int) -> None:
+    def _note_trips(self, entries: list[int]) -> None:
         if entries:  # a loop that reads nothing is a constant
-            self._graph.ops[entries[0]].starts_trips = trips
+            self._graph.ops[entries[0]].starts_trips = compiled_trips(self._eqn)
 
     def _branches(
         self, operands: list[Ref], scopes: list[Scope], is_shared: bool = False
@@ -231,6 +230,15 @@ class RegionReader:
             is_carry = len(op.operands) > 1
             if use and not is_carry:
                 op.operands[0] = use._replace(last=self._graph.now, is_shared=reuses)
+
+
+def compiled_trips(loop: core.JaxprEqn) -> int:
+    """Returns how many trips a loop makes once it is unrolled; 1 if that is unknown."""
+    length = loop.params.get("length", 1)
+    if not isinstance(length, int):
+        return 1
+    unroll = loop.params.get("unroll") or max(length, 1)  # 0 unrolls all of it
+    return math.ceil(length / unroll)
 
 
 def _trips_of_while(eqn: core.JaxprEqn) -> tuple[float, float]:

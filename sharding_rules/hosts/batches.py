@@ -76,7 +76,7 @@ def _process_count(leaves: Sequence[_Leaf]) -> int:
     if all(leaf.sharding.is_fully_addressable for leaf in leaves):
         return 1
     for leaf in leaves:
-        owners = {device.process_index for device in leaf.sharding.device_set}
+        owners = {device.process_index for device in leaf.sharding.mesh.devices.flat}
         if len(owners) < jax.process_count():
             raise ValueError(
                 f"The mesh of {leaf.name} has devices of {len(owners)} of the "
@@ -109,7 +109,7 @@ def _check(leaves: Sequence[_Leaf], size: int, dim: int, processes: int) -> None
 
 
 def _digests(leaf: _Leaf, size: int, dim: int) -> tuple[int, int]:
-    """Checksums of what the processes must agree on: a leaf's type, and its values if it is whole."""
+    """Checksums that the processes must agree on: of a leaf's type, and of a whole one's values."""
     other_dims = leaf.data.shape[:dim] + leaf.data.shape[dim + 1 :]
     type_ = f"{size} {other_dims} {leaf.data.dtype} {leaf.sharding.spec}"
     contents = leaf.data.tobytes() if leaf.rows in (None, size) else b""

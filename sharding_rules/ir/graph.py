@@ -121,8 +121,8 @@ class Op:
     Attributes:
         nonzero_literals: The indices of the operands that are literals other than zero.
         trips: For a loop's carry, the loop's length; infinite if that is unknown.
-        starts_trips: For a loop's first boundary, how many trips the compiled loop makes; 1 if that
-            is unknown.
+        starts_trips: For a loop's first boundary, or a loop that stays closed, how many trips it
+            makes once it is compiled; 1 if that is unknown.
         same_as: For a boundary of a shared call, the op at the first call, whose strategy it has.
     """
 

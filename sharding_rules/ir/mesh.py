@@ -93,12 +93,12 @@ class Grid:
         shards: The number of shards that a spec makes.
     """
 
-    def __init__(self, sizes: Mapping[str, int], cuts: Cuts = {}) -> None:
+    def __init__(self, sizes: Mapping[str, int], cuts: Cuts | None = None) -> None:
         self.mesh_sizes = dict(sizes)
-        self.cuts = dict(cuts)
+        self.cuts = dict(cuts or {})
         parts: dict[str, Axes] = {}
         known = dict(sizes)
-        for axis, places in cuts.items():
+        for axis, places in self.cuts.items():
             ends = itertools.pairwise([1, *places, sizes[axis]])
             own = [SubAxis(axis, start, end // start, sizes[axis] // end) for start, end in ends]
             parts[axis] = tuple(own)

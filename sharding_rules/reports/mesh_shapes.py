@@ -75,9 +75,9 @@ class MeshShapes:
         kind = self._devices[0].device_kind if self._devices else None
         machine = settings.current().machine or Machine.of_device(kind)
         stated = meshes.host_size(self._devices) if self._devices else count
-        return (
-            math.gcd(stated, machine.host_size) if stated > (machine.host_size or count) else stated
-        )
+        if machine.host_size and stated > machine.host_size:
+            return math.gcd(stated, machine.host_size)
+        return stated
 
     def _mesh(self, shape: Shape) -> Mesh | AbstractMesh:
         names = NAMES[: len(shape)]

@@ -108,14 +108,16 @@ class _Reasons:
         return "these ops are not scheduled"
 
     def _could_take(self, options: Options, strategy: Strategy, idle: Axes) -> bool:
-        """Whether the op has a strategy with one of the idle axes on one of its factors too."""
-        present = strategy if strategy.choice else options.start
-        changes = Changes(self._program.schedule.model, options, present)
-        return any(
-            changes.put(Target(factor, None), (part,)).shards > strategy.shards
+        """Whether the op would compute less with one of the idle axes on one of its factors."""
+        model = self._program.schedule.model
+        changes = Changes(model, options, strategy if strategy.choice else options.start)
+        others = (
+            changes.put(Target(factor, None), (part,))
             for part in options.grid.splitting(idle)
             for factor in range(len(options.factors))
         )
+        flops = model.op(options, strategy).flops
+        return any(model.op(options, other).flops < flops for other in others)
 
 
 def _named(axes: Axes) -> str:

@@ -28,7 +28,7 @@ Cut = tuple[str, int]
 """A mesh axis, and the size of what is before the cut."""
 
 
-def with_subaxes(graph: Graph, cuts: Cuts = {}) -> Graph:
+def with_subaxes(graph: Graph, cuts: Cuts) -> Graph:
     """Returns `graph` on a grid with `cuts`, and those that its ops need to read one dim as two.
 
     A dim is taken to want the axes that any type of the program has on a dim of its size. With no

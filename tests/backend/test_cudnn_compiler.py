@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from jax import P
 from jax.sharding import AxisType, Mesh
 
 import sharding_rules
@@ -67,7 +66,8 @@ class CudnnTest(ConformanceTest):
     )
     def test_it_compiles_with_the_predicted_bytes(self, fn, sizes):
         report = sharding_rules.explain(gradient(fn), *self.qkv(**sizes), compiled=True)
-        self.assertBetween(report.compiled.bytes / report.total_bytes, 0.8, 1.05)
+        # XLA fetches a halo once for both passes, and the report counts it twice.
+        self.assertBetween(report.compiled.bytes / report.total_bytes, 0.75, 1.05)
 
     @needs_cudnn
     def test_a_bias_in_f32(self):

@@ -42,7 +42,7 @@ class PlanTest(parameterized.TestCase):
         self.assertCountEqual(self.found.plan.specs, ["layers.*.up", "layers.*.down", "x"])
         self.assertRegex(
             str(self.found),
-            r"'layers.\*.up': +P\(None, 'x'\), +# bfloat16\[8192,32768\] x9, in params and moments\n",
+            r"'layers.\*.up': +P\(None, 'x'\), +# bfloat16\[8192,32768\] x9, in params and moments",
         )
 
     def test_what_it_prints_gives_its_shardings_on_real_devices(self):

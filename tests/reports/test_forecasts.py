@@ -252,7 +252,7 @@ class CallbackTest(parameterized.TestCase):
 class GpuTest(parameterized.TestCase):
     def layers(self, machine):
         def fn(weights, x):
-            return jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1])
+            return jnp.tanh(x @ weights[0]) @ weights[1]
 
         with mode("resolve", machine=machine):
             return explain(fn, [bf16((8192, 8192), "x")] * 2, bf16((2**17, 8192), "x"))
@@ -269,11 +269,20 @@ class GpuTest(parameterized.TestCase):
             self.assertEmpty(self.layers("a100").caveats)
 
     def test_the_next_weight_is_gathered_while_one_is_in_use(self):
-        def fn(weights, x):
-            for w in weights:
-                x = x @ jax.reshard(w, P())
-            return x
+        gpu = dataclasses.replace(Machine.named("h100"), fragmentation=0)
+        args = bf16((8192, 8192), "x"), *[bf16((8192, 8192), "x")] * 2
 
-        args = [bf16((8192, 8192), "x")] * 3, bf16((8, 8192), "x")
-        peaks = [on(name, fn, *args).peak_bytes // (128 * MIB) for name in ("h100", "cpu")]
-        self.assertEqual(peaks, [2, 1])
+        def peak(machine):
+            with mode("resolve", machine=machine, schedule=False):
+                return explain(lambda x, a, b: x @ a @ b, *args).peak_bytes
+
+        # The peak moves to the first product, which has one result less beside it.
+        self.assertEqual(peak(gpu) - peak(dataclasses.replace(gpu, overlap=0)), (128 - 16) * MIB)
+
+    def test_a_sum_in_bf16_that_the_schedule_splits_holds_its_parts_in_f32(self):
+        def fn(x, up, down):
+            return jnp.tanh(x @ up) @ down
+
+        args = bf16((8192, 4096), "x"), bf16((4096, 2**15), None, "x"), bf16((2**15, 4096), "x")
+        held = on("h100", fn, *args).estimate.largest
+        self.assertIn(4 * 8192 * 4096, [x.bytes for x in held if "scratch" in x.description])
