@@ -14,7 +14,6 @@ from collections.abc import Sequence
 import jax
 
 from sharding_rules import Machine, UnsupportedJaxError, enable, pipeline
-from sharding_rules.check import programs, running
 from sharding_rules.hosts import meshes
 from sharding_rules.reports import catalogue, explain, tabulate, text
 from sharding_rules.reports.report import Report
@@ -106,6 +105,9 @@ def _measure(sizes: dict[str, int]) -> None:
 
 
 def _check(names: Sequence[str]) -> None:
+    # This imports absltest, whose flags must not reach a script that `run` runs.
+    from sharding_rules.check import programs, running
+
     # Where JAX has no accelerator, it checks simulated devices.
     is_stated = jax.config.values["jax_num_cpu_devices"] > 0
     is_stated |= "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")

@@ -1,5 +1,6 @@
 """Two processes that would schedule a program differently raise, and do not hang."""
 
+import pytest
 from absl.testing import absltest
 
 from tests.helpers import JOIN, JOINING, in_two_processes
@@ -52,6 +53,7 @@ with sharding_rules.mode("resolve", machine="cpu"):
 
 
 class AgreementTest(absltest.TestCase):
+    @pytest.mark.slow
     def test_the_later_process_names_what_differs(self):
         machines = [{"SHARDING_RULES_MACHINE": name} for name in ("cpu", "h100")]
         runs = in_two_processes("-c", JOINING + WORKER, JOIN, devices=1, environments=machines)

@@ -235,7 +235,7 @@ def _doubled(x: Array) -> Array:
     return pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct(x.shape, x.dtype),
-        grid=len(x) // 8,
+        grid=(len(x) // 8,),
         in_specs=[block],
         out_specs=block,
         interpret=jax.default_backend() == "cpu",

@@ -63,8 +63,10 @@ def _grown(x: Array, sizes: dict[int, int]) -> Array:
     return lax.pad(x, blocks.zero(x), ends) if any(end for _, end, _ in ends) else x
 
 
-REWRITE = Rewrite(
-    "attention on a padded length",
-    [_CUDNN._dot_product_attention_fwd_p_wrapper, _CUDNN._dot_product_attention_bwd_p_wrapper],
-    match,
-)
+_PRIMITIVES = [
+    getattr(_CUDNN, f"_dot_product_attention_{stage}_p{wrapper}")
+    for stage in ("fwd", "bwd")
+    for wrapper in ("", "_wrapper")  # an eager call binds the inner one
+]
+
+REWRITE = Rewrite("attention on a padded length", _PRIMITIVES, match)

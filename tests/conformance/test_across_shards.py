@@ -299,6 +299,7 @@ class ScanTest(AcrossTest):
 
         self.assertConforms(fn, [floats(16, 4, 4) / 2, floats(16, 8)], [P(XY), P(None, "y")])
 
+    @pytest.mark.slow
     def test_associative_scan_sends_only_totals_both_ways(self):
         fn = jax.grad(lambda *xs: jnp.sin(lax.associative_scan(affine, xs, True)[1]).sum(), (0, 1))
         self.assertRuns(None, fn, [floats(1024) / 2, floats(1024, seed=1)], [P(XY)] * 2)

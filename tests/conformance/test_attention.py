@@ -190,7 +190,24 @@ class FusedTest(ConformanceTest):
     def test_an_odd_length_is_padded(self):
         """JAX takes no gradient at one."""
         with sharding_rules.mode("resolve", machine=DEAR_ARITHMETIC), poisoned_padding():
-            self.assertConforms(fused, qkv(1, 61, 1), [P(None, None, None, XY)] * 3, transforms=[])
+            specs = [P(None, None, None, XY)] * 3
+            self.assertConforms(fused, qkv(1, 61, 1), specs, transforms=["eager"])
+
+    @pytest.mark.slow
+    def test_a_sharded_length_is_padded_in_a_shard_map_and_a_vmap(self):
+        def on_replicas(*args):
+            if jax.sharding.get_abstract_mesh().empty:
+                return causal(*args)
+            return jax.shard_map(causal, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})(*args)
+
+        with sharding_rules.mode("resolve", machine=DEAR_ARITHMETIC), poisoned_padding():
+            report = gradient_report(on_replicas, qkv(2, 28, 1), [LENGTH] * 3, self.mesh)
+            self.assertIn("attention on a padded length", [r.name for r in report.rewrites])
+            self.assertConforms(on_replicas, qkv(2, 28, 1), [LENGTH] * 3, transforms=["grad"])
+            args = [x[:, None] for x in qkv(3, 56, 1)]
+            self.assertConforms(
+                jax.vmap(causal), args, [P(None, None, XY)] * 3, transforms=["grad"]
+            )
 
     @parameterized.parameters(fused, causal)
     @pytest.mark.slow

@@ -142,6 +142,7 @@ class ValuesTest(FittingTest):
             lambda loss: on_replicas(lambda w, x: jax.grad(loss, 1)(w, x), False, True),
         ],
     )
+    @pytest.mark.slow
     def test_each_remedy_works_in_a_vmap_and_a_shard_map(self, kind, context):
         remedies.TAKEN.clear()
         with remedies.at_random(0, [kind]):

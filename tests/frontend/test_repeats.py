@@ -74,6 +74,7 @@ class RepeatsTest(MeshTest):
                 assert_same_values(jax.jit(stack(block))(*self.placed(*args)), expected)
 
     @parameterized.named_parameters(BLOCKS[:3])
+    @pytest.mark.slow
     def test_the_report_is_much_the_same(self, block):
         args = self.placed(*self.arguments(8))
         apart = explain(stack(block), *args)

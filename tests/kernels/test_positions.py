@@ -12,7 +12,7 @@ from sharding_rules.testing import ConformanceTest
 
 class PositionsTest(ConformanceTest):
     def test_a_collective_runs_along_subaxes_in_any_order(self):
-        _, major, minor = Grid({"x": 2, "y": 4}, {"y": 2}).sizes
+        _, major, minor = Grid({"x": 2, "y": 4}, {"y": (2,)}).sizes
 
         @jax.shard_map(mesh=self.mesh, in_specs=(), out_specs=P(("x", "y")), check_vma=False)
         def peers():

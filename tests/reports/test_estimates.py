@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType
@@ -178,6 +179,7 @@ class WarningTest(parameterized.TestCase):
         self.assertEmpty(self.warnings_of(fn, f32((2**26,), XY), f32((2,))))
 
     @parameterized.parameters(2048, 16)
+    @pytest.mark.slow
     def test_plain_fsdp_is_silent(self, length):
         job = real_jobs.language_model((4, 4), (16, length), (XY, None), XY)
         jitted, args = prepared(job, "plugin", MESH)

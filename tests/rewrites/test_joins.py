@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 from jax.flatten_util import ravel_pytree
@@ -90,6 +91,7 @@ class JoinsTest(RewriteTest):
             lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cumsum, x[:, 0]),
         ],
     )
+    @pytest.mark.slow
     def test_the_values_are_one_devices(self, sizes, model):
         def fn(*pieces):
             y = model(jnp.concatenate(pieces))

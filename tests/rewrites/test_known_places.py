@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import P, lax
 
@@ -83,6 +84,7 @@ class KnownPlacesTest(RewriteTest):
         method=["nearest", "linear", "cubic", "cubic-pytorch", "lanczos3", "lanczos5", "area"],
         form=[(384, True), (96, True), (144, False)],
     )
+    @pytest.mark.slow
     def test_a_resize_and_its_gradient_take_halos(self, method, form):
         size, antialias = form
         resize = jax.jit(lambda x: jax.image.resize(x, (size, 3), method, antialias))

@@ -5,6 +5,7 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax import lax
 
@@ -107,6 +108,7 @@ class RespellingTest(parameterized.TestCase):
         ("labels", labelled, [like((2**16, 4099), XY), like((2**16,), XY, dtype=np.int32)]),
         ("pages", paged, CACHE),
     )
+    @pytest.mark.slow
     def test_the_cost_is_the_same(self, program, args):
         def report(seed):
             with sharding_rules.mode("resolve", machine="h100"):

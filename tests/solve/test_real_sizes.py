@@ -43,6 +43,7 @@ class RealSizeTest(parameterized.TestCase):
         self.assertLess(report("transformer, FSDP").total_bytes, limit)
         self.assertGreater(report("transformer, FSDP", schedule=False).total_bytes, limit / 2)
 
+    @pytest.mark.slow
     def test_context_parallelism_never_moves_the_scores(self):
         moves = [move for row in report("transformer, context").rows for move in row.moves]
         self.assertNotEmpty(moves)
