@@ -11,8 +11,8 @@ from sharding_rules.cost.model import CostModel
 from sharding_rules.cost.schedule import Schedule
 from sharding_rules.ir.graph import LARGE, Graph
 from sharding_rules.ir.mesh import Axes, Grid
-from sharding_rules.solve import arguments
-from sharding_rules.solve.search import Search, axis_sets, carried_over, memory_price
+from sharding_rules.solve import arguments, resuming
+from sharding_rules.solve.search import Search, axis_sets, memory_price
 
 
 def trade_off(
@@ -24,7 +24,7 @@ def trade_off(
     `coarser` is a schedule to start from, on a mesh that this one cuts further.
     """
     search = Search(graph, Lifetimes(graph), model, _all_axes(graph.grid))
-    if coarser and (start := carried_over(coarser, graph)):
+    if coarser and (start := resuming.carried_over(coarser, graph)):
         search.resume(start, memory_price(coarser))
         usual = search.solved(memory_price(coarser), is_thorough=len(graph.ops) <= LARGE)
     else:

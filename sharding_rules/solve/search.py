@@ -1,7 +1,7 @@
 """The schedule of a program: the solver's, under a price on memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,11 +9,10 @@ from sharding_rules.cost.forecast import Forecast
 from sharding_rules.cost.memory import Lifetimes
 from sharding_rules.cost.model import AIM, CostModel
 from sharding_rules.cost.schedule import Schedule
-from sharding_rules.ir.graph import LARGE, Graph, Op
+from sharding_rules.ir.graph import LARGE, Graph
 from sharding_rules.ir.mesh import Axes, Cuts
-from sharding_rules.ir.options import Options
 from sharding_rules.ir.strategy import Strategy
-from sharding_rules.solve import subaxes
+from sharding_rules.solve import resuming, subaxes
 from sharding_rules.solve.objective import Objective, State
 from sharding_rules.solve.problem import Problem
 from sharding_rules.solve.solver import Solver
@@ -107,13 +106,13 @@ def best(
         return _on_its_grid(graph, baseline, frugal, None)
     cut = subaxes.with_subaxes(graph, baseline.graph.grid.cuts)
     is_same_grid = cut.grid == baseline.graph.grid
-    resumed = list(map(_resumed, cut.ops, start)) if start and is_same_grid else []
+    resumed = list(map(resuming.resumed, cut.ops, start)) if start and is_same_grid else []
     found = _on_its_grid(cut, baseline, frugal, None if start is None else resumed)
     # Later forms keep the cuts of the first, since a search for each would double the wait.
     if start is not None or not (cuts := wanted_cuts(found)):
         return found
     graph = subaxes.with_subaxes(graph, cuts)
-    finer = _on_its_grid(graph, found, frugal, carried_over(found, graph))
+    finer = _on_its_grid(graph, found, frugal, resuming.carried_over(found, graph))
     return finer if _is_worth_a_change(finer, found) and finer.fits >= found.fits else found
 
 
@@ -151,7 +150,9 @@ def _on_its_grid(
         # The baseline's time and memory may be far from the solver's, and so its price.
         found = [search.solved(memory_price(baseline))]
         found.append(search.solved(memory_price(found[0]), is_thorough=False))
-        found += [] if frugal else _with_cheaper_memory(search, found[-1])
+    fits_unforced = found[-1].fits
+    if not frugal and len(found) > 1:  # it was solved anew
+        found += _with_cheaper_memory(search, found[-1])
     settled = found[-1]
     # Given a start, the baseline is of another form or grid than this graph.
     others = [baseline] if start is None and not frugal else []
@@ -163,7 +164,7 @@ def _on_its_grid(
             break
         dearer = PRICE_RISE**rises * memory_price(found[-1])
         found.append(search.solved(dearer, is_thorough=False))
-        found[-1].is_squeezed = not settled.fits
+        found[-1].is_squeezed = not fits_unforced
     return _chosen(found + others, price, ceiling)
 
 
@@ -178,7 +179,9 @@ def _with_cheaper_memory(search: Search, present: Schedule) -> list[Schedule]:
         return []
     state = search.state
     found = search.solved(memory_price(present) / PRICE_RISE, is_thorough=False)
-    if _is_worth_a_change(found, present):
+    # To gather the data and repeat its work also saves collectives, but is not what is sought.
+    repeats_work = found.totals.time.arithmetic > (1 + MARGIN) * time.arithmetic
+    if _is_worth_a_change(found, present) and not repeats_work:
         return [found, search.solved(memory_price(found), is_thorough=False)]
     search.state = state
     search.peaks.pop()
@@ -231,38 +234,6 @@ def is_clearly_better(ours: Schedule, baseline: Schedule, frugal: bool) -> bool:
 def _cost(schedule: Schedule, price: float) -> float:
     """Returns its seconds, with so many more for each byte of its peak memory."""
     return schedule.seconds + price * schedule.memory.peak
-
-
-def carried_over(coarser: Schedule, graph: Graph) -> list[Strategy]:
-    """Returns the strategies of a schedule for the same program on a grid with further cuts.
-
-    If the schedule is of another form of the program, it returns none.
-    """
-    if len(coarser.chosen) != len(graph.ops):
-        return []
-    parts = graph.grid.within(coarser.graph.grid)
-    known: dict[tuple[Options, Strategy], Strategy] = {}  # layers repeat their ops
-    for op, old in zip(graph.ops, coarser.chosen, strict=True):
-        if (op.options, old) not in known:
-            known[op.options, old] = _resumed(op, old, parts)
-    return [known[op.options, old] for op, old in zip(graph.ops, coarser.chosen, strict=True)]
-
-
-def _resumed(op: Op, old: Strategy | None, parts: Mapping[str, Axes] = {}) -> Strategy:
-    """An op's strategy that shards as `old` does, with `parts` for any axis that is now cut.
-
-    No sum waits, as the ops round it may be new.
-    """
-    options = op.options
-    if not old or not old.choice or not options.is_free:
-        return options.start
-    shapes = [tensor.shape for tensor in (*old.op.operands, *old.op.results)]
-    is_same_op = shapes == [tensor.shape for tensor in (*options.operands, *options.results)]
-    if not is_same_op or len(old.choice.spec) != len(options.factors):
-        return options.start
-    spec = tuple(sum((parts.get(axis, (axis,)) for axis in axes), ()) for axes in old.choice.spec)
-    found = options.strategies(old.choice._replace(spec=spec, partial=()))
-    return old if old in found else next(iter(found), options.start)
 
 
 def axis_sets(graph: Graph) -> list[Axes]:
