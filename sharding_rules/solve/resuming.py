@@ -25,7 +25,7 @@ def carried_over(coarser: Schedule, graph: Graph) -> list[Strategy]:
 
 
 def resumed(op: Op, old: Strategy | None, parts: Mapping[str, Axes] = {}) -> Strategy:
-    """Returns an op's strategy that shards as `old` does, with `parts` for any axis that is now cut.
+    """Returns an op's strategy that shards as `old` does, with `parts` for any axis now cut.
 
     No sum waits, as the ops round it may be new.
     """
