@@ -11,7 +11,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from sharding_rules import settings
-from sharding_rules.private import Tree
+from sharding_rules.diagnostics import policy
+from sharding_rules.hosts import sharding_plan
+from sharding_rules.private import Tree, Value
 
 
 class _Leaf(NamedTuple):
@@ -31,7 +33,8 @@ def place_batch(batch: Tree, shardings: Tree, *, size: int, dim: int = 0) -> Tre
     what they were given, so a mistake in one raises in all.
 
     Args:
-        batch: A tree of NumPy arrays. A leaf that lacks `dim` must be the same in every process.
+        batch: A tree of NumPy arrays. Each that has `dim` is taken for rows, and any other must be
+            the same in every process.
         shardings: A `NamedSharding` for each leaf, or one for a whole subtree.
         size: The number of rows in the whole batch.
         dim: The dim of the rows.
@@ -42,11 +45,14 @@ def place_batch(batch: Tree, shardings: Tree, *, size: int, dim: int = 0) -> Tre
     for name, number, least in (("size", size, 1), ("dim", dim, 0)):
         if not isinstance(number, numbers.Integral) or number < least:
             raise ValueError(f"{name} must be an integer from {least} up, but is {number!r}.")
-    leaves = _leaves(batch, shardings, dim)
-    if all(leaf.rows is None for leaf in leaves):
-        raise ValueError(f"No array of the batch has a dim {dim}.")
-    processes = _process_count(leaves)
+    processes = _process_count(shardings)
     with jax.set_mesh(None), settings.Override(mode="off"):
+        try:
+            leaves = _leaves(batch, shardings, size, dim)
+        except (TypeError, ValueError):
+            _agree_on_tree(None, processes)  # or the others would wait for this one
+            raise
+        _agree_on_tree(leaves, processes)
         _check(leaves, size, dim, processes)
         placed = [
             _whole(leaf) if leaf.rows in (None, size) else _joined(leaf, size, dim)
@@ -55,34 +61,73 @@ def place_batch(batch: Tree, shardings: Tree, *, size: int, dim: int = 0) -> Tre
     return jax.tree.unflatten(jax.tree.structure(batch), placed)
 
 
-def _leaves(batch: Tree, shardings: Tree, dim: int) -> list[_Leaf]:
-    found = []
-    for_each = jax.tree.leaves(jax.tree.broadcast(shardings, batch))
-    for (path, x), sharding in zip(jax.tree.leaves_with_path(batch), for_each, strict=True):
-        name = f"batch{jax.tree_util.keystr(path)}"
+def _process_count(shardings: Tree) -> int:
+    """How many processes share the batch: all of them, or only this one."""
+    counts = set()
+    for sharding in jax.tree.leaves(shardings):
         if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
             raise TypeError(
-                f"{name} needs a NamedSharding on real devices, as a plan's on_devices() gives, "
-                f"but has {sharding!r}."
+                "place_batch needs a NamedSharding on real devices, as a plan's on_devices() "
+                f"gives, but got {sharding!r}."
             )
-        data = np.asarray(x)
-        data = data.astype(jax.dtypes.canonicalize_dtype(data.dtype), copy=False)
-        found.append(_Leaf(name, data, sharding, data.shape[dim] if dim < data.ndim else None))
+        counts.add(len({device.process_index for device in sharding.mesh.devices.flat}))
+    if counts - {1} and counts != {jax.process_count()}:
+        raise ValueError(
+            f"A mesh of the batch has devices of {min(counts)} of the {jax.process_count()} "
+            "processes. All must have some of each process, or only this one's."
+        )
+    return max(counts, default=1)
+
+
+def _leaves(batch: Tree, shardings: Tree, size: int, dim: int) -> list[_Leaf]:
+    try:
+        for_each = jax.tree.leaves(jax.tree.broadcast(shardings, batch))
+    except ValueError:
+        raise ValueError(
+            f"The shardings are {jax.tree.structure(shardings)}, but the batch is "
+            f"{jax.tree.structure(batch)}. Give one for each leaf, or for a whole subtree."
+        ) from None
+    pairs = zip(jax.tree.leaves_with_path(batch), for_each, strict=True)
+    found = [
+        _leaf(f"batch{jax.tree_util.keystr(path)}", x, sharding, size, dim)
+        for (path, x), sharding in pairs
+    ]
+    if all(leaf.rows is None for leaf in found):
+        raise ValueError(f"No array of the batch has a dim {dim}. A list counts as a tree.")
     return found
 
 
-def _process_count(leaves: Sequence[_Leaf]) -> int:
-    """How many processes share the batch: all of them, or only this one."""
-    if all(leaf.sharding.is_fully_addressable for leaf in leaves):
-        return 1
-    for leaf in leaves:
-        owners = {device.process_index for device in leaf.sharding.mesh.devices.flat}
-        if len(owners) < jax.process_count():
-            raise ValueError(
-                f"The mesh of {leaf.name} has devices of {len(owners)} of the "
-                f"{jax.process_count()} processes. It must have some of each, or only this one's."
-            )
-    return jax.process_count()
+def _leaf(name: str, x: Value, sharding: NamedSharding, size: int, dim: int) -> _Leaf:
+    try:
+        data = np.asarray(x)
+        data = data.astype(jax.typeof(data).dtype, copy=False)
+    except TypeError:
+        kind = getattr(x, "dtype", type(x).__name__)
+        raise TypeError(f"{name} must be an array of numbers, but is of {kind}.") from None
+    if not data.ndim:  # the sharding may be its subtree's
+        sharding = sharding.update(spec=jax.P())
+    shape = tuple(size if index == dim else n for index, n in enumerate(data.shape))
+    if not sharding_plan.divides(sharding.spec, shape, sharding.mesh.shape):
+        raise ValueError(
+            f"{name} is to have the shape {shape}, which {policy.pasteable(sharding.spec)} does "
+            f"not divide on {dict(sharding.mesh.shape)}."
+        )
+    return _Leaf(name, data, sharding, data.shape[dim] if dim < data.ndim else None)
+
+
+def _agree_on_tree(leaves: Sequence[_Leaf] | None, processes: int) -> None:
+    """Raises unless every process has these leaves. None says that this one is raising already."""
+    if processes == 1:
+        return
+    names = " ".join(leaf.name for leaf in leaves or ())
+    own = np.array([leaves is None, zlib.crc32(names.encode())], np.uint32)
+    failures, trees = multihost_utils.process_allgather(own).T.tolist()
+    if leaves is None:
+        return
+    if any(failures):
+        raise ValueError(f"Process {failures.index(1)} has a bad batch. Its own error says why.")
+    if len(set(trees)) > 1:
+        raise ValueError(f"The processes' batches have different leaves. This one has {names}.")
 
 
 def _check(leaves: Sequence[_Leaf], size: int, dim: int, processes: int) -> None:
@@ -102,9 +147,10 @@ def _check(leaves: Sequence[_Leaf], size: int, dim: int, processes: int) -> None
                 f"The processes differ in the shape, dtype or sharding of {leaf.name}, or in size=."
             )
         if len(set(contents)) > 1:
+            advice = f" If those are each process's own rows, pass size={size * processes}."
             raise ValueError(
-                f"{leaf.name} is whole in every process, but its values differ between them. If "
-                f"those are each process's own rows, pass size={size * processes}."
+                f"{leaf.name} is whole in every process, but its values differ between them."
+                + (advice if leaf.rows else "")
             )
 
 

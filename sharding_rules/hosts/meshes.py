@@ -16,7 +16,7 @@ from sharding_rules.private import Device
 def make_mesh(
     axis_sizes: Sequence[int], axis_names: Sequence[str], *, devices: Iterable[Device] | None = None
 ) -> Mesh:
-    """As `jax.make_mesh`, for GPUs of several hosts and for several TPU slices too.
+    """Makes a mesh as `jax.make_mesh` does, also of several hosts' GPUs or several TPU slices.
 
     The first axes cross hosts or slices, and the last stay within one. All are Explicit.
 
@@ -27,16 +27,27 @@ def make_mesh(
     """
     is_list = isinstance(axis_sizes, Sequence)
     if not is_list or not all(isinstance(n, numbers.Integral) and n > 0 for n in axis_sizes):
-        raise ValueError(f"axis_sizes must be integers above zero, but is {axis_sizes!r}.")
-    if isinstance(axis_names, str) or len(axis_names) != len(axis_sizes):
-        raise ValueError(f"axis_names must name each of {axis_sizes}, but is {axis_names!r}.")
+        raise ValueError(
+            f"axis_sizes must be a tuple of integers above zero, but is {axis_sizes!r}."
+        )
+    if isinstance(axis_names, str) or not len(set(axis_names)) == len(axis_names) == len(
+        axis_sizes
+    ):
+        raise ValueError(
+            f"axis_names must be a tuple with a name of its own for each of {axis_sizes}, but is "
+            f"{axis_names!r}."
+        )
     found = listed(devices)
     if len(found) != math.prod(axis_sizes):
+        advice = "To use only some, pass those as devices=."
+        if len(found) < math.prod(axis_sizes):
+            advice = "On several hosts, call jax.distributed.initialize() first."
         raise ValueError(
             f"A mesh of {tuple(axis_sizes)} needs {math.prod(axis_sizes)} devices, but there are "
-            f"{len(found)}. On several hosts, call jax.distributed.initialize() first. To use only "
-            "some devices, pass those as devices=."
+            f"{len(found)}. {advice}"
         )
+    if len(set(found)) < len(found):
+        raise ValueError("A mesh can have each device only once, but devices= repeats some.")
     hosts = len(found) // host_size(found)
     if hosts == 1:
         grid = mesh_utils.create_device_mesh(axis_sizes, found, allow_split_physical_axes=True)
@@ -54,7 +65,11 @@ def make_mesh(
 
 def listed(devices: Iterable[Device] | None) -> list[Device]:
     """Returns some devices as a flat list; None stands for those of all the processes."""
-    return jax.devices() if devices is None else list(np.array(list(devices), object).flat)
+    if devices is None:
+        return jax.devices()
+    if not isinstance(devices, Iterable):
+        raise TypeError(f"devices must be a list of them, as jax.devices() is, but is {devices!r}.")
+    return list(np.array(list(devices), object).flat)
 
 
 def host_of(device: Device) -> int:

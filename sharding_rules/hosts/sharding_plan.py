@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import operator
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import jax
@@ -20,7 +22,7 @@ class ShardingPlan:
     """How to shard a function's arguments, with no devices in it. It prints as its own Python.
 
     A leaf's name is its argument's and then its keys, as in "params.layers.0.up". A pattern
-    matches the names that end with it, and has `*` for any number. So "layers.*.up" also covers
+    matches the names that end with it, and has `*` for any index. So "layers.*.up" also covers
     an optimiser's state for those weights. The longest pattern wins, and then the one with the
     fewest `*`. A scalar needs none.
 
@@ -62,29 +64,37 @@ class ShardingPlan:
                 f"{len(args)}."
             )
         mesh = meshes.make_mesh(tuple(self.mesh.values()), tuple(self.mesh), devices=devices)
+        names: list[str] = []
 
         def sharding(argument: str, path: jax.tree_util.KeyPath, x: Value) -> NamedSharding | None:
             if not isinstance(x, ARRAYS):
                 return None
-            spec = self._spec_for(dotted(argument + jax.tree_util.keystr(path)), x.shape)
+            names.append(dotted(argument, path))
+            spec = self._spec_for(names[-1], x.shape)
             given = getattr(x, "sharding", None)
             is_on_host = getattr(given, "memory_kind", None) == "pinned_host"
             return NamedSharding(mesh, spec, memory_kind="pinned_host" if is_on_host else None)
 
-        return mesh, tuple(
+        shardings = tuple(
             jax.tree.map_with_path(functools.partial(sharding, name), arg)
             for name, arg in zip(self.arguments, args, strict=True)
         )
+        for pattern in self.specs:
+            if not any(best_match(name, {pattern: None}) for name in names):
+                warnings.warn(f"The plan's pattern {pattern!r} matches no leaf.", stacklevel=2)
+        return mesh, shardings
 
     def _spec_for(self, name: str, shape: Sequence[int]) -> PartitionSpec:
         if not shape:
             return PartitionSpec()
         pattern = best_match(name, self.specs)
         if pattern is None:
-            raise ValueError(f"No pattern of the plan matches {name}. Add one, or plan again.")
+            raise ValueError(
+                f"No pattern of the plan matches {name}. Add one that the name ends with, in which "
+                "* stands only for digits; or plan again."
+            )
         spec = self.specs[pattern]
-        counts = [math.prod(self.mesh[axis] for axis in axes) for axes in to_spec(spec, len(shape))]
-        if len(counts) > len(shape) or any(n % k for n, k in zip(shape, counts, strict=True)):
+        if not divides(spec, shape, self.mesh):
             raise ValueError(
                 f"{name} has the shape {tuple(shape)}, which the plan's {policy.pasteable(spec)} "
                 f"for {pattern!r} does not divide on {dict(self.mesh)}. Plan again for it."
@@ -111,9 +121,15 @@ class ShardingPlan:
         return self.to_python()
 
 
-def dotted(name: str) -> str:
-    """Returns a name such as `params['layers'][0].up` as "params.layers.0.up"."""
-    return ".".join(re.findall(r"[^\[\]'\".]+", name))
+def divides(spec: PartitionSpec, shape: Sequence[int], sizes: Mapping[str, int]) -> bool:
+    """Returns whether an array can be sharded so, on a mesh whose axes have these sizes."""
+    counts = [math.prod(sizes[axis] for axis in axes) for axes in to_spec(spec, len(shape))]
+    return len(counts) == len(shape) and not any(map(operator.mod, shape, counts))
+
+
+def dotted(argument: str, path: jax.tree_util.KeyPath) -> str:
+    """Returns the name of an argument's leaf, such as "params.layers.0.up"."""
+    return ".".join([argument, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
 
 
 def best_match(name: str, patterns: Mapping[str, object]) -> str | None:
@@ -126,4 +142,4 @@ def best_match(name: str, patterns: Mapping[str, object]) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _expression(pattern: str) -> re.Pattern[str]:
-    return re.compile(r"(^|\.)" + re.escape(pattern).replace(r"\*", r"\d+") + "$")
+    return re.compile(r"(^|\.)" + re.escape(pattern).replace(r"\*", r"\d+") + r"\Z")

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from sharding_rules import private, staging
 from sharding_rules.avals import ARRAYS
+from sharding_rules.hosts.sharding_plan import dotted
 from sharding_rules.private import Fn, Params, Tree, Value
 
 
@@ -22,6 +23,7 @@ class Call:
         arrays: The arrays among the arguments' leaves. A ref stands there as the type of its array.
         refs: The indices of those.
         names: The name of each, such as `params['embed']`.
+        dotted_names: The same as a plan has them, such as "params.embed".
         titles: The name of each positional argument.
         owners: For each array, the position or the keyword of its argument.
     """
@@ -45,6 +47,10 @@ class Call:
         self.owners = [path[1].key if path[0].idx else path[1].idx for path in paths]
         self.titles = list(itertools.islice(_parameters(fn), len(args)))
         titles = dict[Any, str](enumerate(self.titles))
+        self.dotted_names = [
+            dotted(titles.get(owner, owner), path[2:])
+            for owner, path in zip(self.owners, paths, strict=True)
+        ]
         self.names = [
             f"{titles.get(owner, owner)}{jax.tree_util.keystr(path[2:])}"
             for owner, path in zip(self.owners, paths, strict=True)

@@ -13,7 +13,7 @@ from sharding_rules.frontend.structure import Reading
 from sharding_rules.ir.mesh import joined
 from sharding_rules.pipeline import Program
 from sharding_rules.reports.estimate import Cause
-from sharding_rules.solve import alternatives
+from sharding_rules.solve import alternatives, search
 
 MOST_CAUSES = 3
 
@@ -50,7 +50,10 @@ def causes(program: Program, names: Sequence[str]) -> list[Cause]:
     groups = [statement.ops for statement in statements]
     held, others = alternatives.each_alone(program.schedule, graph, groups, MOST_CAUSES)
     # The search may have found a schedule that differs from the program's, with all of them held.
-    stated = [program.forecast.totals, Forecast(held, program.inside).totals]
+    # But if nothing is sharded, that one has used axes which the program's own cannot.
+    stated = [program.forecast.totals]
+    if search.axis_sets(reading.graph):
+        stated.append(Forecast(held, program.inside).totals)
     seconds = min(each.time.total for each in stated)
     size = min(each.bytes for each in stated)
     found = []

@@ -9,7 +9,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from sharding_rules import settings
 from sharding_rules.diagnostics import policy
 from sharding_rules.errors import DoesNotFitError, MemoryWarning, format_bytes
-from sharding_rules.hosts.sharding_plan import dotted
 from sharding_rules.private import Fn, Tree
 from sharding_rules.reports import calls, caveats, explain, fitted, largest, trials
 from sharding_rules.reports.mesh_shapes import Hardware, MeshShapes
@@ -73,8 +72,8 @@ def suggest(
     if sentence := caveats.unpaired([call.names[i] for i in best.program.reading.unpaired]):
         warnings.warn(sentence, stacklevel=2)
     leaves = [
-        Leaf(dotted(name), x.shape, x.dtype, sharding.spec, calls.mesh_of(x) is not None)
-        for name, x, sharding in zip(call.names, call.arrays, best.shardings, strict=True)
+        Leaf(name, x.shape, x.dtype, sharding.spec, calls.mesh_of(x) is not None)
+        for name, x, sharding in zip(call.dotted_names, call.arrays, best.shardings, strict=True)
     ]
     compared = {best.mesh.axis_sizes: (best.figures.seconds, best.figures.peak)}
     for each in sorted(searches, key=lambda each: each.rank):
@@ -86,7 +85,7 @@ def suggest(
         report=report,
         leaves=leaves,
         compared=compared,
-        arguments=list(map(dotted, call.titles)),
+        arguments=call.titles,
         memory_limit=memory_limit,
     )
 

@@ -66,12 +66,16 @@ class Suggestion:
         )
 
     def on_devices(
-        self, *, devices: Iterable[Device] | None = None
+        self, *args: Tree, devices: Iterable[Device] | None = None
     ) -> tuple[Mesh, tuple[Tree, ...]]:
         """Returns `mesh` and `shardings` on real devices, which are as for `make_mesh`.
 
-        A mesh that has devices keeps them, unless others are given.
+        A mesh that has devices keeps them, unless others are given. Given the function's
+        arguments, it is the method of its `plan`, so that either can stand for the other.
         """
+        if args:
+            own = self.mesh.devices.flat if isinstance(self.mesh, Mesh) else None
+            return self.plan.on_devices(*args, devices=own if devices is None else devices)
         if isinstance(self.mesh, Mesh) and devices is None:
             return self.mesh, self.shardings
         mesh = meshes.make_mesh(self.mesh.axis_sizes, self.mesh.axis_names, devices=devices)

@@ -47,6 +47,8 @@ attempt("mixed:", np.zeros((4 + 4 * index, 2)))
 attempt("both:", np.zeros((3, 2)))
 attempt("own as whole:", np.full((8, 2), index))
 attempt("scalar:", (np.zeros(4), np.int32(index)))
+attempt("tree:", {"x": np.zeros(4), "mask": np.zeros(4) if index else None})
+attempt("bad:", [np.zeros(4) if index else 0])
 attempt("dtype:", np.zeros(4, ["f4", "i4"][index]))
 
 
@@ -76,8 +78,7 @@ class BatchTest(parameterized.TestCase):
 
     def test_a_tree_with_one_sharding_for_a_subtree(self):
         batch = {"pair": (floats(8, 3), np.arange(8)), "step": 7}
-        shardings = {"pair": self.rows, "step": self.rows.update(spec=P())}
-        placed = place_batch(batch, shardings, size=8)
+        placed = place_batch(batch, {"pair": self.rows, "step": self.rows}, size=8)
         jax.tree.map(np.testing.assert_array_equal, placed, batch)
         self.assertEqual([x.sharding for x in placed["pair"]], [self.rows] * 2)
 
@@ -91,6 +92,20 @@ class BatchTest(parameterized.TestCase):
     def test_bad_rows(self, options, message):
         with self.assertRaisesRegex(ValueError, message):
             place_batch({"x": floats(8, 3)}, self.rows, **options)
+
+    @parameterized.parameters(
+        ({"x": floats(8), "key": jax.random.key(0)}, r"batch\['key'\] must be an array of numbers"),
+        ({"x": np.array(["a"] * 8)}, r"batch\['x'\] must be an array of numbers, but is of <U1"),
+    )
+    def test_a_leaf_that_is_no_array_of_numbers(self, batch, message):
+        self.assertRaisesRegex(TypeError, message, place_batch, batch, self.rows, size=8)
+
+    def test_shardings_that_do_not_suit(self):
+        with self.assertRaisesRegex(ValueError, r"shape \(7,\), which P\('x'\) does not divide"):
+            place_batch(floats(7), self.rows, size=7)
+        for shardings in ({"y": self.rows}, {"x": None}):
+            with self.assertRaisesRegex(ValueError, "Give one for each leaf"):
+                place_batch({"x": floats(8)}, shardings, size=8)
 
     def test_a_sharding_needs_devices(self):
         abstract = jax.NamedSharding(self.rows.mesh.abstract_mesh, P())
@@ -110,7 +125,9 @@ class BatchTest(parameterized.TestCase):
                 "both: batch has 3 rows in process 0 and 3 in process 1",
                 "own as whole: batch is whole in every process, but its values differ",
                 "scalar: batch[1] is whole in every process, but its values differ",
+                "tree: The processes' batches have different leaves. This one has batch[",
                 "dtype: The processes differ in the shape, dtype or sharding of batch",
                 "compared [(2, 4), (4, 2), (8,)]",
             ):
                 self.assertIn(line, run.stdout)
+            self.assertRegex(run.stdout, "bad: (No array of the batch|Process 0 has a bad batch)")

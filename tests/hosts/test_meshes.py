@@ -59,7 +59,10 @@ class MeshTest(parameterized.TestCase):
     @parameterized.parameters(
         ((4,), ("x",), None, "needs 4 devices, but there are 8"),
         ((12,), ("x",), sorted(gpus(2), key=lambda chip: chip.id)[:12], "these have 8, 4"),
-        ((2, 4), "xy", None, "axis_names must name each"),
+        ((2, 4), "xy", None, "axis_names must be a tuple"),
+        ((2, 4), ("x", "x"), None, "a name of its own"),
+        ((16,), ("x",), None, "call jax.distributed.initialize"),
+        ((2,), ("x",), gpus(1)[:1] * 2, "each device only once"),
         ((-1, 4), ("x", "y"), None, "integers above zero"),
     )
     def test_bad_input(self, shape, names, devices, message):

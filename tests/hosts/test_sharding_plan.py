@@ -13,7 +13,6 @@ from jax import P
 
 import sharding_rules
 from sharding_rules import ShardingPlan, suggest
-from sharding_rules.hosts.sharding_plan import dotted
 from sharding_rules.reports.suggestion import Leaf
 from tests.reports.test_suggest import LINE, forward, like, pairs
 
@@ -51,6 +50,7 @@ class PlanTest(parameterized.TestCase):
         mesh, shardings = pasted(self.found).on_devices(*self.args)
         self.assertEqual(mesh, jax.make_mesh((8,), ("x",)))
         self.assertEqual((mesh, shardings), self.found.on_devices())
+        self.assertEqual((mesh, shardings), self.found.on_devices(*self.args))
         self.assertEqual(jax.tree.map(lambda each: each.spec, shardings), self.found.specs)
 
     @given(
@@ -78,8 +78,9 @@ class PlanTest(parameterized.TestCase):
         _, (shardings,) = PLAN.on_devices({"up": like(8).update(sharding=host), "act": jnp.sin})
         self.assertEqual((shardings["up"].memory_kind, shardings["act"]), ("pinned_host", None))
 
-    def test_names(self):
-        self.assertEqual(dotted("state[0].mu['layers'][3]['a.b']"), "state.0.mu.layers.3.a.b")
+    def test_a_pattern_that_matches_nothing_is_named(self):
+        with self.assertWarnsRegex(UserWarning, "'dwon' matches no leaf"):
+            dataclasses.replace(PLAN, specs={"up": P(), "dwon": P()}).on_devices({"up": like(8)})
 
     @parameterized.parameters(
         (({"down": like(8)},), ValueError, "No pattern of the plan matches w.down"),

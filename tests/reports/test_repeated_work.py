@@ -62,6 +62,15 @@ class RepeatedWorkTest(parameterized.TestCase):
         x = abstract(MESH, (8, 4096, 8, 64), XY, dtype=jnp.bfloat16)
         self.assertEqual(explain(dropped, x).repeats[0].reason, "It needs every dim whole.")
 
+    def test_with_nothing_sharded_a_cause_saves_what_it_says(self):
+        def seconds(spec):
+            return explain(jnp.dot, abstract(MESH, (2**16, 4096), *spec), w).seconds
+
+        w = abstract(MESH, (4096, 4096))
+        cause = explain(jnp.dot, abstract(MESH, (2**16, 4096)), w).causes[0]
+        self.assertEqual(cause.name, "the argument a")
+        self.assertAlmostEqual(cause.seconds / (seconds(()) - seconds(cause.spec)), 1, delta=0.5)
+
     def test_divided_work_has_none(self):
         report = explain(lambda x: jax.reshard(square(x), P(XY)), abstract(MESH, (8192, 8192), XY))
         self.assertEmpty(report.repeats)
