@@ -102,7 +102,13 @@ CHIPS = {
     "gb200": _gpu((2500, 5000, 5000, 1250, 80, 40), _H100, 185, 8, (900, 50, 225), 72),
     "mi300x": _gpu(_MI300X_TFLOPS, _H100, 192, 5.3, (448, 50, 64), 8, OVERLAP_FLAGS),
     # Measured on 8 devices that share 2 cores. They meet for a collective, which is slow.
-    "cpu": {"flops": 12e9, "memory": 2**40, "memory_bandwidth": 7e9, "link": Link(2e9, 1e-4)},
+    "cpu": {
+        "flops": 12e9,
+        "memory": 2**40,
+        "memory_bandwidth": 7e9,
+        "link": Link(2e9, 1e-4),
+        "trip_seconds": 5e-7,
+    },
 }
 
 _MEMORY = r"( \d+gb( hbm\w+)?)?$"

@@ -173,7 +173,7 @@ class Schedule:
 
     @property
     def _is_for_gpus(self) -> bool:
-        return bool(self.model.machine.overlap) and not self.model.machine.torus
+        return self.model.machine.has_pool and self.model.machine.overlap > 0
 
     def _started(self, value: int, steps: Steps, needed: int) -> int:
         """When a copy takes memory. To hide a weight's gather, XLA starts it one product ahead."""
