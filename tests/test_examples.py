@@ -37,7 +37,7 @@ class ExampleTest(parameterized.TestCase):
 
     def test_finetune(self):
         printed = self.output("-m", "examples.finetune", "--tiny", "--memory", 1.5)
-        self.assertRegex(printed, r"params\['layers'\]\['up'\] +float32\[2,64,256\] +P\(.*'[xy]'")
+        self.assertRegex(printed, r"layers.up': +P\(.*'[xy]'.*# float32\[2,64,256\]")
         self.assertEndsWith(printed, "The losses and the text match one device's.\n")
 
     def test_experts(self):
