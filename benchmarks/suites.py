@@ -14,6 +14,7 @@ from benchmarks import algorithms, fitting, measure, real_suites, training
 from benchmarks.workloads import Array, workloads
 from sharding_rules.inference.planner import plan
 from sharding_rules.ir import resharding
+from sharding_rules.ir.variant import Variant
 
 
 def _values(array, rng):
@@ -147,14 +148,11 @@ def planner(wanted, seconds):
             rows = math.prod(first.shape) // 4096
             sized = {k: (rows, v[1]) if k.endswith("_sizes") else v for k, v in params.items()}
             types = [array.abstract(mesh) for array in (first, *arrays[1:])]
-            problem = sharding_rules.infer(primitive, *types, **sized).problem
-            layouts = [
-                [tensor.layout for tensor in side] for side in (problem.operands, problem.results)
-            ]
-            resharding.route.cache_clear()
+            op = sharding_rules.infer(primitive, *types, **sized).strategy.op
+            resharding.between.cache_clear()
             resharding.with_reduction.cache_clear()
             start = time.perf_counter()
-            plan(problem.grid, problem.rule, *layouts, problem.fixed)
+            plan(Variant(op.grid, op.rule, op.operands, op.results, op.work, op.fixed))
             times[scale] = min(time.perf_counter() - start, times.get(scale, math.inf))
         yield name, {"plugin": {"seconds": statistics.median(times.values())}}
 
